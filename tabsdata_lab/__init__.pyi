@@ -1,0 +1,17 @@
+from . import exceptions as exceptions
+from . import tableframe as tableframe
+from .connectors.destination import DestinationPlugin as DestinationPlugin
+from .connectors.source import SourcePlugin as SourcePlugin
+from .exceptions import CustomException as CustomException
+from .exceptions import PlanFailed as PlanFailed
+from .exceptions import TabsdataError as TabsdataError
+from .resources.functions import ALL_DEPS as ALL_DEPS
+from .resources.functions import TabsdataFunction as TabsdataFunction
+from .resources.functions import publisher as publisher
+from .resources.functions import subscriber as subscriber
+from .resources.functions import transformer as transformer
+from .resources.tables import Table as Table
+from .resources.tables import TableInput as TableInput
+from .resources.tables import TableOutput as TableOutput
+from .tableframe import TableFrame as TableFrame
+from .tableframe import concat as concat

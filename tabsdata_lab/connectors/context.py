@@ -1,0 +1,42 @@
+"""What a plugin knows of the run that it is part of, and how it reports back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+
+class LoadedFile(NamedTuple):
+    """A file that an incremental source has read. It commits with the run's tables."""
+
+    path: str
+    digest: str
+    stamp: str  # anything cheap that changes when the file does, to spare hashing it again
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+@dataclass
+class RunContext:
+    """One run, as its plugin sees it. The defaults serve a plugin that is called outside a lab."""
+
+    plan: int = 0
+    transaction: str = "0"
+    run: str = "0"
+    triggered_at: datetime = field(default_factory=_now)
+    scheduled_at: datetime = field(default_factory=_now)
+    # Merges values into the run's live status: phase, done, total, note, chunks, rows, bytes.
+    report: Callable[..., Any] = lambda **status: None
+    notice: Callable[[str], Any] = lambda sentence: None
+
+    # Given to a file source.
+    feeds_append: bool = False
+    loaded_before: Sequence[LoadedFile] = ()
+
+    # Filled in by a file source.
+    loaded_now: list[LoadedFile] = field(default_factory=list)
+    fingerprint: str | None = None  # equal in two runs exactly when they read the same content

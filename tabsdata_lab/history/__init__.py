@@ -1,0 +1,1 @@
+"""Working with what was committed: tags, restore, vacuum and provenance."""

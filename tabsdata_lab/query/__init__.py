@@ -1,0 +1,1 @@
+"""DuckDB over stored versions: SQL, diffs, pages and profiles."""

@@ -1,0 +1,1 @@
+"""Functions, tables and references, as plain values."""

@@ -1,0 +1,1 @@
+"""The key that protects what a lab stores of its functions."""

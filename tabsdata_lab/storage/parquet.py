@@ -1,0 +1,61 @@
+"""How every Parquet file of ours is written."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+_MARK = {"tabsdata_lab": "1"}
+
+# A fixed row group size makes the same rows give the same bytes, so equal parts are stored once.
+PARQUET_OPTIONS: dict[str, Any] = {
+    "compression": "zstd",
+    "compression_level": 1,
+    "row_group_size": 131_072,
+    "metadata": _MARK,
+    "credential_provider": None,
+}
+
+
+def write_parquet(frame: pl.LazyFrame, path: str | Path) -> int:
+    """Stream `frame` to a file that can become a part as it is. Returns the number of rows."""
+    written: list[Any] = []
+    frame.sink_parquet(path, sinked_paths_callback=written.append, **PARQUET_OPTIONS)
+    return sum(file.num_rows for report in written for file in report.paths)
+
+
+def is_ours(path: str | Path) -> bool:
+    """Whether a file was written with `PARQUET_OPTIONS`, and so reads alike in polars and SQL."""
+    with Path(path).open("rb") as file:
+        return _MARK.items() <= pl.read_parquet_metadata(file).items()
+
+
+def count_rows(path: str | Path) -> int:
+    rows = pl.scan_parquet(path, glob=False, hive_partitioning=False).select(pl.len())
+    return int(rows.collect().item())
+
+
+def read_schema(path: str | Path) -> pl.Schema:
+    return pl.scan_parquet(path, glob=False, hive_partitioning=False).collect_schema()
+
+
+def digest_of(path: str | Path) -> str:
+    """The name that a file's content gives it."""
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:40]
+
+
+def make_durable(path: str | Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    windows = os.name == "nt"
+    if windows and Path(path).is_dir():
+        return  # Windows cannot open a folder, and journals its names itself.
+    descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
