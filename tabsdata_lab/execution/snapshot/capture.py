@@ -1,0 +1,103 @@
+"""A function's identity, and its snapshot."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from tabsdata_lab.connectors.plugin import Plugin
+from tabsdata_lab.exceptions import RegistrationError
+from tabsdata_lab.execution.snapshot.bytecode import digest_of
+from tabsdata_lab.execution.snapshot.origins import is_local
+from tabsdata_lab.execution.snapshot.reducing import Unsavable
+from tabsdata_lab.execution.snapshot.saving import save_payload
+from tabsdata_lab.execution.snapshot.sources import methods_of, readable_source, traceback_lines
+from tabsdata_lab.execution.snapshot.walk import Walk
+from tabsdata_lab.resources.functions import TabsdataFunction
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The digests depend on captured values, so only a keyed fingerprint of them may be stored.
+
+    Attributes:
+        digest: Covers the body, the connector, the SQL, the checks and all that they use.
+        connector_digest: Covers the connector and what it uses. Empty where there is none.
+        parts: A digest for each helper, class and constant; `module.name` in a local module.
+        undefined: The globals that are read but do not exist yet.
+    """
+
+    digest: str
+    connector_digest: str
+    parts: dict[str, str]
+    undefined: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Only `source` may be stored in clear."""
+
+    identity: Identity
+    source: str
+    payload: bytes
+    recipe: bytes
+
+
+def identify(function: TabsdataFunction, connector: Plugin | None) -> Identity:
+    """Raises RegistrationError, as `capture` would, where a value cannot be saved."""
+    return _walked(function, connector)[0]
+
+
+def capture(function: TabsdataFunction, connector: Plugin | None) -> Snapshot:
+    identity, walk = _walked(function, connector)
+    labels, lines = traceback_lines(walk)
+    code = (function.original_function, connector, _checks(function))
+    try:
+        payload = save_payload(walk, code, labels, lines)
+        recipe = b"{}"
+    except (pickle.PicklingError, Unsavable) as error:
+        raise RegistrationError(
+            f"{function.name} cannot be registered: a value that it uses cannot be saved "
+            f"({error}). Create that value inside the function."
+        ) from None
+    source = function.sql if function.sql is not None else readable_source(walk)
+    return Snapshot(identity, source, payload, recipe)
+
+
+def _walked(function: TabsdataFunction, connector: Plugin | None) -> tuple[Identity, Walk]:
+    walk = Walk(function.name, _home(function, connector))
+    connector_digest = ""
+    if connector is not None:
+        own = walk.digest(type(connector).__name__, connector)
+        connector_digest = digest_of(own, sorted(walk.parts.items()))
+    first = len(walk.definitions)
+    body = walk.digest(function.name, function.original_function)
+    # The function itself leads its readable source.
+    walk.definitions[:] = walk.definitions[first:] + walk.definitions[:first]
+    checks = _checks(function)
+    digest = digest_of(
+        (body, connector_digest, function.sql, checks and walk.digest("checks", checks)),
+        sorted(walk.parts.items()),
+    )
+    return Identity(digest, connector_digest, walk.parts, frozenset(walk.undefined)), walk
+
+
+def _checks(function: TabsdataFunction) -> dict[str, Any]:
+    return {table.name: table.checks for table in function.output_tables if table.checks}
+
+
+def _home(function: TabsdataFunction, connector: Plugin | None) -> dict[str, Any]:
+    """The globals whose names need no module, so that a cell and a file give one digest."""
+    body = function.original_function
+    candidates = [
+        body and inspect.unwrap(body),
+        *(methods_of(type(connector)) if connector else ()),
+    ]
+    for candidate in candidates:
+        variables: dict[str, Any] | None = getattr(candidate, "__globals__", None)
+        if variables is not None and is_local(variables):
+            return variables
+    return function.declaration[1] if function.declaration else vars(sys.modules["__main__"])

@@ -1,0 +1,101 @@
+"""Taking a captured value apart. Its digest and its pickle both start from here."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import io
+import operator
+import sys
+import typing
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+from tabsdata_lab.connectors.plugin import Plugin
+from tabsdata_lab.execution.snapshot.origins import is_ours
+from tabsdata_lab.resources.functions import TabsdataFunction
+
+Reduction = tuple[Any, ...]
+
+_PLUGIN_BOOKKEEPING = ("_arguments", "_context", "_staged_so_far")
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+class Unsavable(Exception):
+    """Its text says what the value is."""
+
+
+class Call:
+    """Stands for the result of a call that is made on loading."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self.reduction = (function, arguments)
+
+    def __reduce__(self) -> Reduction:
+        return self.reduction
+
+
+def reduce_value(value: Any) -> Reduction | str:
+    """As `__reduce__`, for anything but a module, a class or an ordinary function."""
+    kind = type(value)
+    for stream in ("stdout", "stderr"):
+        if value is getattr(sys, stream):
+            return getattr, (Call(import_module, "sys"), stream)
+    if isinstance(value, io.IOBase) and kind not in (io.StringIO, io.BytesIO):
+        raise Unsavable("an open file")
+    if any(is_ours(base) and base.__name__ in ("Lab", "Plan") for base in kind.__mro__):
+        raise Unsavable(f"a {kind.__name__}")
+    if isinstance(value, TabsdataFunction):
+        # As a helper it is only called, so its connector and its notebook stay behind.
+        state = {name: getattr(value, name) for name in ("type", "name", "original_function")}
+        return copyreg.__newobj__, (TabsdataFunction,), state  # type: ignore[attr-defined]
+    if rebuilt := _rebuilt(value):
+        return rebuilt
+    reducer = cloudpickle.Pickler.dispatch_table.get(kind)
+    try:
+        reduction: Reduction | str = reducer(value) if reducer else value.__reduce_ex__(4)
+    except RecursionError:
+        raise
+    except Exception as error:
+        raise Unsavable(f"a {kind.__module__.lstrip('_')}.{kind.__qualname__}") from error
+    if isinstance(value, Plugin) and len(reduction) > 2 and isinstance(reduction[2], dict):
+        return (*reduction[:2], plugin_state(reduction[2]), *reduction[3:])
+    return reduction
+
+
+def plugin_state(attributes: dict[str, Any]) -> dict[str, Any]:
+    state = {name: item for name, item in attributes.items() if name not in _PLUGIN_BOOKKEEPING}
+    # Merely looking at a source's initial_values stores this default.
+    if type(state.get("initial_values")) is dict and not state["initial_values"]:
+        del state["initial_values"]
+    return state
+
+
+def _rebuilt(value: Any) -> Reduction | None:
+    """Wrappers that pickle by name or hold a lock are made again from what they wrap."""
+    if isinstance(value, _CACHED_FUNCTION):
+        options = value.cache_parameters()
+        decorator = Call(functools.lru_cache, options["maxsize"], options["typed"])
+        return operator.call, (decorator, value.__wrapped__)
+    if type(value) is functools.cached_property:
+        return functools.cached_property, (value.func,), {"attrname": value.attrname}
+    if isinstance(value, typing.NewType):
+        return typing.NewType, (value.__name__, value.__supertype__)  # type: ignore[attr-defined]
+    if isinstance(value, typing.TypeVar):
+        return typing.TypeVar, (value.__name__, *value.__constraints__)
+    return None
+
+
+def is_single_dispatch(function: FunctionType) -> bool:
+    return function.__globals__ is vars(functools) and "registry" in vars(function)
+
+
+def reduce_class(cls: type) -> Reduction:
+    make, arguments, (attributes, slots), *rest = cloudpickle._dynamic_class_reduce(cls)
+    # Without cloudpickle's tracking id, each load makes a class of its own.
+    arguments = (*arguments[:-2], None, None)
+    attributes.pop("__slotnames__", None)
+    return make, arguments, (attributes, slots), *rest
