@@ -1,0 +1,133 @@
+"""The base of every destination of files: slots, placeholders, and all or nothing."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import polars as pl
+
+from tabsdata_lab.connectors.destination import DestinationPlugin
+from tabsdata_lab.connectors.files.errors import first_line
+from tabsdata_lab.connectors.files.formats import FileFormat, format_of
+from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard
+from tabsdata_lab.connectors.files.writing import check_writable, write_file
+from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError
+
+_FRAGMENT = "$FRAGMENT_IDX"
+_PER_RUN = re.compile(
+    r"\$((?:EXPORT|TRIGGER|SCHEDULER)_TIMESTAMP|(?:EXECUTION|TRANSACTION|FUNCTION_RUN)_ID)"
+)
+
+
+class FileDestination(FilePaths, DestinationPlugin):
+    """Writes files in any format. A subclass says how to put a finished file in its place."""
+
+    _misconfigured = DestinationConfigurationError
+
+    def __init__(self, path: PathArgument, format: FileFormat | str | None = None) -> None:
+        self.format = format
+        self._set_paths(path)
+
+    def _draft_path(self, target: str, working_dir: str) -> Path:
+        """A local path at which to write what will become `target`."""
+        return Path(tempfile.mkdtemp(dir=working_dir), "draft")
+
+    def _put(self, draft: Path, target: str) -> None:
+        """Make a finished file appear at `target`, whole."""
+        raise NotImplementedError
+
+    def _set_paths(self, given: PathArgument) -> None:
+        super()._set_paths(given)
+        per_run = any(_PER_RUN.search(path) for path in self._paths)
+        mode: Literal["replace"] | None = None if per_run else "replace"
+        self.write_mode = mode
+
+    def _check_path(self, path: str) -> None:
+        if has_wildcard(path):
+            raise DestinationConfigurationError(
+                f"The destination {self._label(path)!r} has a wildcard. Name one file, or use a "
+                f"placeholder such as $EXPORT_TIMESTAMP or {_FRAGMENT}."
+            )
+        check_writable(self._label(path), format_of(path, self.format))
+
+    def chunk(self, working_dir: str, *results: Any) -> list[tuple[Path, str]]:
+        """Write every result in full, and return each draft with its target."""
+        exports = self._exports(results)
+        drafts: list[tuple[Path, str]] = []
+        try:
+            for target, frame in exports.items():
+                name = self._label(target)
+                self.progress(len(drafts), len(exports), name)
+                try:
+                    drafts.append((self._draft_path(target, working_dir), target))
+                    write_file(frame, format_of(target, self.format), drafts[-1][0], name)
+                except OSError as error:
+                    raise self._cannot_write(target, error) from None
+        except BaseException:
+            _discard(drafts)
+            raise
+        return drafts
+
+    def write(self, files: list[tuple[Path, str]]) -> None:
+        try:
+            for draft, target in files:
+                try:
+                    self._put(draft, target)
+                except OSError as error:
+                    raise self._cannot_write(target, error) from None
+        finally:
+            _discard(files)
+        self.progress(len(files), len(files))
+
+    def _exports(self, results: tuple[Any, ...]) -> dict[str, pl.LazyFrame]:
+        if len(results) != len(self._paths):
+            raise DestinationError(
+                f"The function returned {len(results)} result(s) for {len(self._paths)} path(s): "
+                f"{self._describe()}. Return one for each path, with None for a path to skip."
+            )
+        exports: dict[str, pl.LazyFrame] = {}
+        for path, result in zip(self._paths, results, strict=True):
+            if isinstance(result, list) and _FRAGMENT not in path:
+                raise DestinationError(
+                    f"The function returned a list of frames for {self._label(path)!r}. Put "
+                    f"{_FRAGMENT} in the path to number the files, or unite them with td.concat."
+                )
+            for index, frame in enumerate(result if isinstance(result, list) else [result]):
+                if frame is None:
+                    continue
+                target = self._fill(path).replace(_FRAGMENT, str(index))
+                if target in exports:
+                    raise DestinationError(
+                        f"Two results would be written to {self._label(target)!r}. Give each a "
+                        "path of its own."
+                    )
+                exports[target] = frame.lazy()
+        return exports
+
+    def _fill(self, path: str) -> str:
+        run = self._context
+        values = {
+            "EXPORT_TIMESTAMP": time.time_ns() // 1_000_000,
+            "TRIGGER_TIMESTAMP": int(run.triggered_at.timestamp() * 1000),
+            "SCHEDULER_TIMESTAMP": int(run.scheduled_at.timestamp() * 1000),
+            "EXECUTION_ID": run.plan,
+            "TRANSACTION_ID": run.transaction,
+            "FUNCTION_RUN_ID": run.run,
+        }
+        # An id may hold a collection's or a function's name, which must not add a folder.
+        return _PER_RUN.sub(lambda found: re.sub(r"[^\w.-]", "_", str(values[found[1]])), path)
+
+    def _cannot_write(self, target: str, error: OSError) -> DestinationError:
+        return DestinationError(
+            f"Cannot write {self._label(target)!r}: {first_line(error)}. Put that right, and "
+            "recover the plan."
+        )
+
+
+def _discard(drafts: list[tuple[Path, str]]) -> None:
+    for draft, _ in drafts:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,60 @@
+"""What file sources and destinations share: a path for each slot, and a format."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from tabsdata_lab.connectors.files.formats import FileFormat, as_format, format_of
+from tabsdata_lab.exceptions import TabsdataError
+
+PathArgument = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def has_wildcard(path: str) -> bool:
+    return "*" in path or "?" in path
+
+
+class FilePaths:
+    _misconfigured: type[TabsdataError]
+    _format: FileFormat | None = None
+    _given: str | list[str]
+
+    @property
+    def format(self) -> FileFormat | None:
+        """The format of every path. When it is None, each file's extension decides."""
+        return self._format
+
+    @format.setter
+    def format(self, format: FileFormat | str | None) -> None:
+        self._format = as_format(format)
+
+    @property
+    def _paths(self) -> list[str]:
+        return [self._given] if isinstance(self._given, str) else self._given
+
+    def _set_paths(self, given: PathArgument) -> None:
+        several = isinstance(given, list | tuple)
+        items = given if isinstance(given, list | tuple) else [given]
+        paths = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+        if not paths or not all(
+            isinstance(path, str) and path and "\0" not in path for path in paths
+        ):
+            raise self._misconfigured(
+                f"{type(self).__name__} was given {given!r}. Give a path, or a list of paths."
+            )
+        for path in paths:
+            self._check_path(path)
+        self._given = paths if several else paths[0]
+
+    def _check_path(self, path: str) -> None:
+        """Refuse a path that this connector can never use."""
+        if not has_wildcard(path):
+            format_of(path, self.format)
+
+    def _label(self, path: str) -> str:
+        """A path as messages and listings show it."""
+        return path
+
+    def _describe(self) -> str:
+        return ", ".join(map(self._label, self._paths))

@@ -1,0 +1,244 @@
+"""The base of every source of files: which to read, and proof that they held still."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from tabsdata_lab.connectors.context import LoadedFile
+from tabsdata_lab.connectors.files.errors import first_line, listed
+from tabsdata_lab.connectors.files.formats import FileFormat, format_of
+from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard
+from tabsdata_lab.connectors.files.reading import read_files
+from tabsdata_lab.connectors.files.staging import InputFile, Staging, blocks_of
+from tabsdata_lab.connectors.source import SourcePlugin
+from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
+
+_ATTEMPTS = 3
+_HASH_ASIDE_FROM = 8 << 20
+
+
+class Entry(NamedTuple):
+    """A file as a listing shows it."""
+
+    path: str  # in the user's own spelling, so that a project can move
+    modified: float  # seconds since the epoch
+    size: int
+    stamp: str  # changes when the file does
+    settled: bool = True  # False while a second change could still leave the same stamp
+
+
+@dataclass
+class _Fetched:
+    entry: Entry
+    local: Path
+
+    @cached_property
+    def digest(self) -> str:
+        return _digest(self.local)
+
+
+class FileSource(FilePaths, SourcePlugin):
+    """Reads files in any format. A subclass says how to list and to fetch them."""
+
+    _misconfigured = SourceConfigurationError
+    _read_in_place: tuple[_Fetched, ...] = ()
+
+    def __init__(
+        self,
+        path: PathArgument,
+        format: FileFormat | str | None = None,
+        initial_last_modified: str | datetime | None = None,
+    ) -> None:
+        self.format = format
+        self._set_paths(path)
+        self.initial_last_modified = initial_last_modified
+
+    def _list(self, path: str) -> list[Entry]:
+        """The files that a wildcard matches, or the one that a plain path names, if it exists."""
+        raise NotImplementedError
+
+    def _fetch(self, entry: Entry, working_dir: str) -> Path:
+        """The absolute path of a local file with the entry's content. It is only read."""
+        raise NotImplementedError
+
+    def _explain_absence(self, path: str) -> str:
+        return "Check the path."
+
+    @property
+    def initial_last_modified(self) -> datetime | None:
+        """When given, only new and changed files are read, and none older than this."""
+        return self._since
+
+    @initial_last_modified.setter
+    def initial_last_modified(self, given: str | datetime | None) -> None:
+        try:
+            since = datetime.fromisoformat(given) if isinstance(given, str) else given
+            valid = since is None or since.utcoffset() is not None
+        except (ValueError, AttributeError):
+            valid = False
+        if not valid:
+            raise SourceConfigurationError(
+                f"initial_last_modified is {given!r}. Give a time with its zone, such as "
+                "'2025-01-31T00:00:00Z'."
+            )
+        self._since = since
+
+    def chunk(self, working_dir: str) -> list[Any]:
+        try:
+            for _ in range(_ATTEMPTS):
+                slots = [self._select(path, working_dir) for path in self._paths]
+                files = [file for slot in slots for file in slot]
+                notices: list[str] = []
+                try:
+                    staged = self._stage(slots, Staging(Path(working_dir), notices.append))
+                except (SourceError, OSError):
+                    if not (changed := self._changed(files)):
+                        raise
+                else:
+                    if not (changed := self._changed(files)):
+                        break
+            else:
+                raise self._still_changing(changed)
+        except OSError as error:
+            raise SourceError(
+                f"Cannot read {str(error.filename or self._describe())!r}: {first_line(error)}. "
+                "Put that right, and trigger again."
+            ) from None
+
+        for sentence in dict.fromkeys(notices):
+            self._context.notice(sentence)
+        self._record(slots)
+        outputs = {path for slot in staged for path in slot}
+        self._read_in_place = tuple(file for file in files if str(file.local) in outputs)
+        return [
+            slot if has_wildcard(path) else next(iter(slot), None)
+            for path, slot in zip(self._paths, staged, strict=True)
+        ]
+
+    def _confirm_unchanged(self) -> None:
+        """Fail if a Parquet file, which the function reads where it lies, has changed since."""
+        if changed := self._changed(list(self._read_in_place)):
+            raise self._still_changing(changed)
+
+    @property
+    def _incremental(self) -> bool:
+        return self._since is not None or self._context.feeds_append
+
+    def _select(self, path: str, working_dir: str) -> list[_Fetched]:
+        """The files to read for one slot, oldest first."""
+        entries = sorted(self._list(path), key=lambda entry: (entry.modified, entry.path))
+        wildcard = has_wildcard(path)
+        if not entries and not (wildcard and self._incremental):
+            problem = "No file matches" if wildcard else "There is no file"
+            raise SourceError(f"{problem} {self._label(path)!r}. {self._explain_absence(path)}")
+
+        loads: dict[str, list[LoadedFile]] = {}
+        for load in self._context.loaded_before if self._incremental else ():
+            # An append table holds every earlier content. Any other table holds only the last.
+            if self._context.feeds_append:
+                loads.setdefault(load.path, []).append(load)
+            else:
+                loads[load.path] = [load]
+
+        selected, rewritten = [], []
+        for entry in entries:
+            earlier = loads.get(entry.path, [])
+            if not earlier and self._since and entry.modified < self._since.timestamp():
+                continue
+            if any(load.stamp == entry.stamp for load in earlier):
+                continue
+            file = _Fetched(entry, self._fetch(entry, working_dir))
+            if any(load.digest == file.digest for load in earlier):
+                continue
+            if earlier and wildcard and self._context.feeds_append:
+                rewritten.append(self._label(entry.path))
+            selected.append(file)
+        if rewritten:
+            raise SourceError(
+                f"{listed(rewritten)} changed after loading, and loading again would append the "
+                "same rows twice. Put the earlier content back and save new rows under a new "
+                "name, or trigger with reset=True to reload every file."
+            )
+        return selected
+
+    def _stage(self, slots: list[list[_Fetched]], staging: Staging) -> list[list[str]]:
+        files = [file for slot in slots for file in slot]
+        total, done = len(files), 0
+
+        def advance(name: str) -> None:
+            nonlocal done
+            done = min(done + 1, total)
+            self.progress(done, total, name)
+
+        def hash_all() -> list[str]:
+            return [file.digest for file in files]
+
+        self.progress(0, total)
+        if sum(file.entry.size for file in files) < _HASH_ASIDE_FROM:
+            hash_all()
+            return [self._read(slot, staging, advance) for slot in slots]
+        with ThreadPoolExecutor(1) as aside:
+            hashing = aside.submit(hash_all)
+            staged = [self._read(slot, staging, advance) for slot in slots]
+            hashing.result()
+        return staged
+
+    def _read(
+        self, slot: list[_Fetched], staging: Staging, advance: Callable[[str], None]
+    ) -> list[str]:
+        names = [self._label(file.entry.path) for file in slot]
+        inputs = [
+            InputFile(name, file.local, format_of(name, self.format))
+            for name, file in zip(names, slot, strict=True)
+        ]
+        return [str(path) for path in read_files(inputs, staging, advance)]
+
+    def _changed(self, files: list[_Fetched]) -> list[str]:
+        """The files that are no longer as they were listed. A download is a copy, and cannot be."""
+        return [
+            self._label(file.entry.path)
+            for file in files
+            if self._has_changed(file.entry)
+            or (not file.entry.settled and file.digest != _digest(file.local))
+        ]
+
+    def _has_changed(self, entry: Entry) -> bool:
+        """Override this if `_fetch` gives the file itself, which another program may write to."""
+        return False
+
+    def _still_changing(self, names: list[str]) -> SourceError:
+        return SourceError(
+            f"{listed(names)} changed while being read. Trigger again once the program that "
+            "writes there has finished."
+        )
+
+    def _record(self, slots: list[list[_Fetched]]) -> None:
+        # To an incremental source a new name is a new batch, even with the last one's content.
+        named = self._incremental
+        contents = [sorted((f.digest, f.entry.path if named else "") for f in s) for s in slots]
+        self._context.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(contents).encode())
+        if self._incremental:
+            loaded = {
+                file.entry.path: LoadedFile(
+                    file.entry.path, file.digest, file.entry.stamp if file.entry.settled else ""
+                )
+                for slot in slots
+                for file in slot
+            }
+            self._context.loaded_now.extend(loaded.values())
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for block in blocks_of(path):
+        digest.update(block)
+    return digest.hexdigest()

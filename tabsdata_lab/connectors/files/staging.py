@@ -1,0 +1,58 @@
+"""What every reader is given: a file, and a place for its Parquet and its notices."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from tabsdata_lab.connectors.files.formats import FileFormat
+from tabsdata_lab.exceptions import SourceError
+
+BLOCK_BYTES = 1 << 20
+MAX_LINE_BYTES = 64 << 20
+MAX_COLUMNS = 20_000
+MAX_NESTING = 64
+
+
+class InputFile(NamedTuple):
+    name: str  # as messages show it
+    path: Path
+    format: FileFormat
+
+
+@dataclass
+class Staging:
+    folder: Path
+    notice: Callable[[str], object]
+
+    def new_path(self, extension: str = "parquet") -> Path:
+        return self.folder.absolute() / f"{os.urandom(8).hex()}.{extension}"
+
+
+def blocks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(BLOCK_BYTES):
+            yield block
+
+
+def check_width(name: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise SourceError(
+            f"{name!r} has more than {MAX_COLUMNS:,} columns, which is the limit. Check its "
+            "format, or save it with one record in each row."
+        )
+
+
+def too_deep(name: str) -> SourceError:
+    return SourceError(
+        f"{name!r} nests values more than {MAX_NESTING} deep, which is the limit. Flatten it first."
+    )
+
+
+def empty_file(name: str) -> SourceError:
+    return SourceError(
+        f"{name!r} is empty, as a failed export leaves a file. Export it again, or remove it."
+    )
