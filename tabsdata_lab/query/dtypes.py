@@ -1,0 +1,226 @@
+"""How each polars type appears in SQL.
+
+DuckDB sees some of polars' Parquet only in its *raw* form: a duration as an integer, a 128-bit
+integer as bytes, an enum as text. Raw values compare exactly for equality. `meaning` gives them
+their SQL type, and `from_raw` their polars type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import polars as pl
+
+from tabsdata_lab.query.database import fold, identifier, literal
+
+DType = Any  # polars' annotations do not tell a type's class from its instances
+Leaf = Callable[[str, DType], str]
+
+PER_SECOND = {"ms": 10**3, "us": 10**6, "ns": 10**9}
+WIDE_INTEGERS = (pl.Int128, pl.UInt128)
+SQL_NAMES: dict[DType, str] = {
+    pl.Boolean: "BOOLEAN",
+    pl.Int8: "TINYINT",
+    pl.Int16: "SMALLINT",
+    pl.Int32: "INTEGER",
+    pl.Int64: "BIGINT",
+    pl.Int128: "HUGEINT",
+    pl.UInt8: "UTINYINT",
+    pl.UInt16: "USMALLINT",
+    pl.UInt32: "UINTEGER",
+    pl.UInt64: "UBIGINT",
+    pl.UInt128: "UHUGEINT",
+    pl.Float16: "FLOAT",
+    pl.Float32: "FLOAT",
+    pl.Float64: "DOUBLE",
+    pl.Categorical: "VARCHAR",
+    pl.String: "VARCHAR",
+    pl.Binary: "BLOB",
+    pl.Date: "DATE",
+    pl.Time: "TIME_NS",
+    pl.Duration: "INTERVAL",
+    pl.Null: '"NULL"',
+}
+
+_MICROSECONDS_A_DAY = 86_400 * 10**6
+_LONGEST_ARRAY = 100_000
+
+
+def storage(dtype: DType) -> DType:
+    return dtype.ext_storage() if isinstance(dtype, pl.BaseExtension) else dtype
+
+
+def children(dtype: DType) -> list[DType]:
+    if isinstance(dtype, pl.List | pl.Array):
+        return [dtype.inner]
+    if isinstance(dtype, pl.Struct):
+        return [field.dtype for field in dtype.fields]
+    if isinstance(dtype, pl.Map):
+        return [dtype.key, dtype.value]
+    return [storage(dtype)] if isinstance(dtype, pl.BaseExtension) else []
+
+
+def within(dtype: DType) -> Iterator[DType]:
+    """A type and every type nested in it."""
+    yield dtype
+    for child in children(dtype):
+        yield from within(child)
+
+
+def map_leaves(dtype: DType, change: Callable[[DType], DType]) -> DType:
+    """A type with the same nesting, and `change` applied to each type that holds no other."""
+    inner = [map_leaves(child, change) for child in children(dtype)]
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct(dict(zip(dtype.to_schema(), inner, strict=True)))
+    if isinstance(dtype, pl.Array):
+        return pl.Array(inner[0], dtype.size)
+    if isinstance(dtype, pl.List | pl.Map):
+        return type(dtype)(*inner)
+    return inner[0] if inner else change(dtype)
+
+
+def sql_names(names: list[str]) -> list[str]:
+    """Names that DuckDB can tell apart. One that it could not gets `#` and its position."""
+    folded = [fold(name) for name in names]
+    taken = set(folded)
+    if len(taken) == len(names) and all(name and "\0" not in name for name in names):
+        return names
+    usable = []
+    for position, name in enumerate(names, start=1):
+        if not name or "\0" in name or folded.count(fold(name)) > 1:
+            name = name.replace("\0", "")
+            while fold(name := f"{name}#{position}") in taken:
+                pass
+        usable.append(name)
+    return usable
+
+
+def field_names(dtype: pl.Struct) -> list[str]:
+    return sql_names([field.name for field in dtype.fields])
+
+
+def sql_type(dtype: DType) -> str:
+    dtype = storage(dtype)
+    inner = [sql_type(child) for child in children(dtype)]
+    if isinstance(dtype, pl.Struct):
+        fields = zip(map(identifier, field_names(dtype)), inner, strict=True)
+        return f"STRUCT({', '.join(map(' '.join, fields))})"
+    if isinstance(dtype, pl.Map):
+        return f"MAP({', '.join(inner)})"
+    if inner:
+        return f"{inner[0]}[{dtype.size if _is_sized(dtype) else ''}]"
+    if isinstance(dtype, pl.Decimal):
+        return f"DECIMAL({dtype.precision}, {dtype.scale})"
+    if isinstance(dtype, pl.Datetime):
+        return "TIMESTAMP" + "TZ" * bool(dtype.time_zone) + "_NS" * (dtype.time_unit == "ns")
+    if isinstance(dtype, pl.Enum):
+        labels = dtype.categories.to_list()
+        if not labels or any("\0" in label for label in labels):
+            return "VARCHAR"
+        return f"ENUM({', '.join(map(literal, labels))})"
+    return SQL_NAMES[dtype.base_type()]
+
+
+def _is_sized(dtype: DType) -> bool:
+    return isinstance(dtype, pl.Array) and 0 < dtype.size <= _LONGEST_ARRAY
+
+
+def field_of(value: str, position: int) -> str:
+    return f"struct_extract_at({value}, {position + 1})"
+
+
+def pack(value: str, fields: dict[str, str]) -> str:
+    """A struct of `fields`, which is null where `value` is."""
+    packed = ", ".join(f"{identifier(name)} := {field}" for name, field in fields.items())
+    return f"CASE WHEN {value} IS NOT NULL THEN struct_pack({packed}) END"
+
+
+def convert(value: str, dtype: DType, leaf: Leaf, depth: int = 0) -> str:
+    """SQL that applies `leaf` to every plain value nested in `value`."""
+    dtype, item = storage(dtype), f"item{depth}"
+    if isinstance(dtype, pl.Struct):
+        names = field_names(dtype)
+        before = [field_of(value, position) for position in range(len(names))]
+        after = [convert(v, t, leaf, depth) for v, t in zip(before, children(dtype), strict=True)]
+        same = after == before and names == list(dtype.to_schema())
+        return value if same else pack(value, dict(zip(names, after, strict=True)))
+    if isinstance(dtype, pl.Map):
+        entries = f"map_entries({value})"
+        changed = convert(entries, as_entries(dtype), leaf, depth)
+        return value if changed == entries else f"map_from_entries({changed})"
+    if isinstance(dtype, pl.List | pl.Array):
+        changed = convert(item, dtype.inner, leaf, depth + 1)
+        return value if changed == item else f"list_transform({value}, lambda {item}: {changed})"
+    return leaf(value, dtype)
+
+
+def as_entries(dtype: pl.Map) -> pl.List:
+    return pl.List(pl.Struct({"key": dtype.key, "value": dtype.value}))
+
+
+def refusal(message: str) -> str:
+    """SQL that fails the query with `message`, but only if a row gets that far."""
+    return f"error({literal(message)})"
+
+
+def meaning(raw: str, dtype: DType, column: str | None = None) -> str:
+    """SQL for a raw value as its proper type.
+
+    With `column`, a value that SQL cannot hold fails the query and names that column. Without,
+    it is cut to whole microseconds, which will do for searching and charting.
+    """
+
+    def leaf(value: str, dtype: DType) -> str:
+        if dtype in WIDE_INTEGERS:
+            big_endian = " || ".join(f"{value}[{byte}:{byte}]" for byte in range(16, 0, -1))
+            return f"({big_endian})::BIT::{sql_type(dtype)}"
+        if isinstance(dtype, pl.Duration):
+            return _interval(value, dtype.time_unit, column)
+        return f"{value}::{sql_type(dtype)}" if isinstance(dtype, pl.Enum) else value
+
+    converted = convert(raw, dtype, leaf)
+    return f"({converted})::{sql_type(dtype)}" if any(map(_is_sized, within(dtype))) else converted
+
+
+def _interval(count: str, unit: str, column: str | None) -> str:
+    micros = {"ms": f"({count} * 1000)", "us": count, "ns": f"({count} // 1000)"}[unit]
+    # Days are split off as they are in the difference of two timestamps.
+    days = f"to_days(({micros} // {_MICROSECONDS_A_DAY})::INTEGER)"
+    interval = f"({days} + to_microseconds({micros} % {_MICROSECONDS_A_DAY}))"
+    if unit != "ns" or column is None:
+        return interval
+    problem = refusal(
+        f"Column {column!r} has durations finer than a microsecond, which SQL cannot hold. "
+        "Leave the column out, or read the table with polars."
+    )
+    return f"CASE WHEN {count} % 1000 <> 0 THEN {problem} ELSE {interval} END"
+
+
+def from_raw(raw: pl.Series, dtype: DType) -> pl.Series:
+    """A column that DuckDB handed over, as `dtype`. Struct fields are matched by position."""
+    if raw.dtype == dtype:
+        return raw
+    if raw.null_count() == len(raw):
+        return pl.Series(raw.name, dtype=dtype).extend_constant(None, len(raw))
+    if isinstance(dtype, pl.BaseExtension):
+        return from_raw(raw, storage(dtype)).ext.to(dtype)
+    if isinstance(dtype, pl.Map):
+        return from_raw(raw.map.entries(), as_entries(dtype)).cast(dtype)
+    if isinstance(dtype, pl.Struct):
+        fields = zip(raw.struct.unnest(), dtype.fields, strict=True)
+        whole = pl.DataFrame({field.name: from_raw(part, field.dtype) for part, field in fields})
+        return whole.to_struct(raw.name).zip_with(raw.is_not_null(), pl.Series([None], dtype=dtype))
+    if isinstance(dtype, pl.List | pl.Array):
+        return _from_raw_lists(raw, dtype)
+    if dtype in WIDE_INTEGERS and raw.dtype == pl.Binary:
+        return raw.bin.reinterpret(dtype=dtype, endianness="little")
+    return raw.cast(dtype)
+
+
+def _from_raw_lists(raw: pl.Series, dtype: pl.List | pl.Array) -> pl.Series:
+    lists = raw.arr.to_list() if isinstance(raw.dtype, pl.Array) else raw
+    items = pl.element().map_batches(
+        lambda items: from_raw(items, dtype.inner), dtype.inner, is_elementwise=True
+    )
+    return lists.list.eval(items).cast(dtype)

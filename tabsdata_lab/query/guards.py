@@ -1,0 +1,74 @@
+"""Queries that parse, but must not run."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query.database import fold, identifier
+from tabsdata_lab.query.dtypes import field_names, within
+from tabsdata_lab.query.parse import Query
+from tabsdata_lab.query.relations import Relation
+from tabsdata_lab.query.syntax import is_a
+
+_PURE_TABLE_FUNCTIONS = {
+    "generate_series",
+    "json_each",
+    "json_tree",
+    "pg_timezone_names",
+    "range",
+    "repeat",
+    "repeat_row",
+    "unnest",
+}
+_READING_TABLE_FUNCTIONS = {"glob", "histogram", "histogram_values", "sniff_csv", "summary"}
+_READING_PREFIXES = ("read_", "parquet_", "duckdb_", "pragma_", "icu_", "test_")
+_REVEALING_FUNCTIONS = {"current_setting", "getenv", "json_serialize_plan", "pg_get_viewdef"}
+
+
+def check_reach(query: Query, *, confined: bool) -> None:
+    """Refuse table functions that change something or run SQL unseen, and if confined, any read
+    of something other than the given tables."""
+    outline = query.outline
+    impure = sorted(outline.table_functions - _PURE_TABLE_FUNCTIONS)
+    if confined:
+        calls = [f"{name}()" for name in (*impure, *outline.functions & _REVEALING_FUNCTIONS)]
+        if outside := calls + [repr(name) for name in outline.other_tables]:
+            raise QueryError(
+                f"This query may read only the lab's tables, so it cannot use {outside[0]}. "
+                "Bring outside data in with a publisher."
+            )
+    for name in impure:
+        if name not in _READING_TABLE_FUNCTIONS and not name.startswith(_READING_PREFIXES):
+            raise QueryError(
+                f"{name}() is not among the table functions that SQL here can call, which are "
+                "those that only read, such as range, unnest and read_csv."
+            )
+
+
+def check_columns(query: Query, relation: Relation) -> None:
+    """Refuse a query for which DuckDB would quietly give a wrong value from this table."""
+    groups = [(list(relation.schema), relation.names)]
+    for dtype in relation.schema.values():
+        structs = (inner for inner in within(dtype) if isinstance(inner, pl.Struct))
+        groups += [(list(struct.to_schema()), field_names(struct)) for struct in structs]
+    words = query.outline.words
+    for names, usable in groups:
+        renamed = {name: sql for name, sql in zip(names, usable, strict=True) if name != sql}
+        for name in renamed:
+            twins = [other for other in renamed if fold(other) == fold(name)]
+            if len(twins) > 1 and (fold(name) in words or "natural" in words):
+                raise QueryError(
+                    f"{relation.label} has columns {' and '.join(map(repr, twins))}, which SQL "
+                    "cannot tell apart because it ignores case. Write "
+                    f"{' or '.join(identifier(renamed[twin]) for twin in twins)} instead."
+                )
+    unsigned = {fold(name) for name, dtype in relation.schema.items() if dtype == pl.UInt128}
+    for node in query.outline.nodes if unsigned else ():
+        if fold(node.get("function_name", "")) == "sum" and node.get("arguments"):
+            summed = node["arguments"][0]["expression"]
+            if is_a(summed, "COLUMN_REF") and fold(name := summed["column_names"][-1]) in unsigned:
+                raise QueryError(
+                    f"SQL would round the sum of the UInt128 column {name!r} to a float. "
+                    f"Write sum({name}::HUGEINT) for the exact sum."
+                )

@@ -1,0 +1,341 @@
+"""Finds the table references in a query, and rewrites it to read a view for each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from tabsdata_lab.exceptions import InvalidReference, QueryError
+from tabsdata_lab.query.database import fold, identifier, sealed_cursor
+from tabsdata_lab.query.syntax import (
+    Node,
+    Syntax,
+    common_tables,
+    is_a,
+    read_syntax,
+    syntax_error,
+    walk,
+)
+from tabsdata_lab.query.tokens import Edit, Tokens
+from tabsdata_lab.resources.references import Reference, Time, parse_reference
+
+Params = Mapping[str, Any] | Sequence[Any] | None
+
+_SYSTEM_SCHEMAS = {"information_schema", "pg_catalog"}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """A parsed query. `text` is `sql` with each reference replaced by a name in `views`."""
+
+    sql: str
+    references: tuple[Reference, ...]
+    parameters: tuple[str, ...]
+    text: str
+    views: Mapping[str, Reference]
+    outline: Outline
+    view_of: Mapping[int, str]  # by the id of a table's node in the syntax tree
+
+    def bind(self, params: Params) -> dict[str, Any]:
+        """The values of just the parameters that `text` uses."""
+        return self.outline.bind(params, self.outline.parameters_outside_at)
+
+
+@dataclass(frozen=True)
+class _Mention:
+    """One place where a query names a table of ours."""
+
+    node: Node
+    scope: int  # the same for the tables of one FROM clause
+    written: str
+    reference: Reference
+    first: int
+    last: int
+    lone: bool  # as in `DESCRIBE name`, where no alias may follow
+    at: tuple[int, int] | None  # the tokens AT and its closing bracket
+
+
+def parse_query(sql: str, params: Params = None) -> Query:
+    """Parse one read-only query. `params` is needed only where an AT clause uses one."""
+    outline = _outline(sql)
+    if any(mention.at for mention in outline.mentions):
+        # AT is worked out on every call, because it may hold a parameter or now().
+        return outline.query([outline.resolve(mention, params) for mention in outline.mentions])
+    return outline.fixed_query
+
+
+def parameter_names(sql: str) -> tuple[str, ...]:
+    """The `$name`s of a query, for a caller that has yet to look up their values."""
+    return _outline(sql).names
+
+
+def _outline(sql: object) -> Outline:
+    if not isinstance(sql, str):
+        raise QueryError(f"A query is SQL text, not {type(sql).__name__}.")
+    if "\0" in sql:
+        raise QueryError("The SQL holds a NUL character. Write chr(0), or pass a parameter.")
+    try:
+        return _cached_outline(sql)
+    except RecursionError:
+        raise QueryError("The SQL is nested too deeply. Split it up with WITH.") from None
+    except UnicodeError as error:
+        raise QueryError(f"The SQL is not valid Unicode ({error}). Retype that part.") from None
+
+
+@lru_cache(maxsize=256)
+def _cached_outline(sql: str) -> Outline:
+    return Outline(sql, read_syntax(sql))
+
+
+class Outline:
+    """All that the text alone says about a query."""
+
+    def __init__(self, sql: str, syntax: Syntax) -> None:
+        self.sql, self.syntax, self.tokens = sql, syntax, syntax.tokens
+        self.nodes = list(walk(syntax.root))
+        self.other_tables: list[str] = []  # files and system tables, which are left to DuckDB
+        self.mentions = sorted(self._find_mentions(), key=lambda mention: mention.first)
+        self._slots = dict(_parameter_slots(self.tokens))
+        self.names = tuple(
+            name for name in dict.fromkeys(self._slots.values()) if not name.isdigit()
+        )
+        # Numbering each ? keeps its value when an AT clause before it is taken out.
+        self._numbering = [
+            self.tokens.replace(index, index, f"${name} ")
+            for index, name in self._slots.items()
+            if self.tokens[index].text == "?"
+        ]
+        clauses = [mention.at for mention in self.mentions if mention.at]
+        self.parameters_outside_at = [
+            name for i, name in self._slots.items() if not any(a < i < b for a, b in clauses)
+        ]
+
+    @cached_property
+    def fixed_query(self) -> Query:
+        return self.query([mention.reference for mention in self.mentions])
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """The folded names and keywords that the query uses, aliases after AS aside."""
+        return frozenset(
+            fold(token.name)
+            for index, token in enumerate(self.tokens)
+            if token.is_name and self.tokens[index - 1].word != "AS"
+        )
+
+    @cached_property
+    def functions(self) -> frozenset[str]:
+        return frozenset(fold(n["function_name"]) for n in self.nodes if "function_name" in n)
+
+    @cached_property
+    def table_functions(self) -> frozenset[str]:
+        calls = (node["function"] for node in self.nodes if is_a(node, "TABLE_FUNCTION"))
+        return frozenset(fold(call.get("function_name", "")) for call in calls)
+
+    def bind(self, params: Params, names: Sequence[str]) -> dict[str, Any]:
+        if isinstance(params, Mapping):
+            given: Mapping[str, Any] = params
+        elif params is None or (isinstance(params, Sequence) and not isinstance(params, str)):
+            given = {str(number): value for number, value in enumerate(params or (), start=1)}
+            if len(given) > len(set(self._slots.values())):
+                raise QueryError(
+                    f"The query has {len(set(self._slots.values()))} parameters, but "
+                    f"{len(given)} values were given. Give one value for each."
+                )
+        else:
+            raise QueryError(f"params is a dict or a list, not {type(params).__name__}.")
+        for name in names:
+            if name not in given:
+                how = "a list with a value for each" if name.isdigit() else f"{{{name!r}: ...}}"
+                raise QueryError(f"The query uses ${name}, which has no value. Pass params={how}.")
+        return {name: given[name] for name in names}
+
+    def resolve(self, mention: _Mention, params: Params) -> Reference:
+        """The reference that a table and its AT clause come to."""
+        if mention.at is None:
+            return mention.reference
+        at, close = mention.at
+        clause = self.tokens.text(at, close)
+        if "@" in mention.written:
+            raise QueryError(f"{mention.written} names a version already. Take out {clause}.")
+        if any(is_a(node, "SUBQUERY") for node in walk(mention.node["at_clause"])):
+            raise QueryError(f"{clause} holds a subquery. Pass its result as a $parameter.")
+        value = self.tokens.edited(
+            self._numbering, self.tokens[at + 3].end, self.tokens[close].start
+        )
+        by_time = mention.node["at_clause"]["unit"].upper() == "TIMESTAMP"
+        select = f"epoch_us(({value})::TIMESTAMPTZ)" if by_time else f"({value})::VARCHAR"
+        values = self.bind(params, [name for i, name in self._slots.items() if at < i < close])
+        try:
+            with sealed_cursor() as cursor:
+                found = cursor.execute(f"SELECT {select}", values).fetchall()[0][0]
+            if found is None:
+                raise QueryError(f"{clause} names no version. Give it a number, a tag or a time.")
+            if by_time:
+                moment = Time(_EPOCH + timedelta(microseconds=found))
+                return replace(mention.reference, points=(moment,))
+        except (duckdb.Error, OverflowError) as error:
+            reason = str(error).partition("\n")[0]
+            raise QueryError(f"{clause} cannot be worked out. {reason}") from None
+        return parse_reference(f"{mention.written}@{found}")
+
+    def query(self, references: Sequence[Reference]) -> Query:
+        tokens = self.tokens
+        views: dict[str, Reference] = {}
+        view_of: dict[int, str] = {}
+        edits = list(self._numbering)
+        ctes = {name for node in self.nodes for name, _ in common_tables(node)}
+        taken: dict[str, Reference] = {}
+        for mention, reference in zip(self.mentions, references, strict=True):
+            view = f"{reference.name}@{reference.versions}" if mention.at else mention.written
+            while taken.get(fold(view), reference) != reference or (
+                fold(view) in ctes and view != mention.node["table_name"]
+            ):
+                view += " "  # DuckDB would confuse names that differ only in case.
+            if fold(view) not in taken:
+                taken[fold(view)] = views[view] = reference
+            view_of[id(mention.node)] = next(name for name in views if fold(name) == fold(view))
+            alias = "" if mention.lone or "alias" in mention.node else self.alias(mention)
+            named = identifier(view) + (
+                f" AS {identifier(alias)}" if alias not in ("", view) else ""
+            )
+            if (
+                mention.at
+                or mention.first != mention.last
+                or named != identifier(mention.node["table_name"])
+            ):
+                edits.append(tokens.replace(mention.first, mention.last, f" {named} "))
+            if mention.at:
+                edits.append(tokens.replace(*mention.at, ""))
+        text = tokens.edited([*edits, *self._unqualified_columns()])
+        return Query(
+            self.sql, tuple(dict.fromkeys(references)), self.names, text, views, self, view_of
+        )
+
+    def alias(self, mention: _Mention) -> str:
+        """What qualifies an unaliased table's columns: its short name, where that is clear."""
+        table = mention.reference.table
+        shared = self._names_in_scope[mention.scope, fold(table)] > 1
+        return mention.written if shared or fold(mention.written) in self._qualifiers else table
+
+    @cached_property
+    def _names_in_scope(self) -> Counter[tuple[int, str]]:
+        return Counter(
+            (m.scope, fold(m.node.get("alias", m.reference.table))) for m in self.mentions
+        )
+
+    @cached_property
+    def _qualifiers(self) -> set[str]:
+        tokens = self.tokens
+        return {fold(t.name) for i, t in enumerate(tokens) if tokens[i + 1].text == "."}
+
+    def _unqualified_columns(self) -> Iterator[Edit]:
+        """Edits that turn `sales.orders.amount` into a column of the alias of `sales.orders`."""
+        aliases = {
+            (fold(m.node["schema_name"]), fold(m.node["table_name"])): self.alias(m)
+            for m in self.mentions
+            if "schema_name" in m.node and "alias" not in m.node
+        }
+        for node in self.nodes:
+            names = node.get("column_names", ()) if is_a(node, "COLUMN_REF") else ()
+            alias = aliases.get(tuple(map(fold, names[:2]))) if len(names) > 2 else None  # type: ignore[arg-type]
+            if alias and (first := self.syntax.first_token(node)) is not None:
+                yield self.tokens.replace(first, first + 2, identifier(alias))
+
+    def _find_mentions(self) -> Iterator[_Mention]:
+        syntax, tokens = self.syntax, self.tokens
+        seen: set[int] = set()
+        for node, scope in _tables(syntax.root, frozenset(), 0):
+            path = node["qualified_name"]["path"]
+            first = syntax.first_token(node)
+            lone = first is None
+            if first is None and (first := syntax.lone_table(node, seen)) is None:
+                self.other_tables.append(".".join(path))
+                continue
+            if first not in syntax.bare and tokens[first + 1].text == ":":  # `alias: table`
+                first += 2
+            if first in seen:  # The parser copies some clauses, such as a named window.
+                continue
+            seen.add(first)
+            last = syntax.bare.get(first, first + 2 * (len(path) - 1))
+            written = _bare_text(tokens, first, last) if first in syntax.bare else "/".join(path)
+            reference = parse_reference(written) if first in syntax.bare else _reference(path)
+            if reference is None:
+                self.other_tables.append(".".join(path))
+                continue
+            at = _at_clause(tokens, last) if "at_clause" in node else None
+            yield _Mention(node, scope, written, reference, first, last, lone, at)
+        for first in syntax.bare.keys() - seen:
+            what = tokens.text(first, syntax.bare[first])
+            raise syntax_error(tokens, tokens[first].start, f"{what} is not where a table can be")
+
+
+def _tables(tree: Any, ctes: frozenset[str], scope: int) -> Iterator[tuple[Node, int]]:
+    """Each node that names a table which no WITH clause in force defines, and its FROM clause."""
+    if isinstance(tree, list):
+        for item in tree:
+            yield from _tables(item, ctes, scope)
+    elif isinstance(tree, dict):
+        for name, definition in common_tables(tree):
+            yield from _tables(definition, ctes, scope)
+            ctes |= {name}
+        if is_a(tree, "BASE_TABLE") or (tree.get("show_type") == "SHOW" and "table_name" in tree):
+            path = tree["qualified_name"]["path"]
+            if len(path) > 1 or fold(path[0]) not in ctes:
+                yield tree, scope
+        for key, child in tree.items():
+            if key != "cte_map" and isinstance(child, dict | list):
+                recurs = key == "right" and is_a(tree, "RECURSIVE_CTE_NODE")
+                inner = ctes | {fold(tree["cte_name"])} if recurs else ctes
+                yield from _tables(child, inner, id(tree) if key == "from_table" else scope)
+
+
+def _reference(path: Sequence[str]) -> Reference | None:
+    """The reference that a table's name spells, or None if the name is DuckDB's business."""
+    if len(path) > 1 and fold(path[0]) in {*_SYSTEM_SCHEMAS, "recurring"}:
+        return None
+    written = "/".join(path)
+    try:
+        return parse_reference(written)
+    except InvalidReference:
+        name, at, versions = written.partition("@")
+        if at and _reference([name]) and "/" not in versions and not Path(written[:255]).exists():
+            raise
+        return None
+
+
+def _bare_text(tokens: Tokens, first: int, last: int) -> str:
+    words = [tokens[index].name for index in range(first, last + 1)]
+    if words[1] == ".":
+        words[1] = "/"
+    return "".join(words)
+
+
+def _at_clause(tokens: Tokens, name: int) -> tuple[int, int]:
+    at = next(
+        index
+        for index in range(name + 1, len(tokens))
+        if tokens[index].word == "AT" and tokens[index + 3].text == "=>"
+    )
+    return at, tokens.closing(at + 1)
+
+
+def _parameter_slots(tokens: Tokens) -> Iterator[tuple[int, str]]:
+    """The token and the name of each parameter. One that has no name goes by its number."""
+    count = 0
+    for index, token in enumerate(tokens):
+        if token.text in ("$", "?") and tokens[index + 1].text.isdigit():
+            yield index + 1, tokens[index + 1].text
+        elif token.text == "$":
+            yield index + 1, tokens[index + 1].name
+        elif token.text == "?":
+            count += 1
+            yield index, str(count)

@@ -1,0 +1,134 @@
+"""A version's Parquet parts as DuckDB reads them, and who to blame when it cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import duckdb
+import polars as pl
+
+from tabsdata_lab.exceptions import QueryError, StorageError
+from tabsdata_lab.query.database import file_list
+from tabsdata_lab.storage.parquet import read_schema
+from tabsdata_lab.storage.stored import Stored
+from tabsdata_lab.tableframe.frame import scan
+
+POLARS_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+_OWN_REFUSAL = "Invalid Input Error: Column "
+_FAULTS_OF_THE_QUERY = (
+    duckdb.BinderException,
+    duckdb.CatalogException,
+    duckdb.ConversionException,
+    duckdb.OutOfMemoryException,
+    duckdb.OutOfRangeException,
+    duckdb.ParserException,
+    duckdb.PermissionException,
+)
+_schemas: dict[str, pl.Schema] = {}
+
+
+def schema_of(stored: Stored) -> pl.Schema:
+    """A version's schema. Versions with the same schema get the same object: do not change it."""
+    try:
+        return _schema_of_part(stored.paths[0])
+    except POLARS_ERRORS as error:
+        raise _damage(stored, stored.paths[0], error) from None
+
+
+@lru_cache(maxsize=65_536)
+def _schema_of_part(path: str) -> pl.Schema:
+    # The footer's encoded schema is quicker to fetch than to decode, and most parts share one.
+    with Path(path).open("rb") as file:
+        encoded = pl.read_parquet_metadata(file).get("ARROW:schema")
+    if encoded is None:
+        return read_schema(path)
+    if encoded not in _schemas:
+        _schemas[encoded] = read_schema(path)
+    return _schemas[encoded]
+
+
+def raw_scan(paths: Iterable[str], width: int) -> str:
+    """SQL for files of one schema, with columns `c0`, `c1` and so on, in their raw form.
+
+    Going by position leaves `file_index` and `file_row_number` to DuckDB, whatever the table's
+    own columns are called.
+    """
+    names = ", ".join(f"c{position}" for position in range(width))
+    return f"read_parquet({file_list(paths)}, hive_partitioning = false) AS part({names})"
+
+
+def per_file(values: Sequence[object], sql_type: str) -> str:
+    """SQL for the value that goes with the file from which a row of `raw_scan` came."""
+    if len(set(values)) == 1:
+        return f"({values[0]})::{sql_type}"
+    # One text constant is much quicker to parse than a list of thousands.
+    return f"('[{','.join(map(str, values))}]'::{sql_type}[])[file_index::BIGINT + 1]"
+
+
+def numbered_rows(stored: Stored, parts: Sequence[int] | None = None) -> str:
+    """A subquery of a version's raw columns and each row's `position`, from all or some parts."""
+    width = len(schema_of(stored))
+    if not width:
+        return f"(SELECT range AS position FROM range({stored.rows}))"
+    chosen = range(len(stored.paths)) if parts is None else parts
+    starts = list(accumulate(stored.part_rows, initial=-stored.skip))
+    start = per_file([starts[part] for part in chosen or [0]], "BIGINT")
+    files = raw_scan([stored.paths[part] for part in chosen or [0]], width)
+    where = "WHERE false" if not chosen else "WHERE position >= 0" if stored.skip else ""
+    return f"(SELECT *, {start} + file_row_number AS position FROM {files} {where})"
+
+
+@contextmanager
+def reading(versions: Iterable[Stored], subject: str, sql: str = "") -> Iterator[None]:
+    """Turn the errors of DuckDB and polars into ours. `sql` is the user's, to be shown."""
+    try:
+        yield
+    except (duckdb.Error, *POLARS_ERRORS) as error:
+        message = str(error)
+        if not isinstance(error, _FAULTS_OF_THE_QUERY) and _OWN_REFUSAL not in message:
+            _check_parts(versions, message)
+        raise QueryError(f"{subject} failed. {_in_users_terms(message, sql)}") from None
+
+
+def _check_parts(versions: Iterable[Stored], message: str) -> None:
+    owners = {path: stored for stored in versions for path in stored.paths}
+    named = [path for path in owners if path in message]
+    for path in named or owners:
+        try:
+            for _ in scan([path]).collect_batches():
+                pass
+        except POLARS_ERRORS as error:
+            raise _damage(owners[path], path, error) from None
+    if named:
+        raise _damage(owners[named[0]], named[0], message)
+
+
+def _damage(stored: Stored, path: str, cause: object) -> StorageError:
+    reason = str(cause).partition("\n")[0]
+    state = f"cannot be read ({reason})" if Path(path).exists() else "is missing"
+    return StorageError(
+        f"Version {stored.number} of table {stored.table!r} is damaged: its file {path} {state}. "
+        "Put the file back from a backup; lab.verify() lists all damage."
+    )
+
+
+def _in_users_terms(message: str, sql: str) -> str:
+    """DuckDB's message, with the user's own line in place of the rewritten one that it quotes."""
+    reason, _, quoted = message.partition("\n\nLINE ")
+    reason = reason.removeprefix("Invalid Input Error: ").rstrip()
+    lines = sql.split("\n")
+    number, _, rest = quoted.partition(": ")
+    if not sql:
+        return reason
+    if not number.isdigit() or int(number) > len(lines):
+        shown = sql.strip()
+        return f"{reason}\n\n{shown[:600]}{'...' * (len(shown) > 600)}"
+    line = lines[int(number) - 1]
+    if rest.partition("\n")[0].strip(". ") in line:
+        return f"{reason}\n\nLINE {quoted}"
+    return f"{reason}\n\nLINE {number}: {line[:600]}"

@@ -1,0 +1,170 @@
+"""A version, several versions or a frame, as the SQL of a view."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache, reduce
+from itertools import groupby
+
+import polars as pl
+
+from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query.database import Cursor, Scratch, fold, identifier
+from tabsdata_lab.query.dtypes import DType, meaning, sql_names, within
+from tabsdata_lab.query.parts import per_file, raw_scan, reading, schema_of
+from tabsdata_lab.query.unify import common_type, widen
+from tabsdata_lab.storage.parquet import write_parquet
+from tabsdata_lab.storage.stored import Stored
+from tabsdata_lab.tableframe.frame import scan
+
+Source = Stored | list[Stored] | pl.DataFrame | pl.LazyFrame
+
+_HISTORY = {"_version": pl.Int64(), "_committed_at": pl.Datetime("us", "UTC")}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_NEEDS_CONVERTING = (
+    pl.Int128,
+    pl.UInt128,
+    pl.Float16,
+    pl.Duration,
+    pl.Time,
+    pl.Enum,
+    pl.Struct,
+    pl.Array,
+    pl.BaseExtension,
+)
+
+
+@dataclass
+class Relation:
+    """What a name in a query stands for: either `select` over stored files, or `frame`."""
+
+    label: str
+    schema: dict[str, DType]
+    versions: Sequence[Stored] = ()
+    select: str = ""
+    frame: pl.DataFrame | pl.LazyFrame | None = None
+    scratch: Scratch | None = None  # holds the file of a frame that had to be written out
+    names: list[str] = field(init=False)  # the columns' names in SQL
+
+    def __post_init__(self) -> None:
+        self.names = sql_names(list(self.schema))
+
+    def define(self, cursor: Cursor, view: str) -> None:
+        if self.frame is not None:
+            cursor.register(view, self.frame)
+        else:
+            columns = ", ".join(map(identifier, self.names))
+            cursor.execute(f"CREATE TEMP VIEW {identifier(view)}({columns}) AS {self.select}")
+
+
+def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
+    if isinstance(source, list):
+        return _united(label, source)
+    with reading((), f"Reading {label}"):
+        schema = schema_of(source) if isinstance(source, Stored) else source.collect_schema()
+    if not schema:
+        raise QueryError(
+            f"{label} has no columns, and SQL cannot work with such a table. "
+            "Read it with lab.read instead."
+        )
+    if isinstance(source, Stored):
+        columns = _columns(schema, schema, [source])
+        return Relation(label, dict(schema), [source], _select(columns, [source]))
+    return _framed(label, source, schema, streaming)
+
+
+def _framed(
+    label: str, frame: pl.DataFrame | pl.LazyFrame, schema: pl.Schema, streaming: bool
+) -> Relation:
+    for name, dtype in schema.items():
+        if dtype == pl.Object:
+            raise QueryError(
+                f"Column {name!r} of {label} holds Python objects, which SQL cannot read. "
+                "Convert or drop the column first."
+            )
+    plain = sql_names(schema.names()) == schema.names() and not any(
+        isinstance(inner, _NEEDS_CONVERTING) for dtype in schema.values() for inner in within(dtype)
+    )
+    # DuckDB collects a LazyFrame whole, which a result that is to stream cannot afford.
+    if plain and not (streaming and isinstance(frame, pl.LazyFrame)):
+        return Relation(label, dict(schema), frame=frame)
+    scratch = Scratch()
+    path = str(scratch.path / "frame.parquet")
+    with reading((), f"Reading {label}"):
+        stored = Stored(label, 1, (path,), (write_parquet(frame.lazy(), path),))
+    relation = relation_of(label, stored, streaming=streaming)
+    relation.scratch = scratch
+    return relation
+
+
+def _united(label: str, versions: list[Stored]) -> Relation:
+    """Versions one after another. Each run of versions with one schema is a single scan."""
+    if not versions:
+        raise QueryError(f"{label} covers no version. lab.versions lists those that exist.")
+    runs = [list(run) for _, run in groupby(versions, lambda stored: id(schema_of(stored)))]
+    schemas = [schema_of(run[0]) for run in runs]
+    found: dict[str, list[DType]] = {}
+    for schema in schemas:
+        for name, dtype in schema.items():
+            found.setdefault(name, []).append(dtype)
+    united = {name: reduce(common_type, dtypes) for name, dtypes in found.items()}
+    selects = []
+    for run, schema in zip(runs, schemas, strict=True):
+        files = [stored for stored in run for _ in stored.paths]
+        history = [
+            per_file([stored.number for stored in files], "BIGINT"),
+            f"make_timestamptz({per_file([_microseconds(stored) for stored in files], 'BIGINT')})",
+        ]
+        selects.append(_select([*_columns(schema, united, versions), *history], run))
+    taken = set(map(fold, united))
+    for name, dtype in _HISTORY.items():
+        while name in taken:  # A table's own column keeps its name.
+            name = f"_{name}"
+        united[name] = dtype
+    return Relation(label, united, versions, " UNION ALL ".join(selects))
+
+
+def _microseconds(stored: Stored) -> int | str:
+    at = stored.committed_at
+    return "NULL" if at is None else (at - _EPOCH) // timedelta(microseconds=1)
+
+
+def _columns(schema: pl.Schema, wanted: dict[str, DType], versions: list[Stored]) -> list[str]:
+    """SQL for each wanted column, from the raw columns of files that have `schema`."""
+    positions = {name: position for position, name in enumerate(schema)}
+    columns = []
+    for name, target in wanted.items():
+        source = schema.get(name, pl.Null())
+        value = meaning(f"c{positions[name]}", source, name) if name in schema else "NULL"
+        value = widen(value, source, target, name)
+        # DuckDB does no arithmetic on nanosecond times, nor compares them with ordinary ones.
+        if target == pl.Time and not any(_has_nanoseconds(s.paths, name) for s in versions):
+            value = f"({value})::TIME"
+        columns.append(value)
+    return columns
+
+
+@lru_cache(maxsize=4096)
+def _has_nanoseconds(paths: tuple[str, ...], column: str) -> bool:
+    frame = scan(paths)
+    schema = frame.collect_schema()
+    if schema.get(column) != pl.Time:
+        return False
+    finer = pl.nth(schema.names().index(column)).to_physical() % 1000 != 0
+    return bool(frame.select(finer.any()).collect().item())
+
+
+def _select(columns: list[str], run: list[Stored]) -> str:
+    width = len(schema_of(run[0]))
+    listed = ", ".join(columns)
+    if not width:  # DuckDB cannot open a file with no columns, but its rows still count.
+        counts = [n - s.skip * (i == 0) for s in run for i, n in enumerate(s.part_rows)]
+        each = f"SELECT range AS file_index, unnest(range({counts}[range + 1]))"
+        return f"SELECT {listed} FROM ({each} FROM range({len(counts)}))"
+    files = raw_scan((path for stored in run for path in stored.paths), width)
+    if not any(stored.skip for stored in run):
+        return f"SELECT {listed} FROM {files}"
+    skips = [stored.skip * (part == 0) for stored in run for part in range(len(stored.paths))]
+    return f"SELECT {listed} FROM {files} WHERE file_row_number >= {per_file(skips, 'BIGINT')}"

@@ -1,0 +1,168 @@
+"""Runs a parsed query over the tables that its references were resolved to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, overload
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query.database import confined_cursor, fold, open_cursor
+from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, within
+from tabsdata_lab.query.guards import check_columns, check_reach
+from tabsdata_lab.query.lineage import stored_types
+from tabsdata_lab.query.parse import Params, Query
+from tabsdata_lab.query.parts import reading, schema_of
+from tabsdata_lab.query.relations import Source, relation_of
+from tabsdata_lab.query.results import Result
+from tabsdata_lab.query.syntax import is_a
+from tabsdata_lab.resources.references import Reference
+from tabsdata_lab.storage.stored import Stored
+
+Tables = Mapping[Reference, Source]
+
+_SUMS = {"sum", "count_if", "countif", "list_sum", "list_aggregate"}
+_WIDE_WORDS = {"HUGEINT", "INT128", "UBIGINT", "UINT64"}
+
+
+@overload
+def run_query(
+    query: Query,
+    tables: Tables,
+    params: Params = None,
+    *,
+    lazy: Literal[False] = False,
+    confined: bool = False,
+) -> pl.DataFrame: ...
+@overload
+def run_query(
+    query: Query,
+    tables: Tables,
+    params: Params = None,
+    *,
+    lazy: Literal[True],
+    confined: bool = False,
+) -> pl.LazyFrame: ...
+@overload
+def run_query(
+    query: Query, tables: Tables, params: Params = None, *, lazy: bool, confined: bool = False
+) -> pl.DataFrame | pl.LazyFrame: ...
+def run_query(
+    query: Query,
+    tables: Tables,
+    params: Params = None,
+    *,
+    lazy: bool = False,
+    confined: bool = False,
+) -> pl.DataFrame | pl.LazyFrame:
+    """Answer `query`, given what each of its references stands for.
+
+    A lazy result runs the query each time that it is collected, and streams its rows.
+    A confined query can read nothing but `tables`.
+    """
+    check_reach(query, confined=confined)
+    for reference in query.references:
+        if reference not in tables:
+            raise QueryError(f"The query reads {reference}, which is not among its tables.")
+    values = query.bind(params)
+    if (whole := _whole_version(query, tables)) is not None:
+        with reading([whole], "The query"):
+            schema_of(whole)
+            return whole.frame() if lazy else whole.frame().collect()
+    run = _Run(query, tables, values, lazy=lazy, confined=confined)
+    with run.result() as result:
+        if not lazy:
+            return result.collect()
+    return register_io_source(run.stream, schema=result.schema)
+
+
+def _whole_version(query: Query, tables: Tables) -> Stored | None:
+    """The version that a plain `SELECT * FROM table` reads. polars can read any, SQL not quite."""
+    tokens, mentions = query.outline.tokens, query.outline.mentions
+    if len(mentions) != 1 or mentions[0].first > 3 or "alias" in mentions[0].node:
+        return None
+    mention, source = mentions[0], tables[query.references[0]]
+    before = [tokens[index].word for index in range(mention.first)]
+    after = tokens[(mention.at[1] if mention.at else mention.last) + 1].text
+    plain = before in (["FROM"], ["SELECT", "*", "FROM"]) and after in ("", ";")
+    return source if plain and isinstance(source, Stored) else None
+
+
+class _Run:
+    def __init__(
+        self, query: Query, tables: Tables, values: dict[str, Any], *, lazy: bool, confined: bool
+    ) -> None:
+        self._query, self._values, self._confined = query, values, confined
+        sources = [tables[reference] for reference in query.references]
+        listed = [source if isinstance(source, list) else [source] for source in sources]
+        self._versions = [one for many in listed for one in many if isinstance(one, Stored)]
+        with reading(self._versions, "The query", query.sql):
+            self._relations = {
+                view: relation_of(view.rstrip(), tables[reference], streaming=lazy)
+                for view, reference in query.views.items()
+            }
+        for relation in self._relations.values():
+            check_columns(query, relation)
+
+    @contextmanager
+    def result(self) -> Iterator[Result]:
+        query, relations = self._query, self._relations
+        paths = (path for r in relations.values() for one in r.versions for path in one.paths)
+        real_names = {
+            usable: name
+            for relation in relations.values()
+            for usable, name in zip(relation.names, relation.schema, strict=True)
+        }
+        with (
+            reading(self._versions, "The query", query.sql),
+            confined_cursor(paths) if self._confined else open_cursor() as cursor,
+        ):
+            for view, relation in relations.items():
+                relation.define(cursor, view)
+            bound = cursor.sql(query.text, params=self._values or None)
+            explained = query.outline.tokens[0].word == "EXPLAIN"
+            stored = stored_types(query, relations, bound.columns)
+            stored = [None] * len(stored) if explained else stored
+            yield Result(bound, stored, real_names, narrow=self._sums_are_ordinary())
+
+    def stream(
+        self, columns: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        with self.result() as result:
+            for batch in result.batches():
+                if limit is not None:
+                    batch = batch.head(limit)
+                    limit -= batch.height
+                batch = batch if keep is None else batch.filter(keep)
+                yield (
+                    batch
+                    if columns is None
+                    else pl.DataFrame([batch[c] for c in columns], height=batch.height)
+                )
+                if limit == 0:
+                    return
+
+    def _sums_are_ordinary(self) -> bool:
+        """Whether the query sums integers, and brings in none that Int64 could not hold."""
+        outline = self._query.outline
+        if not outline.functions & _SUMS:
+            return False
+        numbers = [int(t.text[:40]) for t in outline.tokens if t.text.isdecimal()]
+        numbers += [value for value in self._values.values() if isinstance(value, int)]
+        if any(abs(n) >= 2**63 for n in numbers) or any(
+            t.word in _WIDE_WORDS for t in outline.tokens
+        ):
+            return False
+        unnamed = any(is_a(node, "STAR") and node["columns"] for node in outline.nodes)
+        return not any(
+            _is_wide(dtype) and (unnamed or fold(name) in outline.words)
+            for relation in self._relations.values()
+            for name, dtype in relation.schema.items()
+        )
+
+
+def _is_wide(dtype: DType) -> bool:
+    return any(inner in (*WIDE_INTEGERS, pl.UInt64) for inner in within(dtype))
