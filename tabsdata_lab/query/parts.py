@@ -11,8 +11,9 @@ from pathlib import Path
 import duckdb
 import polars as pl
 
-from tabsdata_lab.exceptions import QueryError, StorageError
+from tabsdata_lab.exceptions import QueryError, StorageError, did_you_mean
 from tabsdata_lab.query.database import file_list
+from tabsdata_lab.resources.names import short
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.stored import Stored
 from tabsdata_lab.tableframe.frame import scan
@@ -30,6 +31,25 @@ _FAULTS_OF_THE_QUERY = (
     duckdb.PermissionException,
 )
 _schemas: dict[str, pl.Schema] = {}
+
+
+def label_of(stored: Stored) -> str:
+    return short(str(stored))
+
+
+def position_of(column: object, stored: Stored) -> int:
+    """Where a column that a user named is in a version."""
+    names = schema_of(stored).names()
+    if column not in names:
+        hint = did_you_mean(str(column), names) or f"Its columns are {', '.join(names[:20])}."
+        raise QueryError(f"{label_of(stored)} has no column {column!r}. {hint}")
+    return names.index(column)
+
+
+def check_window(offset: object, limit: object) -> None:
+    for name, value in (("offset", offset), ("limit", limit)):
+        if not isinstance(value, int) or value < 0:
+            raise QueryError(f"A page's {name} is a whole number, zero or more, not {value!r}.")
 
 
 def schema_of(stored: Stored) -> pl.Schema:
@@ -112,7 +132,7 @@ def _damage(stored: Stored, path: str, cause: object) -> StorageError:
     reason = str(cause).partition("\n")[0]
     state = f"cannot be read ({reason})" if Path(path).exists() else "is missing"
     return StorageError(
-        f"Version {stored.number} of table {stored.table!r} is damaged: its file {path} {state}. "
+        f"Version {stored.number} of table {short(stored.table)!r} is damaged: its file {path} {state}. "
         "Put the file back from a backup; lab.verify() lists all damage."
     )
 

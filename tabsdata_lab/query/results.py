@@ -79,7 +79,7 @@ class Result:
         *,
         narrow: bool,
     ) -> None:
-        names = _distinct([real_names.get(name, name) for name in relation.columns])
+        names = distinct_names([real_names.get(name, name) for name in relation.columns])
         types = [polars_type(duck) for duck in relation.types]
         plain = [f"#{number}" for number in range(1, len(names) + 1)]
         exported = list(map(_exported, plain, types, names))
@@ -158,7 +158,7 @@ def _is_beyond_polars(column: pl.Series, arrow: Any) -> bool:
     return counts.max() == infinity or counts.min() == -infinity
 
 
-def _distinct(names: list[str]) -> list[str]:
+def distinct_names(names: list[str]) -> list[str]:
     """Names for a frame: a second `id` becomes `id_1`."""
     taken, seen, distinct = set(names), set(), []
     for name in names:

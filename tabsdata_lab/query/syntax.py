@@ -78,11 +78,11 @@ def read_syntax(sql: str) -> Syntax:
     edits = _hide_explain(tokens)
     bare: dict[int, int] = {}
     pivots = list(_pivots_as_selects(tokens))
-    # Text is taken for a bare reference only where the parser stops, so valid SQL keeps its meaning.
+    # Text is taken for a bare reference only where the parser stops, so valid SQL is left alone.
     while (answer := _serialize(tokens.edited(edits)))["error"]:
         if answer["error_type"] != "parser":
             if not pivots:
-                raise QueryError(f"{tokens[0].word} cannot run here. {_READ_ONLY}")
+                raise QueryError(f"{_refused(tokens.edited(edits))} cannot run here. {_READ_ONLY}")
             edits, pivots = edits + pivots, []
             continue
         position = original_position(int(answer.get("position", len(tokens.source))), edits)
@@ -107,6 +107,14 @@ def syntax_error(tokens: Tokens, position: int, message: str) -> QueryError:
     if any(token.text.startswith("@") for token in tokens):
         hint = '\nA reference with a list or a time goes in double quotes, as in "orders@1,3".'
     return QueryError(f"The SQL cannot be read: {message}\n\n{tokens.point_at(position)}{hint}")
+
+
+def _refused(sql: str) -> str:
+    tokens = Tokens(sql)
+    if any(token.text == ";" and tokens[i + 1].text for i, token in enumerate(tokens)):
+        return "Several statements"
+    words = (t.word for t in tokens if t.word in ("INSERT", "UPDATE", "DELETE", "MERGE"))
+    return next(words, "This") if tokens[0].word == "WITH" else tokens[0].word
 
 
 def _serialize(sql: str) -> Node:

@@ -1,0 +1,241 @@
+"""Finds the rows in which two versions differ, exactly, in DuckDB."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query.database import Cursor, open_cursor
+from tabsdata_lab.query.dtypes import (
+    PER_SECOND,
+    DType,
+    field_of,
+    from_raw,
+    meaning,
+    storage,
+    within,
+)
+from tabsdata_lab.query.parts import label_of, numbered_rows, schema_of
+from tabsdata_lab.query.results import BATCH_ROWS, columns_of
+from tabsdata_lab.query.spool import Spool
+from tabsdata_lab.query.unify import common_type, exact_cast, survives, widen
+from tabsdata_lab.storage.stored import Stored
+
+_EXAMPLES = 3
+
+
+class _Side:
+    """One version in a comparison, without the parts that the other has too."""
+
+    def __init__(self, alias: str, stored: Stored, other: Stored) -> None:
+        self.alias = alias
+        self.schema = schema_of(stored)
+        self._other = schema_of(other)
+        self._raw = {name: f"{alias}.c{n}" for n, name in enumerate(self.schema)}
+        self.table = f"{numbered_rows(stored, _own_parts(stored, other))} AS {alias}"
+        self.columns = ", ".join([f"{alias}.position", *self._raw.values()])
+
+    def common(self, name: str) -> DType:
+        dtypes = [self.schema[name], self._other[name]]
+        return common_type(*(dtypes if self.alias == "old" else reversed(dtypes)))
+
+    def widened(self, name: str) -> str:
+        raw, source, target = self._raw[name], self.schema[name], self.common(name)
+        if source == self._other[name]:
+            return raw
+        return widen(meaning(raw, source, name), source, target, name)
+
+    def identity(self, name: str) -> list[str]:
+        """SQL for values that are all the same on both sides just when the column's values are."""
+        raw, source, other = self._raw[name], self.schema[name], self._other[name]
+        if source == other:
+            return [raw]
+        if isinstance(source, pl.Duration) and isinstance(other, pl.Duration):
+            return [f"{raw}::HUGEINT * {PER_SECOND['ns'] // PER_SECOND[source.time_unit]}"]
+        target = self.common(name)
+        if pl.Null in (source, other) or not (
+            survives("", source, target) or survives("", other, target)
+        ):
+            return [self.widened(name)]
+        # A value that the common type would round is set apart, so that it equals no other.
+        value = meaning(raw, source, name)
+        kept = survives(value, source, target) or "true"
+        return [
+            f"CASE WHEN {kept} THEN {exact_cast(value, source, target)} END",
+            f"CASE WHEN {kept} THEN NULL ELSE ({value})::VARCHAR END",
+        ]
+
+    def rounded(self, name: str) -> str:
+        if self.common(name).is_float():
+            return f"({meaning(self._raw[name], self.schema[name])})::DOUBLE"
+        return self.widened(name)
+
+    def restore(self, raw: Sequence[pl.Series], rows: pl.Series) -> dict[str, pl.Series]:
+        pairs = zip(self.schema.items(), raw, strict=True)
+        return {name: from_raw(column.filter(rows), dtype) for (name, dtype), column in pairs}
+
+
+def _own_parts(stored: Stored, other: Stored) -> list[int]:
+    """The parts left once those in both versions cancel out. A part's name tells its content."""
+    theirs = Counter(_part_names(other))
+    own = []
+    for part, name in enumerate(_part_names(stored)):
+        theirs[name] -= 1
+        if theirs[name] < 0:
+            own.append(part)
+    return own
+
+
+def _part_names(stored: Stored) -> Iterator[tuple[str, int]]:
+    for part, path in enumerate(stored.paths):
+        yield Path(path).name, 0 if part else stored.skip
+
+
+def _batches(cursor: Cursor, sql: str) -> Iterator[list[pl.Series]]:
+    with cursor.sql(sql).to_arrow_reader(BATCH_ROWS) as reader:
+        yield from map(columns_of, reader)
+
+
+def _all_equal(left: Sequence[str], right: Sequence[str]) -> str:
+    return " AND ".join(
+        f"({a}) IS NOT DISTINCT FROM ({b})" for a, b in zip(left, right, strict=True)
+    )
+
+
+def _close(a: str, b: str, dtype: DType, tolerance: float, depth: int = 0) -> str:
+    """SQL that is true where two values are equal, but for floats that differ by the tolerance."""
+    dtype, equal = storage(dtype), _all_equal([a], [b])
+    if dtype.is_float():
+        near = f"abs(({a})::DOUBLE - ({b})::DOUBLE) <= '{tolerance!r}'::DOUBLE"
+    elif isinstance(dtype, pl.List | pl.Array):
+        pair = f"pair{depth}"
+        items = _close(field_of(pair, 0), field_of(pair, 1), dtype.inner, tolerance, depth + 1)
+        each = f"list_transform(list_zip({a}, {b}), lambda {pair}: {items})"
+        near = f"len({a}) = len({b}) AND list_bool_and({each})"
+    elif isinstance(dtype, pl.Struct):
+        near = f"({a}) IS NOT NULL AND ({b}) IS NOT NULL" + "".join(
+            f" AND {_close(field_of(a, n), field_of(b, n), field.dtype, tolerance, depth)}"
+            for n, field in enumerate(dtype.fields)
+        )
+    else:
+        return equal
+    return f"({equal} OR coalesce({near}, false))"
+
+
+def compare_by_key(
+    versions: tuple[Stored, Stored],
+    key: Sequence[str],
+    compared: Sequence[str],
+    tolerance: float | None,
+    spools: tuple[Spool, Spool, Spool],
+) -> Counter[str]:
+    """Fill the spools of added, removed and changed rows, and count each column's changes."""
+    old, new = _Side("old", *versions), _Side("new", *reversed(versions))
+    added, removed, changed = spools
+    same = [
+        _close(old.rounded(name), new.rounded(name), old.common(name), tolerance)
+        if tolerance and any(inner.is_float() for inner in within(old.common(name)))
+        else _all_equal(old.identity(name), new.identity(name))
+        for name in compared
+    ]
+    differs = [f"NOT ({test})" for test in same]
+    matches = " AND ".join(_all_equal(old.identity(name), new.identity(name)) for name in key)
+    sql = (
+        f"SELECT {', '.join([old.columns, new.columns, *differs])} "
+        f"FROM {old.table} FULL JOIN {new.table} ON {matches} "
+        f"WHERE {' OR '.join(['old.position IS NULL', 'new.position IS NULL', *differs])}"
+    )
+    counts: Counter[str] = Counter()
+    with open_cursor() as cursor:
+        for batch in _batches(cursor, sql):
+            middle, end = 1 + len(old.schema), 2 + len(old.schema) + len(new.schema)
+            (was_at, *before), (is_at, *after) = batch[:middle], batch[middle:end]
+            came, went = was_at.is_null(), is_at.is_null()
+            added.add(is_at.filter(came), list(new.restore(after, came).values()))
+            removed.add(was_at.filter(went), list(old.restore(before, went).values()))
+            if (stayed := ~(came | went)).any():
+                flags = [flag.filter(stayed) for flag in batch[end:]]
+                counts.update({n: int(f.sum()) for n, f in zip(compared, flags, strict=True)})
+                was, now = old.restore(before, stayed), new.restore(after, stayed)
+                pairs = [side[name] for name in compared for side in (was, now)]
+                row = [*(now[name] for name in key), _flagged(compared, flags), *pairs]
+                changed.add(is_at.filter(stayed), row)
+    return counts
+
+
+def _flagged(names: Sequence[str], flags: Sequence[pl.Series]) -> pl.Series:
+    """For each row, the list of the names whose flag is set."""
+    picked = [
+        pl.when(flag).then(pl.lit(name))
+        for name, flag in zip(names, flags, strict=True)
+        if flag.any()
+    ]
+    return pl.select(pl.concat_list(picked).list.drop_nulls()).to_series()
+
+
+def compare_rows(
+    versions: tuple[Stored, Stored], shared: Sequence[str], added: Spool, removed: Spool
+) -> None:
+    """Fill the spools with the rows that one version has more often than the other."""
+    old, new = _Side("old", *versions), _Side("new", *reversed(versions))
+    values = {side: [v for name in shared for v in side.identity(name)] for side in (old, new)}
+    groups = [f"v{number}" for number in range(len(values[old]))]
+    signed = " UNION ALL ".join(
+        f"SELECT {', '.join(values[side])}, {sign} FROM {side.table}"
+        for side, sign in ((old, -1), (new, 1))
+    )
+    with open_cursor() as cursor:
+        listed = ", ".join(groups)
+        cursor.execute(
+            f"CREATE TEMP TABLE surplus AS SELECT {listed}, sum(sign)::BIGINT AS copies "
+            f"FROM ({signed}) AS signed({listed}, sign) GROUP BY {listed} HAVING copies <> 0"
+        )
+        for side, sign, spool in ((old, -1, removed), (new, 1, added)):
+            # Of equal rows, the last ones are taken to be those that came or went.
+            sql = (
+                f"SELECT {side.columns} FROM {side.table} JOIN surplus "
+                f"ON {_all_equal(values[side], groups)} WHERE copies * {sign} > 0 "
+                "QUALIFY row_number() OVER (PARTITION BY surplus.rowid ORDER BY position DESC) "
+                "<= abs(copies)"
+            )
+            for positions, *raw in _batches(cursor, sql):
+                spool.add(positions, list(side.restore(raw, positions.is_not_null()).values()))
+
+
+def check_unique(stored: Stored, key: Sequence[str]) -> None:
+    schema = schema_of(stored)
+    positions = [schema.names().index(name) for name in key]
+    if not any(schema[name].is_nested() for name in key):
+        # Hashes that all differ prove that the keys do. Only otherwise are the keys compared.
+        hashes = stored.frame().select(pl.struct(pl.nth(positions)).hash().n_unique())
+        if hashes.collect().item() == stored.rows:
+            return
+    columns = ", ".join(f"c{position}" for position in positions)
+    sql = (
+        f"SELECT count(*) OVER (), count(*), {columns} FROM {numbered_rows(stored)} "
+        f"GROUP BY {columns} HAVING count(*) > 1 ORDER BY min(position) LIMIT {_EXAMPLES}"
+    )
+    with open_cursor() as cursor:
+        repeated, counts, *raw = columns_of(cursor.sql(sql).to_arrow_table())
+    if counts.is_empty():
+        return
+    values = {name: from_raw(column, schema[name]) for name, column in zip(key, raw, strict=True)}
+    shown = [
+        ", ".join(f"{name}={_shown(value)}" for name, value in row.items())
+        + f" is in {count:,} rows"
+        for row, count in zip(pl.DataFrame(values).to_dicts(), counts, strict=True)
+    ]
+    if (more := repeated[0] - len(shown)) > 0:
+        shown.append(f"{more:,} more repeat")
+    raise QueryError(
+        f"The key ({', '.join(key)}) is not unique in {label_of(stored)}: {'; '.join(shown)}. "
+        "Add columns to the key, or compare without one."
+    )
+
+
+def _shown(value: object) -> str:
+    return "null" if value is None else repr(value) if isinstance(value, str) else str(value)

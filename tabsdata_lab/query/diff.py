@@ -1,0 +1,166 @@
+"""What changed between two versions of a table."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Literal
+
+import polars as pl
+
+from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query.comparison import check_unique, compare_by_key, compare_rows
+from tabsdata_lab.query.dtypes import DType
+from tabsdata_lab.query.parts import check_window, label_of, position_of, reading, schema_of
+from tabsdata_lab.query.results import distinct_names
+from tabsdata_lab.query.spool import Spool, WholeVersion
+from tabsdata_lab.storage.stored import Stored
+
+Kind = Literal["added", "removed", "changed"]
+
+_NO_VERSION = "no version"
+
+
+class Diff:
+    """The differences between two versions. Counts are ready; frames are built on first use.
+
+    `added` has the new version's columns, and `removed` the old one's. `changed` has one row a
+    key: the key, then `changed_columns`, which lists the columns that differ in that row, then
+    `<column>_old` and `<column>_new` for every other column that both versions have. Should a
+    name be taken by the key, it gets a number: `flags` and `pairs` hold the names in use.
+    """
+
+    def __init__(
+        self,
+        old: Stored | None,
+        new: Stored | None,
+        key: tuple[str, ...],
+        tolerance: float | None,
+    ) -> None:
+        before, after = (dict(schema_of(stored)) if stored else {} for stored in (old, new))
+        self.old = label_of(old) if old else _NO_VERSION
+        self.new = label_of(new) if new else _NO_VERSION
+        self.key = key or None
+        self.schema_changes = _schema_changes(before, after)
+        shared = [name for name in after if name in before]
+        compared = [name for name in shared if name not in key]
+
+        paired = [f"{name}_{side}" for name in compared for side in ("old", "new")]
+        names = distinct_names([*key, "changed_columns", *paired])
+        self.flags, *paired = names[len(key) :]
+        self.pairs = dict(zip(compared, zip(paired[::2], paired[1::2], strict=True), strict=True))
+        dtypes = [(before | after).get(name, pl.Null()) for name in key] + [pl.List(pl.String)]
+        dtypes += [side[name] for name in compared for side in (before, after)]
+
+        spools = Spool(after), Spool(before), Spool(dict(zip(names, dtypes, strict=True)))
+        self._rows: dict[str, Spool | WholeVersion] = dict(
+            zip(("added", "removed", "changed"), spools, strict=True)
+        )
+        self.changes_by_column: dict[str, int] = {}
+        if old and new and key:
+            counts = compare_by_key((old, new), key, compared, tolerance, spools)
+            self.changes_by_column = {name: counts[name] for name in compared if counts[name]}
+        elif old and new and shared:
+            compare_rows((old, new), shared, *spools[:2])
+        elif not (old and new and not before and not after and old.rows == new.rows):
+            # With no column in common, no row of one version is in the other.
+            if new:
+                self._rows["added"] = WholeVersion(new, len(after))
+            if old:
+                self._rows["removed"] = WholeVersion(old, len(before))
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many rows were added, removed and changed."""
+        return {kind: rows.height for kind, rows in self._rows.items()}
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the versions have the same rows and the same columns."""
+        return not any(self.counts.values()) and self.schema_changes.is_empty()
+
+    @cached_property
+    def added(self) -> pl.DataFrame:
+        return self.page("added", 0, self.counts["added"])
+
+    @cached_property
+    def removed(self) -> pl.DataFrame:
+        return self.page("removed", 0, self.counts["removed"])
+
+    @cached_property
+    def changed(self) -> pl.DataFrame:
+        return self.page("changed", 0, self.counts["changed"])
+
+    def page(self, kind: Kind, offset: int = 0, limit: int = 100) -> pl.DataFrame:
+        """Some rows of `added`, `removed` or `changed`, without loading the rest."""
+        if kind not in self._rows:
+            raise QueryError(f"A diff's rows are 'added', 'removed' or 'changed', not {kind!r}.")
+        check_window(offset, limit)
+        rows = self._rows[kind]
+        return rows.slice(min(offset, rows.height), min(limit, rows.height))
+
+    def summary(self) -> str:
+        changes = self.schema_changes["change"].to_list()
+        columns = {kind: changes.count(kind) for kind in ("added", "dropped", "retyped")}
+        found = [_counted(self.counts, "row"), _counted(columns, "column")]
+        by_key = f", by {', '.join(self.key)}" if self.key else ""
+        what = "; ".join(filter(None, found)) or "no differences"
+        return f"From {self.old} to {self.new}{by_key}: {what}."
+
+    def __repr__(self) -> str:
+        return f"<Diff: {self.summary()}>"
+
+
+def diff_versions(
+    old: Stored | None,
+    new: Stored | None,
+    key: Sequence[str] | None = None,
+    tolerance: float | None = None,
+    *,
+    unique: bool = False,
+) -> Diff:
+    """Compare two versions over the columns that they share. None is a table with no version.
+
+    Floats that differ by at most `tolerance` count as equal. `unique` vouches that the key is
+    unique in both versions, which saves reading the parts that they share.
+    """
+    if key is not None and not isinstance(key, Sequence):
+        raise QueryError(f"A key is a column's name or a list of names, not {key!r}.")
+    names = (key,) if isinstance(key, str) else tuple(dict.fromkeys(key or ()))
+    if tolerance is not None:
+        if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+            raise QueryError(f"A tolerance is a number, zero or more, not {tolerance!r}.")
+        if tolerance and not names:
+            raise QueryError("A tolerance needs a key, to say which rows to compare. Give key=.")
+        tolerance = float(tolerance)
+    versions = [stored for stored in (old, new) if stored]
+    with reading(versions, "The diff"):
+        for stored in versions:
+            for name in names:
+                position_of(name, stored)
+        for stored in versions if names and not unique else ():
+            check_unique(stored, names)
+        return Diff(old, new, names, tolerance)
+
+
+def _schema_changes(before: Mapping[str, DType], after: Mapping[str, DType]) -> pl.DataFrame:
+    rows: list[tuple[str, str, str | None, str | None]] = []
+    rows += [(name, "added", None, str(after[name])) for name in after if name not in before]
+    rows += [(name, "dropped", str(before[name]), None) for name in before if name not in after]
+    rows += [
+        (name, "retyped", str(before[name]), str(after[name]))
+        for name in after
+        if name in before and before[name] != after[name]
+    ]
+    schema = dict.fromkeys(("column", "change", "old_type", "new_type"), pl.String)
+    return pl.DataFrame(rows, schema=schema, orient="row")
+
+
+def _counted(counts: Mapping[str, int], noun: str) -> str:
+    """Such as "2 rows added, 1 changed"."""
+    found = [(count, kind) for kind, count in counts.items() if count]
+    return ", ".join(
+        f"{count:,} {kind}" if place else f"{count:,} {noun}{'s' * (count != 1)} {kind}"
+        for place, (count, kind) in enumerate(found)
+    )
