@@ -2,20 +2,235 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import polars as pl
+from polars.lazyframe.group_by import LazyGroupBy
+
+from tabsdata_lab.exceptions import ResultError, TabsdataError
+from tabsdata_lab.tableframe.converting import as_lazy
+from tabsdata_lab.tableframe.expressions import Expr, col, is_parsed_from_text
+from tabsdata_lab.tableframe.grok import Column, captures
+from tabsdata_lab.tableframe.udf.function import UDF
+from tabsdata_lab.tableframe.widening import align, always_fits, unite_schemas
+
+__all__ = ["Piece", "TableFrame", "as_lazy", "concat", "pieces_of", "scan", "wrap"]
 
 Piece = str | pl.LazyFrame
 
+_STACKING = ("vertical", "vertical_relaxed", "diagonal", "diagonal_relaxed")
+
+
+class ColumnNames(list[str]):
+    """A list of names, as in polars, that can also be called, as in Tabsdata."""
+
+    def __call__(self, kind: str = "user") -> list[str]:
+        if kind not in ("user", "system", "all"):
+            raise TabsdataError(f"columns() takes 'user', 'system' or 'all', not {kind!r}.")
+        return [] if kind == "system" else list(self)
+
 
 class TableFrame(pl.LazyFrame):
-    """A polars LazyFrame, with the extra methods that Tabsdata programs call."""
+    """A polars LazyFrame, with the extra methods that Tabsdata programs call.
+
+    It takes what `pl.LazyFrame` takes, or any polars, pandas or Arrow frame.
+    """
 
     # Set only on an untouched scan or a concat: the Parquet paths and frames whose rows, in order,
     # are this frame's. It lets a commit share those files instead of writing them again.
     _pieces: tuple[Piece, ...] | None = None
+
+    def __init__(self, df: Any = None, *args: Any, **options: Any) -> None:
+        frame = None if args or options else as_lazy(df)
+        if frame is None:
+            frame = pl.LazyFrame(options.pop("data", df), *args, **options)
+        self._ldf = frame._ldf
+
+    @classmethod
+    def empty(cls, schema: Any = None) -> Self:
+        """A frame with no rows, and no columns unless `schema` gives them."""
+        return cls(schema=schema)
+
+    @classmethod
+    def from_polars(cls, data: pl.LazyFrame | pl.DataFrame | None = None) -> Self:
+        return cls(data)
+
+    @classmethod
+    def from_pandas(cls, data: Any = None) -> Self:
+        """An index that is named, or holds labels, becomes columns."""
+        return cls(data)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any] | None = None) -> Self:
+        return cls(data)
+
+    def to_polars_lf(self) -> pl.LazyFrame:
+        return pl.LazyFrame._from_pyldf(self._ldf)
+
+    def to_polars_df(self) -> pl.DataFrame:
+        return self.collect()
+
+    def to_pandas(self) -> Any:
+        return self.collect().to_pandas()
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        return self.collect().to_dict(as_series=False)
+
+    @property
+    def columns(self) -> ColumnNames:
+        return ColumnNames(self.collect_schema())
+
+    @property
+    def schema(self) -> pl.Schema:
+        return self.collect_schema()
+
+    @property
+    def dtypes(self) -> list[pl.DataType]:
+        return self.collect_schema().dtypes()
+
+    @property
+    def width(self) -> int:
+        return len(self.collect_schema())
+
+    def is_empty(self) -> bool:
+        return self.head(1).collect().is_empty()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.collect_schema()
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return not self.is_empty()
+
+    def __eq__(self, other: object) -> bool:  # type: ignore[override]
+        return self is other
+
+    def __ne__(self, other: object) -> bool:  # type: ignore[override]
+        return self is not other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def has_same_schema(self, tf: pl.LazyFrame | pl.DataFrame) -> bool:
+        """Whether both have the same names and types, in the same order."""
+        return self.collect_schema() == tf.collect_schema()
+
+    def has_cols(
+        self, cols: str | Iterable[str], exact: bool = False
+    ) -> tuple[bool, set[str], set[str]]:
+        """Whether it has these columns (only these, if `exact`), the missing, and the others."""
+        wanted, present = {cols} if isinstance(cols, str) else set(cols), set(self.columns)
+        missing, extra = wanted - present, present - wanted
+        return not (missing or (exact and extra)), missing, extra
+
+    def assert_has_cols(self, cols: str | Iterable[str], exact: bool = False) -> None:
+        fits, missing, extra = self.has_cols(cols, exact)
+        if not fits:
+            problems = [f"lacks {sorted(missing)}"] if missing else []
+            problems += [f"also has {sorted(extra)}"] if exact and extra else []
+            raise ResultError(
+                f"The frame {' and '.join(problems)}. Its columns are {self.columns()}."
+            )
+
+    def item(self) -> Any:
+        """The one value that the frame's one column holds, or None if it has no rows."""
+        if self.width != 1:
+            raise ResultError(f"item() needs one column, not {self.columns()}. Select one first.")
+        values = self.unique().head(2).collect().to_series().to_list()
+        if len(values) > 1:
+            raise ResultError(
+                f"item() needs one value, and column {self.columns[0]!r} has several. "
+                "Aggregate it first, or use first_row()."
+            )
+        return values[0] if values else None
+
+    def first_row(self, named: bool = False) -> Any:
+        """A tuple, or a dict if `named`; None if there are no rows."""
+        return _only_row(self.head(1), named)
+
+    def last_row(self, named: bool = False) -> Any:
+        """A tuple, or a dict if `named`; None if there are no rows."""
+        return _only_row(self.tail(1), named)
+
+    def extract_as_rows(self, offset: int, length: int) -> list[dict[str, Any]]:
+        return self.slice(offset, length).collect().to_dicts()
+
+    def extract_as_columns(self, offset: int, length: int) -> dict[str, list[Any]]:
+        return wrap(self.slice(offset, length)).to_dict()
+
+    def grok(self, expr: str | pl.Expr, pattern: str, schema: Mapping[str, Column]) -> TableFrame:
+        """Add a column for each capture in `schema`. A line that does not match gives nulls."""
+        text = pl.col(expr) if isinstance(expr, str) else expr
+        # Held in a column, so that each line is matched once.
+        holder = "_" * (1 + max(map(len, self.columns), default=0)) + "grok"
+        matched = self.with_columns(captures(text, pattern, schema).alias(holder))
+        columns = (
+            Expr._from_pyexpr(pl.col(holder).struct.field(capture)._pyexpr)
+            .cast(column.dtype)
+            .alias(column.name or capture)
+            for capture, column in schema.items()
+        )
+        return wrap(matched.with_columns(columns).drop(holder))
+
+    def udf(self, on: Any, function: UDF) -> TableFrame:
+        """Add the columns that `function` computes from the columns or expressions `on`."""
+        if not isinstance(function, UDF):
+            raise TabsdataError(f"udf() takes an instance of a subclass of UDF, not {function!r}.")
+        return wrap(self.with_columns(function._applied(on)))
+
+    if not TYPE_CHECKING:
+
+        @functools.wraps(pl.LazyFrame.cast)
+        def cast(self, dtypes, *, strict=True):
+            if not isinstance(dtypes, Mapping):
+                return super().cast(dtypes, strict=strict)
+            parsed = {n: t for n, t in dtypes.items() if type(n) is str and is_parsed_from_text(t)}
+            rest = {n: t for n, t in dtypes.items() if type(n) is not str or n not in parsed}
+            frame = super().cast(rest, strict=strict)
+            if not parsed:
+                return frame
+            return frame.with_columns(col(n).cast(t, strict=strict) for n, t in parsed.items())
+
+        @functools.wraps(pl.LazyFrame.join)
+        def join(self, *args, **options):
+            if "join_nulls" in options:
+                options["nulls_equal"] = options.pop("join_nulls")
+            return super().join(*args, **options)
+
+
+class TableGroupBy(LazyGroupBy):
+    """Polars' groups, whose results are TableFrames."""
+
+    def count(self) -> pl.LazyFrame:
+        """The number of values that are not null, in each other column."""
+        return self.agg(pl.all().count())
+
+
+def _keeping(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        if type(result) is LazyGroupBy:
+            return TableGroupBy(result.lgb)
+        return wrap(result) if type(result) is pl.LazyFrame else result
+
+    return call
+
+
+# Most of polars' methods return the caller's class. These return polars' own.
+for _name in (
+    *("group_by", "group_by_dynamic", "rolling", "sql", "pivot", "match_to_schema"),
+    *("clear", "update", "pipe_with_schema", "__getitem__"),
+):
+    setattr(TableFrame, _name, _keeping(getattr(pl.LazyFrame, _name)))
+for _name in ("agg", "having", "head", "tail", "map_groups"):
+    setattr(TableGroupBy, _name, _keeping(getattr(LazyGroupBy, _name)))
+
+
+def _only_row(frame: pl.LazyFrame, named: bool) -> Any:
+    rows = frame.collect()
+    return None if rows.is_empty() else rows.row(0, named=True) if named else rows.row(0)
 
 
 def wrap(frame: pl.LazyFrame) -> TableFrame:
@@ -37,20 +252,52 @@ def pieces_of(frame: pl.LazyFrame) -> tuple[Piece, ...]:
     return getattr(frame, "_pieces", None) or (frame,)
 
 
-def as_lazy(value: object) -> pl.LazyFrame | None:
-    """Any polars, pandas or Arrow-stream frame as a LazyFrame; None for anything else."""
-    if isinstance(value, pl.LazyFrame):
-        return value
-    if isinstance(value, pl.DataFrame):
-        return value.lazy()
-    if hasattr(value, "__arrow_c_stream__"):
-        return pl.DataFrame(value).lazy()
-    return None
+def concat(items: Iterable[Any], how: Any = None) -> TableFrame:
+    """Stack frames, matching their columns by name. A column that a frame lacks is null there.
 
-
-def concat(items: Iterable[Any], how: Any = "diagonal_relaxed") -> TableFrame:
-    """Stack frames, matching their columns by name."""
-    frames = list(items)
-    united = wrap(pl.concat(frames, how=how))
-    united._pieces = tuple(piece for frame in frames for piece in pieces_of(frame))
+    Types widen only without loss. With `how`, this is `pl.concat` instead.
+    """
+    frames = _frames(items)
+    schemas = [frame.collect_schema() for frame in frames]
+    if how is None:
+        schema = functools.reduce(unite_schemas, schemas)
+        united = wrap(pl.concat([align(frame, schema) for frame in frames]))
+    else:
+        try:
+            # Polars finds a mismatch of lazy frames only when they are collected.
+            pl.concat([pl.DataFrame(schema=each) for each in schemas], how=how)
+            united = wrap(pl.concat(frames, how=how))
+            schema = united.collect_schema()
+        except (pl.exceptions.PolarsError, ValueError) as error:
+            raise ResultError(
+                f"concat cannot unite these frames with how={how!r}: "
+                f"{str(error).splitlines()[0]}. Leave out how= to match columns by name."
+            ) from None
+        # Polars' own casts may round or reformat, and then the pieces are not the rows.
+        if how not in _STACKING or not all(
+            always_fits(dtype, schema[name]) for each in schemas for name, dtype in each.items()
+        ):
+            return united
+    filled = (frame for frame, columns in zip(frames, schemas, strict=True) if columns)
+    united._pieces = tuple(piece for frame in filled for piece in pieces_of(frame)) or None
     return united
+
+
+def _frames(items: Iterable[Any]) -> list[pl.LazyFrame]:
+    single = as_lazy(items)
+    if single is not None:
+        # A path gives one frame where a wildcard gives a list, and the same code serves both.
+        return [single]
+    frames = []
+    for number, item in enumerate(items if isinstance(items, Iterable) else [items], 1):
+        frame = as_lazy(item)
+        if frame is None:
+            given = "None" if item is None else f"a {type(item).__name__}"
+            raise ResultError(
+                f"concat takes a list of frames, and item {number} is {given}. A version that "
+                "does not exist arrives as None: keep [f for f in frames if f is not None]."
+            )
+        frames.append(frame)
+    if not frames:
+        raise ResultError("concat was given no frames. Return None when there is nothing new.")
+    return frames

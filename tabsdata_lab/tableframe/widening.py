@@ -51,8 +51,9 @@ def align(frame: pl.LazyFrame, schema: Mapping[str, pl.DataType]) -> pl.LazyFram
 def _widened(name: str, old: pl.DataType, new: pl.DataType) -> pl.Expr:
     # Chosen by name, since pl.col would take "*" or "^a$" for a pattern.
     column = pl.selectors.by_name(name).as_expr()
-    if _always_fits(old, new):
-        return column.cast(new)
+    if always_fits(old, new):
+        # Only a cast that is not strict matches the fields of a struct by name.
+        return column.cast(new, strict=False)
     return column.map_batches(partial(_checked_cast, name, new), new, is_elementwise=True)
 
 
@@ -70,14 +71,14 @@ def _checked_cast(name: str, dtype: pl.DataType, values: pl.Series) -> pl.Series
     return widened
 
 
-def _always_fits(old: pl.DataType, new: pl.DataType) -> bool:
+def always_fits(old: pl.DataType, new: pl.DataType) -> bool:
     if old == new or old == pl.Null:
         return True
     if isinstance(old, pl.List | pl.Array) and isinstance(new, pl.List | pl.Array):
-        return _always_fits(_instance(old.inner), _instance(new.inner))
+        return always_fits(_instance(old.inner), _instance(new.inner))
     if isinstance(old, pl.Struct) and isinstance(new, pl.Struct):
         fields = _fields(new)
-        return all(n in fields and _always_fits(t, fields[n]) for n, t in _fields(old).items())
+        return all(n in fields and always_fits(t, fields[n]) for n, t in _fields(old).items())
     if old.is_integer() and (new.is_integer() or new.is_float()):
         keeps_sign = old.is_unsigned_integer() or not new.is_unsigned_integer()
         return keeps_sign and _BITS[type(old)] < _BITS[type(new)]
@@ -129,7 +130,7 @@ def _common_number(a: pl.DataType, b: pl.DataType) -> pl.DataType | None:
 def _both_fit(a: pl.DataType, b: pl.DataType, wide: pl.DataType) -> bool:
     if wide.is_unsigned_integer() and not (a.is_unsigned_integer() and b.is_unsigned_integer()):
         return False
-    return _always_fits(a, wide) and _always_fits(b, wide)
+    return always_fits(a, wide) and always_fits(b, wide)
 
 
 def _digits(dtype: pl.DataType) -> tuple[int, int]:

@@ -1,0 +1,3 @@
+"""Column selectors. These are polars' own."""
+
+from polars.selectors import *  # noqa: F403
