@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query import slices
 from tabsdata_lab.query.database import Cursor, open_cursor
 from tabsdata_lab.query.dtypes import (
     PER_SECOND,
@@ -19,13 +19,11 @@ from tabsdata_lab.query.dtypes import (
     storage,
     within,
 )
-from tabsdata_lab.query.parts import label_of, numbered_rows, schema_of
+from tabsdata_lab.query.parts import numbered_rows, schema_of
 from tabsdata_lab.query.results import BATCH_ROWS, columns_of
 from tabsdata_lab.query.spool import Spool
 from tabsdata_lab.query.unify import common_type, exact_cast, survives, widen
 from tabsdata_lab.storage.stored import Stored
-
-_EXAMPLES = 3
 
 
 class _Side:
@@ -36,8 +34,15 @@ class _Side:
         self.schema = schema_of(stored)
         self._other = schema_of(other)
         self._raw = {name: f"{alias}.c{n}" for n, name in enumerate(self.schema)}
-        self.table = f"{numbered_rows(stored, _own_parts(stored, other))} AS {alias}"
+        parts = _own_parts(stored, other)
+        self.paths = [stored.paths[part] for part in parts]
+        self.height = sum(stored.part_rows[part] for part in parts)
+        self._rows = numbered_rows(stored, parts)
         self.columns = ", ".join([f"{alias}.position", *self._raw.values()])
+
+    def table(self, column: str, tests: Sequence[str]) -> str:
+        where = " AND ".join(f"{self._raw[column]} {test}" for test in tests) or "true"
+        return f"(FROM {self._rows} AS {self.alias} WHERE {where}) AS {self.alias}"
 
     def common(self, name: str) -> DType:
         dtypes = [self.schema[name], self._other[name]]
@@ -95,6 +100,16 @@ def _part_names(stored: Stored) -> Iterator[tuple[str, int]]:
         yield Path(path).name, 0 if part else stored.skip
 
 
+def _slices(cursor: Cursor, old: _Side, new: _Side, column: str) -> Iterator[dict[_Side, str]]:
+    """SQL for both sides, slice by slice. Rows that are equal in `column` share a slice."""
+    dtype, found = old.schema[column], []
+    large = min(old.height, new.height) > slices.SLICE_ROWS
+    if large and dtype == new.schema[column] and slices.can_slice(dtype):
+        found = slices.slice_tests(cursor, old.paths + new.paths, column, dtype)
+    for tests in found or [[]]:
+        yield {side: side.table(column, tests) for side in (old, new)}
+
+
 def _batches(cursor: Cursor, sql: str) -> Iterator[list[pl.Series]]:
     with cursor.sql(sql).to_arrow_reader(BATCH_ROWS) as reader:
         yield from map(columns_of, reader)
@@ -144,14 +159,15 @@ def compare_by_key(
     ]
     differs = [f"NOT ({test})" for test in same]
     matches = " AND ".join(_all_equal(old.identity(name), new.identity(name)) for name in key)
-    sql = (
-        f"SELECT {', '.join([old.columns, new.columns, *differs])} "
-        f"FROM {old.table} FULL JOIN {new.table} ON {matches} "
-        f"WHERE {' OR '.join(['old.position IS NULL', 'new.position IS NULL', *differs])}"
-    )
+    select = ", ".join([old.columns, new.columns, *differs])
+    where = " OR ".join(["old.position IS NULL", "new.position IS NULL", *differs])
     counts: Counter[str] = Counter()
     with open_cursor() as cursor:
-        for batch in _batches(cursor, sql):
+        queries = (
+            f"SELECT {select} FROM {tables[old]} FULL JOIN {tables[new]} ON {matches} WHERE {where}"
+            for tables in _slices(cursor, old, new, key[0])
+        )
+        for batch in (batch for sql in queries for batch in _batches(cursor, sql)):
             middle, end = 1 + len(old.schema), 2 + len(old.schema) + len(new.schema)
             (was_at, *before), (is_at, *after) = batch[:middle], batch[middle:end]
             came, went = was_at.is_null(), is_at.is_null()
@@ -184,58 +200,25 @@ def compare_rows(
     old, new = _Side("old", *versions), _Side("new", *reversed(versions))
     values = {side: [v for name in shared for v in side.identity(name)] for side in (old, new)}
     groups = [f"v{number}" for number in range(len(values[old]))]
-    signed = " UNION ALL ".join(
-        f"SELECT {', '.join(values[side])}, {sign} FROM {side.table}"
-        for side, sign in ((old, -1), (new, 1))
-    )
+    listed = ", ".join(groups)
+    sides = ((old, -1, removed), (new, 1, added))
     with open_cursor() as cursor:
-        listed = ", ".join(groups)
-        cursor.execute(
-            f"CREATE TEMP TABLE surplus AS SELECT {listed}, sum(sign)::BIGINT AS copies "
-            f"FROM ({signed}) AS signed({listed}, sign) GROUP BY {listed} HAVING copies <> 0"
-        )
-        for side, sign, spool in ((old, -1, removed), (new, 1, added)):
-            # Of equal rows, the last ones are taken to be those that came or went.
-            sql = (
-                f"SELECT {side.columns} FROM {side.table} JOIN surplus "
-                f"ON {_all_equal(values[side], groups)} WHERE copies * {sign} > 0 "
-                "QUALIFY row_number() OVER (PARTITION BY surplus.rowid ORDER BY position DESC) "
-                "<= abs(copies)"
+        for tables in _slices(cursor, old, new, shared[0]):
+            signed = " UNION ALL ".join(
+                f"SELECT {', '.join(values[side])}, {sign} FROM {tables[side]}"
+                for side, sign, _ in sides
             )
-            for positions, *raw in _batches(cursor, sql):
-                spool.add(positions, list(side.restore(raw, positions.is_not_null()).values()))
-
-
-def check_unique(stored: Stored, key: Sequence[str]) -> None:
-    schema = schema_of(stored)
-    positions = [schema.names().index(name) for name in key]
-    if not any(schema[name].is_nested() for name in key):
-        # Hashes that all differ prove that the keys do. Only otherwise are the keys compared.
-        hashes = stored.frame().select(pl.struct(pl.nth(positions)).hash().n_unique())
-        if hashes.collect().item() == stored.rows:
-            return
-    columns = ", ".join(f"c{position}" for position in positions)
-    sql = (
-        f"SELECT count(*) OVER (), count(*), {columns} FROM {numbered_rows(stored)} "
-        f"GROUP BY {columns} HAVING count(*) > 1 ORDER BY min(position) LIMIT {_EXAMPLES}"
-    )
-    with open_cursor() as cursor:
-        repeated, counts, *raw = columns_of(cursor.sql(sql).to_arrow_table())
-    if counts.is_empty():
-        return
-    values = {name: from_raw(column, schema[name]) for name, column in zip(key, raw, strict=True)}
-    shown = [
-        ", ".join(f"{name}={_shown(value)}" for name, value in row.items())
-        + f" is in {count:,} rows"
-        for row, count in zip(pl.DataFrame(values).to_dicts(), counts, strict=True)
-    ]
-    if (more := repeated[0] - len(shown)) > 0:
-        shown.append(f"{more:,} more repeat")
-    raise QueryError(
-        f"The key ({', '.join(key)}) is not unique in {label_of(stored)}: {'; '.join(shown)}. "
-        "Add columns to the key, or compare without one."
-    )
-
-
-def _shown(value: object) -> str:
-    return "null" if value is None else repr(value) if isinstance(value, str) else str(value)
+            cursor.execute(
+                f"CREATE OR REPLACE TEMP TABLE surplus AS SELECT {listed}, sum(sign) AS copies "
+                f"FROM ({signed}) AS signed({listed}, sign) GROUP BY {listed} HAVING copies <> 0"
+            )
+            for side, sign, spool in sides:
+                # Of equal rows, the last ones are taken to be those that came or went.
+                sql = (
+                    f"SELECT {side.columns} FROM {tables[side]} JOIN surplus "
+                    f"ON {_all_equal(values[side], groups)} WHERE copies * {sign} > 0 "
+                    "QUALIFY row_number() OVER (PARTITION BY surplus.rowid ORDER BY position DESC) "
+                    "<= abs(copies)"
+                )
+                for positions, *raw in _batches(cursor, sql):
+                    spool.add(positions, list(side.restore(raw, positions.is_not_null()).values()))

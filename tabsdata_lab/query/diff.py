@@ -10,8 +10,9 @@ from typing import Literal
 import polars as pl
 
 from tabsdata_lab.exceptions import QueryError
-from tabsdata_lab.query.comparison import check_unique, compare_by_key, compare_rows
+from tabsdata_lab.query.comparison import compare_by_key, compare_rows
 from tabsdata_lab.query.dtypes import DType
+from tabsdata_lab.query.keys import check_unique
 from tabsdata_lab.query.parts import check_window, label_of, position_of, reading, schema_of
 from tabsdata_lab.query.results import distinct_names
 from tabsdata_lab.query.spool import Spool, WholeVersion

@@ -13,7 +13,7 @@ from tabsdata_lab.query.database import fold
 from tabsdata_lab.query.dtypes import DType
 from tabsdata_lab.query.parse import Query
 from tabsdata_lab.query.relations import Relation
-from tabsdata_lab.query.syntax import Node, common_tables, is_a
+from tabsdata_lab.query.syntax import Node, common_tables, is_a, walk
 
 # Each returns one of the values of its first argument.
 _PICKS = {"min", "max", "first", "last", "any_value", "mode", "arg_min", "arg_max", "min_by"}
@@ -65,7 +65,7 @@ class _Tracer:
 
     def of_query(self, node: Node, ctes: Scope) -> list[_Column]:
         for name, cte in common_tables(node):
-            columns = self.of_query(cte["query_node"], ctes)
+            columns = self._of_subquery(cte["query_node"], ctes)
             ctes = {**ctes, name: _renamed(columns, cte.get("aliases", ()))}
         if is_a(node, "SET_OPERATION_NODE"):
             return self._of_set_operation(node, ctes)
@@ -73,6 +73,11 @@ class _Tracer:
             return [_UNKNOWN]
         available = self._of_table(node["from_table"], ctes)
         return [column for item in node["select_list"] for column in _of_item(item, available)]
+
+    def _of_subquery(self, node: Node, ctes: Scope) -> list[_Column]:
+        columns = self.of_query(node, ctes)
+        # The first column of a name wins, so an unknown one may hide any that follows it.
+        return columns[: columns.index(_UNKNOWN) + 1] if _UNKNOWN in columns else columns
 
     def _of_set_operation(self, node: Node, ctes: Scope) -> list[_Column]:
         branches = node.get("children") or [node["left"], node["right"]]
@@ -92,7 +97,7 @@ class _Tracer:
         if is_a(node, "JOIN"):
             columns = self._of_join(node, ctes)
         elif is_a(node, "SUBQUERY"):
-            columns = self.of_query(node["subquery"]["node"], ctes)
+            columns = self._of_subquery(node["subquery"]["node"], ctes)
         elif is_a(node, "BASE_TABLE") and (relation := self._relations.get(id(node))):
             columns = list(map(_Column, map(fold, relation.names), relation.schema.values()))
         elif is_a(node, "BASE_TABLE") and "schema_name" not in node:
@@ -122,6 +127,8 @@ class _Tracer:
 def _of_item(item: Node, available: list[_Column]) -> list[_Column]:
     if is_a(item, "STAR"):
         return _of_star(item, available)
+    if any(is_a(node, "STAR") or node.get("function_name") == "unnest" for node in walk(item)):
+        return [_UNKNOWN]  # Either can stand for several columns.
     name = item.get("alias") or (item["column_names"][-1] if is_a(item, "COLUMN_REF") else None)
     return [_Column(name and fold(name), _of_expression(item, available))]
 

@@ -132,8 +132,8 @@ def _damage(stored: Stored, path: str, cause: object) -> StorageError:
     reason = str(cause).partition("\n")[0]
     state = f"cannot be read ({reason})" if Path(path).exists() else "is missing"
     return StorageError(
-        f"Version {stored.number} of table {short(stored.table)!r} is damaged: its file {path} {state}. "
-        "Put the file back from a backup; lab.verify() lists all damage."
+        f"Version {stored.number} of table {short(stored.table)!r} is damaged: its file "
+        f"{path} {state}. Put the file back from a backup; lab.verify() lists all damage."
     )
 
 

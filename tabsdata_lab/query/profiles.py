@@ -33,7 +33,7 @@ class Bin:
 
 @dataclass(frozen=True)
 class ColumnProfile:
-    """`min`, `max`, `mean` and `histogram` leave out NaN and infinities: `not_finite` counts them."""
+    """The extremes, mean and histogram leave out NaN and infinities: `not_finite` counts them."""
 
     name: str
     dtype: str

@@ -7,6 +7,7 @@ from typing import Any
 
 import duckdb
 import polars as pl
+import pyarrow as pa
 
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.dtypes import (
@@ -33,7 +34,6 @@ _TYPES |= {
     "timestamp with time zone": pl.Datetime("us", "UTC"),
     "timestamptz_ns": pl.Datetime("ns", "UTC"),
 }
-_INFINITY = {pl.Date: 2**31 - 1, pl.Datetime: 2**63 - 1}
 
 
 def polars_type(duck: Any) -> DType:
@@ -95,15 +95,16 @@ class Result:
 
     def batches(self) -> Iterator[pl.DataFrame]:
         with self._relation.to_arrow_reader(BATCH_ROWS) as reader:
-            yield from map(self._frame, reader)
+            for batch in reader:
+                yield self._frame(pa.Table.from_batches([batch]))
 
     def _frame(self, arrow: Any) -> pl.DataFrame:
         columns = {}
         for index, (raw, name) in enumerate(zip(columns_of(arrow), self.schema, strict=True)):
-            if _is_beyond_polars(raw, arrow.column(index)):
+            if any(map(_is_beyond_polars, arrow.column(index).chunks)):
                 raise QueryError(
-                    f"Column {name!r} holds infinity or the time 24:00, which a polars "
-                    f"{raw.dtype.base_type()} cannot. Cast it to VARCHAR, or filter those rows out."
+                    f"Column {name!r} holds an infinite date or the time 24:00, which polars "
+                    "cannot. Cast it to VARCHAR, or filter those rows out."
                 )
             carried, final = self._carried[index], self.schema[name]
             if any(inner == pl.Duration for inner in within(carried)):
@@ -148,14 +149,20 @@ def _exported(column: str, dtype: DType, name: str) -> str:
     return convert(column, dtype, leaf)
 
 
-def _is_beyond_polars(column: pl.Series, arrow: Any) -> bool:
-    if column.dtype == pl.Time:
-        return bool(column.null_count() != arrow.null_count)
-    infinity = _INFINITY.get(column.dtype.base_type())  # type: ignore[arg-type]
-    if infinity is None:
+def _is_beyond_polars(values: Any) -> bool:
+    """Whether an Arrow array holds a value that polars would turn into a null or a false date."""
+    kind = values.type
+    if pa.types.is_struct(kind):
+        return any(_is_beyond_polars(values.field(n)) for n in range(kind.num_fields))
+    if pa.types.is_nested(kind):
+        return _is_beyond_polars(values.values)
+    if pa.types.is_time(kind):
+        return bool(pl.Series(values).null_count() != values.null_count)
+    if not pa.types.is_temporal(kind):
         return False
-    counts = column.to_physical()
-    return counts.max() == infinity or counts.min() == -infinity
+    counts = pl.Series(values.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
+    infinity = 2 ** (kind.bit_width - 1) - 1
+    return bool(counts.max() == infinity or counts.min() == -infinity)
 
 
 def distinct_names(names: list[str]) -> list[str]:
