@@ -107,7 +107,7 @@ class JSONFormat(FileFormat):
 
 @dataclass(repr=False)
 class ExcelFormat(FileFormat):
-    """One sheet of a workbook, by name or by position from 0. The default is the first."""
+    """One sheet of a workbook, by name or by position from 0. By default, the first in use."""
 
     sheet: str | int | None = None
     _: KW_ONLY

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import polars as pl
+
 from tabsdata_lab.connectors.files.formats import FileFormat
 from tabsdata_lab.exceptions import SourceError
 
@@ -31,6 +33,11 @@ class Staging:
     def new_path(self, extension: str = "parquet") -> Path:
         return self.folder.absolute() / f"{os.urandom(8).hex()}.{extension}"
 
+    def spill(self, batch: pl.DataFrame) -> pl.LazyFrame:
+        """Keep a batch on the disk, so that memory does not grow with the file."""
+        batch.write_ipc(path := self.new_path("arrow"), compression="lz4")
+        return pl.scan_ipc(path, glob=False, hive_partitioning=False, credential_provider=None)
+
 
 def blocks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
@@ -52,7 +59,9 @@ def too_deep(name: str) -> SourceError:
     )
 
 
-def empty_file(name: str) -> SourceError:
+def empty_file(name: str, skipped_rows: int | None = None) -> SourceError:
+    if skipped_rows:
+        return SourceError(f"{name!r} is empty after input_skip_rows={skipped_rows}. Skip fewer.")
     return SourceError(
         f"{name!r} is empty, as a failed export leaves a file. Export it again, or remove it."
     )

@@ -1,22 +1,157 @@
-"""Writes a frame to a local file."""
+"""Writes a frame to a local file, exactly or not at all."""
 
 from __future__ import annotations
 
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 import polars as pl
+import polars.selectors as cs
 
-from tabsdata_lab.connectors.files.formats import FileFormat, LogFormat, ParquetFormat
-from tabsdata_lab.exceptions import DestinationConfigurationError
+from tabsdata_lab.connectors.files.exactness import (
+    Limit,
+    Unwritable,
+    only_finite,
+    refuse_types,
+    refuse_values,
+)
+from tabsdata_lab.connectors.files.formats import (
+    ArrowFormat,
+    AvroFormat,
+    CSVFormat,
+    ExcelFormat,
+    FileFormat,
+    JSONFormat,
+    LogFormat,
+    NDJSONFormat,
+    compression_of,
+    extension_of,
+    usual_separator,
+)
+from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError
+
+_TEXTS = cs.string(include_categorical=True) | cs.enum()
 
 
 def check_writable(name: str, format: FileFormat) -> None:
     if isinstance(format, LogFormat):
-        raise DestinationConfigurationError(f"{name!r} is a log, which cannot be written.")
+        raise DestinationConfigurationError(
+            f"{name!r} would be a log, which can only be read. Write CSV or NDJSON instead."
+        )
+    if isinstance(format, ExcelFormat) and extension_of(name) in ("xls", "xlsb", "xlsm", "ods"):
+        raise DestinationConfigurationError(
+            f"{name!r} names a kind of workbook that can only be read. End the name with .xlsx."
+        )
 
 
 def write_file(frame: pl.LazyFrame, format: FileFormat, path: Path, name: str) -> None:
-    if isinstance(format, ParquetFormat):
-        frame.sink_parquet(path)
+    """Write to `path` what will be known as `name`, whose ending may ask for compression."""
+    try:
+        with _opened(path, name) as file:
+            _write(frame, format, file, name)
+    except Unwritable as reason:
+        raise DestinationError(f"Cannot write {name!r}: {reason}.") from None
+
+
+@contextmanager
+def _opened(path: Path, name: str) -> Iterator[IO[bytes]]:
+    compression = compression_of(name)
+    if compression == "uncompressed":
+        with path.open("wb") as file:
+            yield file
+        return
+    from tempfile import TemporaryFile
+
+    import pyarrow as pa
+
+    with TemporaryFile(dir=path.parent) as plain:
+        yield plain
+        plain.seek(0)
+        with pa.CompressedOutputStream(str(path), compression) as packed:
+            shutil.copyfileobj(plain, packed, 1 << 20)
+
+
+def _write(frame: pl.LazyFrame, format: FileFormat, file: IO[bytes], name: str) -> None:
+    if isinstance(format, CSVFormat):
+        _write_csv(frame, format, file, format.separator or usual_separator(name))
+    elif isinstance(format, NDJSONFormat | JSONFormat):
+        _write_json(frame, file, as_array=isinstance(format, JSONFormat))
+    elif isinstance(format, ExcelFormat):
+        from tabsdata_lab.connectors.files.excel_writer import write_excel
+
+        write_excel(frame, format, file)
+    elif isinstance(format, AvroFormat):
+        from tabsdata_lab.connectors.files.avro import write_avro
+
+        write_avro(frame, format, file)
+    elif isinstance(format, ArrowFormat):
+        frame.sink_ipc(file, compat_level=pl.CompatLevel.oldest())
     else:
-        frame.sink_csv(path)
+        frame.sink_parquet(file)
+
+
+def _write_csv(frame: pl.LazyFrame, format: CSVFormat, file: IO[bytes], separator: str) -> None:
+    schema = frame.collect_schema()
+    refuse_types(schema, "CSV", _unsupported_in_csv)
+    style = format.output_quote_style if format.quote_char else "never"
+    options: dict[str, Any] = {
+        "separator": separator,
+        "line_terminator": format.eol_char,
+        "quote_char": format.quote_char or '"',
+        "quote_style": style,
+        "datetime_format": format.output_datetime_format,
+        "date_format": format.output_date_format,
+        "time_format": format.output_time_format,
+        "float_scientific": format.output_float_scientific,
+        "float_precision": format.output_float_precision,
+        "null_value": format.output_null_value,
+    }
+    if len(schema) == 1 and style != "never" and not format.output_null_value:
+        # A lone null would be a blank line, which readers skip.
+        options["null_value"] = "" if style == "always" else options["quote_char"] * 2
+    if format.output_escape_formulas:
+        frame = frame.with_columns(_TEXTS.cast(pl.String).str.replace(r"^[=+\-@\t\r]", "'$0"))
+        frame = frame.rename(lambda n: f"'{n}" if n.startswith(tuple("=+-@\t\r")) else n)
+    header = format.output_include_header
+    if style != "never":
+        frame.sink_csv(
+            file, include_header=header, maintain_order=format.output_maintain_order, **options
+        )
+        return
+
+    def limits(dtype: pl.DataType) -> Iterable[Limit]:
+        if dtype in (pl.String, pl.Categorical, pl.Enum):
+            marks = [separator, "\r", "\n", format.eol_char]
+            yield Limit(
+                lambda v: v.cast(pl.String).str.contains_any(marks),
+                "without quotes would split it",
+                "Allow quotes",
+            )
+
+    refuse_values(pl.DataFrame({"header": schema.names()}), "CSV", limits)
+    file.write(frame.clear().collect().write_csv(include_header=header, **options).encode())
+    for batch in frame.collect_batches():
+        refuse_values(batch, "CSV", limits)
+        file.write(batch.write_csv(include_header=False, **options).encode())
+
+
+def _unsupported_in_csv(dtype: pl.DataType) -> str | None:
+    unsupported = dtype.is_nested() or dtype in (pl.Binary, pl.Duration)
+    return "Turn it into text or numbers first" if unsupported else None
+
+
+def _write_json(frame: pl.LazyFrame, file: IO[bytes], as_array: bool) -> None:
+    advice = "Encode it with .bin.encode('base64')"
+    refuse_types(frame.collect_schema(), "JSON", lambda t: advice if t == pl.Binary else None)
+    before = "[\n"
+    for batch in frame.collect_batches():
+        refuse_values(batch, "JSON", only_finite)
+        lines = batch.write_ndjson()
+        if as_array and lines:
+            lines, before = before + lines[:-1].replace("\n", ",\n"), ",\n"
+        file.write(lines.encode())
+    if as_array:
+        file.write(b"[]\n" if before == "[\n" else b"\n]\n")

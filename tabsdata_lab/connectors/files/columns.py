@@ -1,0 +1,231 @@
+"""What is known of one column of text, and the reading that follows from it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import islice
+
+import polars as pl
+
+from tabsdata_lab.connectors.files.dates import date_readings
+from tabsdata_lab.connectors.files.declared import declared_readings, type_declared
+from tabsdata_lab.connectors.files.errors import shown
+from tabsdata_lab.connectors.files.readings import BOOLEAN, EMPTY, INTEGER, Reading, number_readings
+from tabsdata_lab.exceptions import SourceError
+
+PADDING = " \t"
+_MISSING_WORD = re.compile(r"(?i)n\.?/?a\.?|null|none|nil|missing|unknown|\\N|[-.?]+|#.+")
+_WITH_UNIT = re.compile(
+    r"[-(]?[$€£¥] ?-?[0-9][0-9.,]*\)?|-?[0-9][0-9.,]*(?: ?[%$€£¥]| [^0-9]{1,4})"
+)
+_DATE_NAME = re.compile(r"(?i)(?:^|[ _])(?:date|day)(?:$|[ _])|[ _](?:on|at)$")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a file and its options say about how its text is to be read."""
+
+    numbers: bool = True  # False where the format has numbers of its own
+    dates: bool = True
+    decimal_comma: bool | None = None
+    continental: bool = False
+    comma_separated: bool = False
+    ignore_errors: bool = False
+
+
+@dataclass
+class Column:
+    """Every column of one name among the files of a slot, so that they agree on its type."""
+
+    name: str
+    conventions: Conventions
+    declared: pl.DataType | str | None
+    evidence: dict[str, str] = field(default_factory=dict)  # values, and a file that holds each
+    padded: bool = False
+    refused: dict[Reading, str] = field(default_factory=dict)  # with a value that did not fit
+    reading: Reading | None = None  # None is text
+    settled: bool = False  # True once no value can change the reading
+
+    def join(self, other: Conventions) -> None:
+        """Add a file whose conventions may differ: what any one file leaves unclear is unclear."""
+        if other is not self.conventions:
+            continental = self.conventions.continental or other.continental
+            self.conventions = replace(self.conventions, continental=continental)
+
+    def witness(self, values: list[str], file: str) -> None:
+        trimmed = [value.strip(PADDING) for value in values]
+        self.padded = self.padded or trimmed != values
+        # Spaces alone are a missing value, but a quoted empty string is text.
+        for short, value in zip(trimmed, values, strict=True):
+            if short or not value:
+                self.evidence.setdefault(short, file)
+
+    def choose(self) -> None:
+        values = list(self.evidence)
+        if self.declared == pl.String:
+            self.reading = None
+        elif not values:
+            self.reading = EMPTY
+        else:
+            fitting = (r for r in self._readings(values[0]) if r not in self.refused)
+            self.reading = next((reading for reading in fitting if reading.suits(values)), None)
+            if self.declared is not None and (self.reading is None or self.reading.doubt):
+                self._doubt_declaration(values)
+
+    def refuse(self, misfits: list[str], file: str) -> None:
+        """Take in values that the whole file showed not to fit the reading."""
+        assert self.reading is not None
+        was_padded = self.padded
+        self.witness(misfits, file)
+        if self.padded == was_padded and self.reading is not EMPTY:
+            self.refused[self.reading] = misfits[0].strip(PADDING)
+
+    @property
+    def dtype(self) -> pl.DataType:
+        if self.reading is EMPTY and self.declared is not None:
+            return type_declared(self.declared)
+        return pl.String() if self.reading is None else self.reading.dtype
+
+    def expressions(self, key: str) -> tuple[pl.Expr, pl.Expr]:
+        """The value of the text column `key`, and whether a row fits, given the value as `key'`."""
+        assert self.reading is not None
+        return _expressions(self.reading, key, self.padded)
+
+    def _readings(self, example: str) -> Iterator[Reading]:
+        rules = self.conventions
+        if self.declared is not None:
+            comma = rules.continental if rules.decimal_comma is None else rules.decimal_comma
+            yield from declared_readings(self.declared, example, comma)
+            return
+        if rules.numbers:
+            yield from number_readings(
+                rules.decimal_comma, rules.continental, rules.comma_separated
+            )
+            yield BOOLEAN
+        if rules.dates:
+            yield from date_readings(example)
+
+    def _doubt_declaration(self, values: list[str]) -> None:
+        nearest, value = self._nearest(values)
+        if self.conventions.ignore_errors and nearest and not nearest.doubt:
+            self.reading, self.settled = nearest, True
+            return
+        start = (
+            f"Column {self.name!r} of {self.evidence[value]!r} cannot be read as {self.declared}"
+        )
+        if self.reading and self.reading.doubt:
+            raise SourceError(f"{start}: {self._doubt(self.reading)}.")
+        raise SourceError(
+            f"{start}: it holds {shown(value)}. Correct the value or the schema, or, if it means "
+            f"that there is no value, give input_null_values=[{value[:60]!r}]."
+        )
+
+    def _nearest(self, values: list[str]) -> tuple[Reading | None, str]:
+        """The reading that most values have the look of, and a value that does not fit it."""
+        probe = values[:10] + values[-2:]
+        readings = dict.fromkeys(r for value in probe for r in self._readings(value))
+        scores = Counter({r: sum(1 for value in probe if r.matches(value)) for r in readings})
+        for reading in self.refused:
+            scores[reading] += 1
+        for reading, score in scores.most_common(1):
+            if score * 2 >= len(probe) or self.declared is not None or reading in self.refused:
+                misfit = next((value for value in values if not reading.matches(value)), values[0])
+                return reading, self.refused.get(reading, misfit)
+        return None, values[0]
+
+    def _doubt(self, reading: Reading) -> str:
+        assert reading.doubt is not None
+        value = next((v for v in self.evidence if not INTEGER.matches(v)), "")
+        return reading.doubt.format(
+            value=shown(value), date_option=f"schema={{{self.name!r}: {_format_like(value)!r}}}"
+        )
+
+    def notice(self, guessed: pl.DataType) -> str | None:
+        """What the user should know of the column's type. `guessed` is what its first rows had."""
+        values = list(self.evidence)
+        if not values or (self.declared is not None and not self.settled):
+            return None
+        subject = f"Column {self.name!r} of"
+        if self.reading is None:
+            value, cause = self._why_text(values)
+            return cause and f"{subject} {self.evidence[value]!r} stays text: {cause}."
+        file = self.evidence[values[0]]
+        if self.settled:
+            value = shown(self._nearest(values)[1])
+            return f"{subject} {file!r} has nulls for values that are not {self.dtype}: {value}."
+        if self.reading.doubt:
+            return f"{subject} {file!r} stays text: {self._doubt(self.reading)}."
+        if guessed not in (self.dtype, pl.Null, pl.String):
+            value = next(value for r, value in self.refused.items() if r.dtype == guessed)
+            return (
+                f"{subject} {self.evidence[value]!r} starts as {guessed} and widens to "
+                f"{self.dtype} for {shown(value)}. Settle it with {self._option(self.dtype)}."
+            )
+        serial = self.reading is INTEGER and _DATE_NAME.search(self.name)
+        if serial and all(25_000 < int(value) < 60_000 for value in values):
+            return (
+                f"{subject} {file!r} holds numbers such as {values[0]}, which may be a "
+                "spreadsheet's serial dates. Save them as dates, or confirm the numbers with "
+                f"{self._option(pl.Int64())}."
+            )
+        return None
+
+    def _why_text(self, values: list[str]) -> tuple[str, str | None]:
+        as_text = f"Confirm it with {self._option(pl.String())}"
+        if self.conventions.numbers:
+            if all(re.fullmatch("[+-]?[0-9]+", value) for value in values):
+                value = self.refused.get(INTEGER) or self._nearest(values)[1]
+                value = next((v for v in values if not INTEGER.matches(v)), value)
+                lost = {"0": "its leading zero", "+": "its plus sign"}.get(value.lstrip("-")[0])
+                return (
+                    value,
+                    f"as a number, {shown(value)} would lose {lost or 'digits'}. {as_text}",
+                )
+            if all(map(_WITH_UNIT.fullmatch, islice(values, 20))):
+                return values[0], (
+                    f"{shown(values[0])} has a unit beside its number. Remove the unit in the "
+                    f"function. {as_text}"
+                )
+        nearest, value = self._nearest(values)
+        if nearest is None:
+            return value, None
+        if _MISSING_WORD.fullmatch(value) or not value:
+            advice = f"If that means no value, give input_null_values=[{value!r}]"
+            advice = advice if self.conventions.numbers else as_text
+        elif re.match("(?i)(grand |sub)?totals?|sum", value):
+            advice = f"If that is a row of totals, remove it. {as_text}"
+        else:
+            advice = f"Correct it, or settle the type with {self._option(pl.String())}"
+        if value == values[0] and self.conventions.numbers and re.fullmatch(r"\D{1,8}", value):
+            advice += ". If the first row holds units, give input_skip_rows_after_header=1"
+        kind = "exactly as a number" if nearest.matches("1") else "like its other values"
+        return value, f"{shown(value)} cannot be read {kind}. {advice}"
+
+    def _option(self, dtype: pl.DataType) -> str:
+        return f"schema={{{self.name!r}: pl.{dtype}}}"
+
+
+@lru_cache(maxsize=1024)
+def _expressions(reading: Reading, key: str, padded: bool) -> tuple[pl.Expr, pl.Expr]:
+    text = pl.col(key)
+    if padded:
+        trimmed = text.str.strip_chars(PADDING)
+        text = pl.when((trimmed != "") | (text == "")).then(trimmed)
+    fits = reading.check(text) & pl.col(f"{key}'").is_not_null()
+    return reading.parse(text).alias(f"{key}'"), text.is_null() | fits
+
+
+def _format_like(value: str) -> str:
+    """A format that reads an unclear date, to offer as an example."""
+    date = re.match(r"([0-9]+)(\W)(\w+)\W([0-9]+)", value)
+    if date is None:
+        return "%d/%m/%Y"
+    order = (
+        ["%d", "%b"] if date[3].isalpha() else ["%m", "%d"] if int(date[3]) > 12 else ["%d", "%m"]
+    )
+    time = ["", " %H:%M", " %H:%M:%S"][min(value.count(":"), 2)]
+    return date[2].join([*order, "%Y" if len(date[4]) == 4 else "%y"]) + time

@@ -1,0 +1,137 @@
+"""From a file's bytes to what the parsers take: uncompressed, and UTF-8 if it is text."""
+
+from __future__ import annotations
+
+import codecs
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from tabsdata_lab.connectors.files.errors import first_line
+from tabsdata_lab.connectors.files.formats import codec_of
+from tabsdata_lab.connectors.files.staging import (
+    BLOCK_BYTES,
+    MAX_LINE_BYTES,
+    InputFile,
+    Staging,
+    blocks_of,
+)
+from tabsdata_lab.exceptions import SourceError
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_SIGNATURES = {
+    b"PK\x03\x04": "a workbook or a zip archive. Give format='excel', or unpack it",
+    b"\xd0\xcf\x11\xe0": "a workbook. Give format='excel'",
+    b"PAR1\x15": "Parquet. Give format='parquet'",
+    b"ARROW1\0": "Arrow. Give format='arrow'",
+    b"Obj\x01": "Avro. Give format='avro'",
+}
+# What programs really save in. With rarer ones allowed, a short file is easily taken for one.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1251", "cp932", "gb18030", "cp949"),
+)
+
+
+class TextFile(NamedTuple):
+    path: Path  # UTF-8, perhaps after a byte order mark
+    has_quote: bool
+
+
+def first_bytes(path: Path, count: int = 8) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        return file.read(count)
+
+
+def decompressed(file: InputFile, staging: Staging) -> InputFile:
+    start = first_bytes(file.path)
+    codec = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+    if codec is None:
+        return file
+    import pyarrow as pa
+
+    plain = staging.new_path("plain")
+    with pa.CompressedInputStream(str(file.path), codec) as packed, plain.open("wb") as out:
+        try:
+            shutil.copyfileobj(packed, out, BLOCK_BYTES)
+        except OSError as error:
+            if error.errno:
+                raise
+            raise SourceError(
+                f"{file.name!r} is a damaged {codec} file ({first_line(error)}). Fetch it again."
+            ) from None
+    return file._replace(path=plain)
+
+
+def decoded(
+    file: InputFile,
+    encoding: str | None,
+    staging: Staging,
+    quote: str | None = None,
+    limit_lines: bool = True,
+) -> TextFile:
+    start = first_bytes(file.path)
+    for magic, advice in _SIGNATURES.items():
+        if start.startswith(magic):
+            raise SourceError(f"{file.name!r} is not text: it is {advice}.")
+
+    telling, has_quote, line = b"", False, 0
+    for block in blocks_of(file.path):
+        if not telling and (not block.isascii() or b"\0" in block):
+            telling = block
+        has_quote = has_quote or (quote is not None and quote.encode() in block)
+        line = 0 if b"\n" in block or b"\r" in block else line + len(block)
+        if limit_lines and line >= MAX_LINE_BYTES:
+            raise long_line(file.name)
+    if not telling and encoding is None:
+        return TextFile(file.path, has_quote)
+    return TextFile(_as_utf8(file, encoding or _detect(file, telling, staging), staging), has_quote)
+
+
+def long_line(name: str) -> SourceError:
+    return SourceError(
+        f"{name!r} has a line longer than {MAX_LINE_BYTES >> 20} MB, which is the limit. Check its "
+        "format, and that its records are on separate lines."
+    )
+
+
+def _detect(file: InputFile, sample: bytes, staging: Staging) -> str:
+    import chardet
+
+    encoding = chardet.detect(
+        sample, include_encodings=_ENCODINGS, compat_names=False, max_bytes=len(sample)
+    )["encoding"]
+    if encoding is None:
+        raise SourceError(
+            f"{file.name!r} holds bytes that are not text. Check its format, or give "
+            "input_encoding if it is text."
+        )
+    if not encoding.startswith("utf"):
+        staging.notice(
+            f"{file.name!r} is not UTF-8, and was read as {encoding}. Confirm or correct that with "
+            f"input_encoding={encoding!r}."
+        )
+    return encoding
+
+
+def _as_utf8(file: InputFile, encoding: str, staging: Staging) -> Path:
+    codec, errors = codec_of(encoding)
+    decoder = codecs.getincrementaldecoder(codec)(errors)
+    only_check = codec in ("utf-8", "utf-8-sig") and errors == "strict"
+    copy, lines = staging.new_path("txt"), 1
+    with copy.open("wb") as out:
+        try:
+            for block in blocks_of(file.path):
+                text = decoder.decode(block)
+                lines += text.count("\n")
+                if not only_check:
+                    out.write(text.encode())
+            out.write(decoder.decode(b"", final=True).encode())
+        except UnicodeError as error:
+            before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
+            lines += before.count(b"\n")
+            raise SourceError(
+                f"Line {lines:,} of {file.name!r} is not valid {encoding}. Give the file's "
+                "encoding, as in input_encoding='cp1252', or correct that line."
+            ) from None
+    return file.path if only_check else copy

@@ -1,0 +1,65 @@
+"""Refusing what a format cannot hold, so that an export never changes a value in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import polars as pl
+
+from tabsdata_lab.connectors.files.errors import shown
+from tabsdata_lab.exceptions import DestinationError
+
+
+class Unwritable(DestinationError):
+    """The reason why a frame cannot be written, to which the caller adds the file's name."""
+
+
+class Limit(NamedTuple):
+    exceeded: Callable[[pl.Series], pl.Series]
+    reason: str  # follows the format's name
+    advice: str
+
+
+def only_finite(dtype: pl.DataType) -> Iterable[Limit]:
+    if dtype.is_float():
+        yield Limit(lambda v: ~v.is_finite(), "has no such number", "Make it null or text")
+
+
+def refuse_types(
+    schema: pl.Schema, format: str, advice_on: Callable[[pl.DataType], str | None]
+) -> None:
+    for name, dtype in schema.items():
+        for part in _nested(pl.Series(dtype=dtype)):
+            if advice := advice_on(part.dtype):
+                raise Unwritable(
+                    f"column {name!r} is {dtype}, which {format} cannot hold. {advice}, or export "
+                    "as Parquet"
+                )
+
+
+def refuse_values(
+    table: pl.DataFrame, format: str, limits_of: Callable[[pl.DataType], Iterable[Limit]]
+) -> None:
+    for column in table:
+        for values in _nested(column):
+            for limit in limits_of(values.dtype):
+                if len(beyond := values.filter(limit.exceeded(values))):
+                    text = beyond.head(1)
+                    value = text[0] if text.dtype == pl.Duration else text.cast(pl.String)[0]
+                    raise Unwritable(
+                        f"column {column.name!r} holds {shown(value)}, and {format} "
+                        f"{limit.reason}. {limit.advice}, or export as Parquet"
+                    )
+
+
+def _nested(values: pl.Series) -> Iterator[pl.Series]:
+    """A series, and those inside it at any depth."""
+    yield values
+    if values.dtype == pl.Struct:
+        for part in values.struct.unnest():
+            yield from _nested(part)
+    elif values.dtype in (pl.List, pl.Array):
+        yield from _nested(values.explode())
+    elif values.dtype == pl.Map:
+        yield from _nested(values.map.entries())

@@ -1,0 +1,183 @@
+"""The ways in which a column of text can be read as numbers or truth values."""
+
+from __future__ import annotations
+
+import decimal
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+Step = Callable[[pl.Expr], pl.Expr]
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One way to read a column. It fits a value that has its pattern and parses to something."""
+
+    dtype: pl.DataType
+    pattern: str  # in the syntax that Python and polars share
+    parse: Step  # gives null for a value that would not survive
+    # A faster stand-in for the pattern, which need only refuse what `parse` wrongly accepts.
+    quick_check: Step | None = None
+    needs: str | None = None  # a pattern that some value must hold, to rule out codes
+    doubt: str | None = None  # set when the values have two meanings, and so stay text
+
+    def check(self, text: pl.Expr) -> pl.Expr:
+        if self.quick_check:
+            return self.quick_check(text)
+        return text.str.contains(f"^(?:{self.pattern})$")
+
+    @cached_property
+    def matches(self) -> Callable[[str], object]:
+        return re.compile(self.pattern).fullmatch
+
+    def suits(self, values: Sequence[str]) -> bool:
+        return all(map(self.matches, values)) and (
+            self.needs is None or any(map(re.compile(self.needs).search, values))
+        )
+
+
+def float_survives(text: str) -> bool:
+    """Whether the nearest float gives back every digit that was written."""
+    try:
+        written, number = decimal.Decimal(text), float(text)
+    except (ArithmeticError, ValueError):
+        return False
+    if not written.is_finite() or decimal.Decimal(repr(number)) == written:
+        return True
+    # C's %.17g and numpy's %.18e write more digits than the shortest form, and all are the float's.
+    digits = len(written.as_tuple().digits)
+    return digits < 40 and decimal.Decimal(f"{number:.{digits - 1}e}") == written
+
+
+def _exact_floats(text: pl.Series) -> pl.Series:
+    numbers = text.cast(pl.Float64, strict=False)
+    short = (text.str.len_bytes() <= 15) & numbers.abs().is_between(1e-300, 1e300)
+    unsure = (~short & (numbers.cast(pl.String) != text)).arg_true()
+    verdicts = {value: float_survives(value) for value in text.gather(unsure).unique()}
+    lost = [value for value, survives in verdicts.items() if not survives]
+    return numbers.set(text.is_in(lost).fill_null(False), None) if lost else numbers
+
+
+def _integer(text: pl.Expr) -> pl.Expr:
+    return text.cast(pl.Int64, strict=False)
+
+
+def _float(text: pl.Expr) -> pl.Expr:
+    return text.map_batches(_exact_floats, pl.Float64, is_elementwise=True)
+
+
+def unchanged(text: pl.Expr) -> pl.Expr:
+    return text
+
+
+def ungrouped(text: pl.Expr, decimal_comma: bool) -> pl.Expr:
+    """A number without its thousands marks, and with a decimal point."""
+    marks = [*_SPACES, "." if decimal_comma else ","]
+    plain = text.str.replace_many(marks, [""] * len(marks))
+    return plain.str.replace(",", ".", literal=True) if decimal_comma else plain
+
+
+def _between(text: pl.Expr, low: str, high: str) -> pl.Expr:
+    return (text >= low) & (text < high)
+
+
+# Text is compared in the order + - . 0 1 ... 9 : and that is ten times faster than a pattern.
+def _no_leading_zero(text: pl.Expr) -> pl.Expr:
+    return (text >= "1") | (text == "0") | _between(text, "-1", "-:")
+
+
+def _is_short_float(text: pl.Expr) -> pl.Expr:
+    starts_well = _between(text, "0", "00") | _between(text, "1", ":") | _between(text, "-1", "-:")
+    return (starts_well | _between(text, "-0", "-00")) & (text.str.len_bytes() <= 15)
+
+
+def _short_float(text: pl.Expr) -> pl.Expr:
+    return text.cast(pl.Float64, strict=False)
+
+
+def _in_range(text: pl.Expr) -> pl.Expr:
+    size = _short_float(text).abs()
+    zero = pl.lit("0.0000000000000").str.starts_with(text)
+    return _is_short_float(text) & (size.is_between(1e-300, 1e300) | zero)
+
+
+_SPACES = " \u00a0\u202f'\u2019"
+_WHOLE = "(?:0|[1-9][0-9]*)"
+_LEAD = "[1-9][0-9]{0,2}"
+_EXPONENT = "(?:[eE][+-]?[0-9]+)"
+
+
+def _grouped(marks: str) -> str:
+    return f"(?:{_WHOLE}|{_LEAD}(?:[{marks}][0-9]{{3}})+)"
+
+
+def _two_ways(mark: str, name: str) -> Reading:
+    return Reading(
+        pl.String(),
+        f"-?(?:0|{_LEAD}(?:[{mark}][0-9]{{3}})?)",
+        unchanged,
+        doubt=f"the {name} in {{value}} may mark thousands or decimals. Say which with "
+        "input_decimal_comma=True or input_decimal_comma=False",
+    )
+
+
+def _localised(dtype: pl.DataType, pattern: str, comma: bool, needs: str | None = None) -> Reading:
+    parse = _float if dtype.is_float() else _integer
+    return Reading(dtype, pattern, lambda text: parse(ungrouped(text, comma)), needs=needs)
+
+
+EMPTY = Reading(pl.Null(), "[^\\s\\S]", lambda text: pl.lit(None), lambda text: text.is_null())
+# A plus sign is left out, since it starts a telephone number.
+INTEGER = Reading(pl.Int64(), "0|-?[1-9][0-9]{0,18}", _integer, _no_leading_zero)
+_SHORT_FLOAT = Reading(
+    pl.Float64(), f"-?{_WHOLE}(?:\\.[0-9]+)?", _short_float, _in_range, needs="\\."
+)
+FLOAT = Reading(
+    pl.Float64(),
+    f"-?{_WHOLE}|[+-]?(?:(?:{_WHOLE}\\.[0-9]*|\\.[0-9]+){_EXPONENT}?|{_WHOLE}{_EXPONENT}"
+    "|[Ii]nf(?:inity)?|INF)|-?nan|NaN|NAN",
+    _float,
+    needs="\\.|[eE][+-]|[0-9]e|[nN]",  # 2E5 alone may be a part number
+)
+BOOLEAN = Reading(
+    pl.Boolean(),
+    "true|false|True|False|TRUE|FALSE",
+    lambda text: (text == "true") | (text == "True") | (text == "TRUE"),
+)
+_COMMA_NUMBER = f"-?{_grouped('.' + _SPACES)}(?:,[0-9]+{_EXPONENT}?)?"
+COMMA_FLOAT = _localised(pl.Float64(), _COMMA_NUMBER, True, needs=",")
+POINT_TWO_WAYS = _two_ways(".", "point")
+COMMA_TWO_WAYS = _two_ways(",", "comma")
+_POINT_GROUPS = (
+    _localised(pl.Int64(), f"-?{_grouped(',' + _SPACES[1:])}", False),
+    _localised(pl.Float64(), f"-?{_grouped(',' + _SPACES)}(?:\\.[0-9]+)?", False, needs="\\."),
+)
+# Between commas, a quoted "1,2" is as likely a list as a number.
+_COMMA_OR_LIST = Reading(
+    pl.String(),
+    _COMMA_NUMBER,
+    unchanged,
+    needs=",",
+    doubt="{value} may be a list or a number. For a number, give input_decimal_comma=True",
+)
+_POINT_GROUPED_INTEGER = _localised(pl.Int64(), f"-?{_grouped('.' + _SPACES)}", True)
+
+
+def number_readings(
+    decimal_comma: bool | None, continental: bool, comma_separated: bool
+) -> Sequence[Reading]:
+    """Best first. `continental` gives reason to suspect that 1.250 is a whole number."""
+    if decimal_comma:
+        return INTEGER, _POINT_GROUPED_INTEGER, COMMA_FLOAT
+    if decimal_comma is False:
+        return INTEGER, _SHORT_FLOAT, FLOAT, *_POINT_GROUPS
+    return (
+        INTEGER,
+        *([POINT_TWO_WAYS] if continental else []),
+        *(_SHORT_FLOAT, FLOAT, COMMA_TWO_WAYS, *_POINT_GROUPS),
+        _COMMA_OR_LIST if comma_separated else COMMA_FLOAT,
+    )
