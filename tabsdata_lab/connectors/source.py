@@ -14,7 +14,6 @@ import polars as pl
 from tabsdata_lab.connectors.context import RunContext
 from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.exceptions import SourceError
-from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.tableframe.frame import TableFrame, as_lazy, concat, scan, wrap
 
 Argument = TableFrame | list[TableFrame | None] | None
@@ -68,6 +67,11 @@ class SourcePlugin(Plugin):
             for slot in arguments
         ]
 
+    def _take_state(self, returned: Any, tables: int) -> Any:
+        """What the function returned for its tables. A source whose functions return its next
+        state as well takes that off here."""
+        return returned
+
     def _frame(self, value: object) -> TableFrame | None:
         if value is None or isinstance(value, TableFrame):
             return value
@@ -89,12 +93,7 @@ class SourcePlugin(Plugin):
                 # Moved aside at once, since a generator may write each chunk under the same name.
                 path = path.replace(Path(tempfile.mkdtemp(dir=working_dir), path.name))
             paths.append(str(path))
-        if not paths:
-            return None
-        first = read_schema(paths[0])
-        if all(read_schema(path) == first for path in paths[1:]):
-            return scan(paths)
-        return concat([scan([path]) for path in paths], how="diagonal_relaxed")
+        return concat([scan([path]) for path in paths]) if paths else None
 
     def _open(self, file: object, working_dir: str) -> TableFrame | None:
         return None if file is None else scan([str(self._locate(file, working_dir))])

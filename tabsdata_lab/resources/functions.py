@@ -180,6 +180,36 @@ def subscriber(
     return _decorator("subscriber", tables, destination, name, trigger_by, retries, timeout)
 
 
+def sql_transformer(
+    query: str,
+    output_tables: Outputs,
+    name: str | None = None,
+    trigger_by: Triggers = ALL_DEPS,
+    *,
+    retries: int = 0,
+    timeout: float | None = None,
+) -> TabsdataFunction:
+    """Declare a transformer that runs a DuckDB query on the tables that the query names.
+
+    It is named after its one output table, unless `name` is given. The other arguments are those
+    of `transformer`.
+    """
+    table, *others = _tables(output_tables)
+    if others or not isinstance(query, str):
+        raise DecoratorConfigurationError("A SQL transformer is one query, for one output table.")
+    return TabsdataFunction(
+        "transformer",
+        None,
+        name=name or table.name.lstrip("_"),
+        input=[],
+        output=output_tables,
+        trigger_by=trigger_by,
+        retries=retries,
+        timeout=timeout,
+        sql=query,
+    )
+
+
 def _decorator(
     kind: Kind,
     input: Any,

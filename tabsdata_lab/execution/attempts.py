@@ -1,0 +1,156 @@
+"""Seeing runs through: dispatch, events, timeouts and retries."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.execution.executors import Event, Executor
+from tabsdata_lab.execution.executors.process import OMITTED
+from tabsdata_lab.execution.planning.planner import Planner, Start
+from tabsdata_lab.execution.work import Result, SourceRead, Task
+from tabsdata_lab.storage.records import now
+
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 60.0
+LOG_START_KEPT, LOG_END_KEPT = 32_000, 128_000  # characters of each run's log
+
+
+@dataclass(eq=False)
+class _Attempt:
+    start: Start
+    task: Task
+    stop: Callable[[], None] = lambda: None
+    deadline: float = float("inf")
+    halted: bool = False  # of its last events, only its log and what its source gave still count
+
+
+class Attempts:
+    """Used by one thread. Only `wake` may be called from others."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        executor: Executor,
+        most_at_once: int,
+        make_task: Callable[[Start], Task],
+        on_read: Callable[[Start, SourceRead], None],
+    ) -> None:
+        self._planner = planner
+        self._executor = executor
+        self._most_at_once = most_at_once
+        self._make_task = make_task
+        self._on_read = on_read
+        self._inbox: queue.SimpleQueue[tuple[_Attempt, Event] | None] = queue.SimpleQueue()
+        self._queued: deque[Start] = deque()
+        self._paused: list[tuple[float, Start]] = []
+        self._live: set[_Attempt] = set()
+        self.staged: list[str] = []  # parts of finished runs, for the caller to flush and clear
+
+    def add(self, start: Start) -> None:
+        self._queued.append(start)
+
+    def wake(self) -> None:
+        self._inbox.put(None)
+
+    def dispatch(self) -> None:
+        moment = time.monotonic()
+        self._queued.extend(start for due, start in self._paused if due <= moment)
+        self._paused = [pause for pause in self._paused if pause[0] > moment]
+        while self._queued and len(self._live) < self._most_at_once:
+            self._submit(self._queued.popleft())
+
+    def wait(self, longest: float) -> None:
+        """Handle what happens next, or return after `longest` seconds."""
+        moments = [attempt.deadline for attempt in self._live] + [due for due, _ in self._paused]
+        try:
+            pause = min([longest, *(moment - time.monotonic() for moment in moments)])
+            if item := self._inbox.get(timeout=max(pause, 0)):
+                self._handle(*item)
+            self._drain()
+        except queue.Empty:
+            pass
+        while attempt := next((a for a in self._live if a.deadline <= time.monotonic()), None):
+            self._halt(attempt)
+            seconds = attempt.task.spec.timeout
+            self._failed(attempt, f"It was stopped at its timeout of {seconds:g} s.", None, False)
+
+    def stop_all(self) -> None:
+        for attempt in self._live:
+            attempt.stop()
+            attempt.halted, attempt.start.run.stopped_at = True, now()
+        self._drain()
+        self._live.clear()
+
+    def _submit(self, start: Start) -> None:
+        run = start.run
+        run.attempts += 1
+        run.started_at = run.started_at or now()
+        run.progress = {"phase": "starting"}
+        self._planner.set(run, "running", None)
+        try:
+            attempt = _Attempt(start, self._make_task(start))
+        except TabsdataError as error:
+            run.stopped_at = now()
+            self._planner.failed(start, str(error))
+            return
+        self._live.add(attempt)
+        attempt.stop = self._executor.submit(attempt.task, lambda e: self._inbox.put((attempt, e)))
+
+    def _halt(self, attempt: _Attempt) -> None:
+        attempt.stop()
+        attempt.halted = True
+        self._drain()
+        self._live.discard(attempt)
+
+    def _drain(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            if item := self._inbox.get():
+                self._handle(*item)
+
+    def _handle(self, attempt: _Attempt, event: Event) -> None:
+        if attempt not in self._live or (attempt.halted and event["kind"] not in ("log", "read")):
+            return
+        start, run = attempt.start, attempt.start.run
+        self._planner.changed[run.number] = run
+        if status := event.get("status"):
+            run.progress = status
+        match event["kind"]:
+            case "started" if attempt.task.spec.timeout:
+                attempt.deadline = time.monotonic() + attempt.task.spec.timeout
+            case "log":
+                run.log = _bounded(run.log + event["text"])
+            case "read":
+                self._on_read(start, SourceRead(**event["read"]))
+            case "succeeded":
+                self._live.remove(attempt)
+                result = Result.from_json(event["result"])
+                self.staged += [part.path for new in result.written.values() for part in new.parts]
+                run.stopped_at, run.error = now(), None
+                self._planner.succeeded(start, result)
+            case "failed":
+                self._live.remove(attempt)
+                self._failed(attempt, event["reason"], event["traceback"], event["final"])
+
+    def _failed(self, attempt: _Attempt, reason: str, traceback: str | None, final: bool) -> None:
+        start, run = attempt.start, attempt.start.run
+        run.error = traceback or reason
+        if final or run.attempts > attempt.task.spec.retries:
+            run.stopped_at = now()
+            self._planner.failed(start, reason)
+            return
+        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(run.attempts - 1, 10), LONGEST_PAUSE_SECONDS)
+        note = f"Attempt {run.attempts} failed, and the next starts in {pause:g} s: {reason}"
+        run.log = _bounded(f"{run.log}{note}\n")
+        run.progress = {"phase": "waiting to retry"}
+        self._planner.set(run, "running", note)
+        self._paused.append((time.monotonic() + pause, start))
+
+
+def _bounded(log: str) -> str:
+    if len(log) <= LOG_START_KEPT + len(OMITTED) + LOG_END_KEPT:
+        return log
+    return log[:LOG_START_KEPT] + OMITTED + log[-LOG_END_KEPT:]

@@ -1,0 +1,134 @@
+"""Writing a plan's progress, its commits and its end to the catalog."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.execution.planning.kept import Kept
+from tabsdata_lab.execution.planning.planner import Commit, Planner
+from tabsdata_lab.execution.turns import Stopped
+from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.storage import ledger, plans, versions
+from tabsdata_lab.storage.folder import STAGING
+from tabsdata_lab.storage.store import Store
+
+
+class Recorder:
+    def __init__(self, store: Store, planner: Planner) -> None:
+        self._store = store
+        self._planner = planner
+        self._plan = planner.plan
+        self._saved_runs: set[int] = set()
+        self._flushed: set[str] = set()
+        if self._plan.continues is not None:
+            self._flushed.update(
+                path for read in planner.kept.reads.values() for path in read.paths()
+            )
+
+    def flush(self, paths: Iterable[str]) -> None:
+        """Make staged files durable. Doing it as they appear overlaps it with the next run."""
+        staged = {path for path in paths if path.startswith(STAGING)} - self._flushed
+        self._store.folder.flush(staged)
+        self._flushed |= staged
+
+    def keep_read(self, paths: list[str]) -> None:
+        """Make a batch that may exist nowhere else outlive a crash."""
+        self.flush(paths)
+        self._store.folder.flush([f"{STAGING}/{self._plan.staging}", STAGING])
+        self.save(reads=True)
+
+    def save(self, *, reads: bool = False) -> None:
+        """Show other processes how far the plan is. Raises Stopped if one has canceled it."""
+        with self._store.catalog.write() as db:
+            self._save(db, reads)
+            stop = plans.stop_requested(db, self._plan.id)
+        self._saved()
+        if stop:
+            raise Stopped
+
+    def commit(self, step: Commit) -> tuple[int, datetime]:
+        changes = step.changes
+        staged = {
+            part.digest: part
+            for version in changes.versions
+            for part in version.parts
+            if part.path.startswith(STAGING)
+        }
+        self.flush(part.path for part in staged.values())
+        before = self._before_commit(step)
+        try:
+            with self._store.catalog.write() as db:
+                if plans.stop_requested(db, self._plan.id):
+                    raise Stopped
+                graph = self._store.graph(db)
+                self._check_writers(db, graph, step)
+                if staged:
+                    self._store.folder.publish(staged.values())
+                commit, at = versions.new_commit(db, self._plan.id)
+                versions.add_versions(db, commit, changes.versions)
+                for name, files in changes.files.items():
+                    changes.memories[name] = ledger.add_files(db, changes.memories[name], files)
+                ledger.remember(db, commit, changes.memories)
+                ledger.settle(db, changes.settle)
+                ledger.owe(db, [e for e in changes.owe if e.function in graph.functions])
+                self._planner.committing(step, commit)
+                self._save(db, reads=True)
+        except BaseException:
+            self._undo(step, before)
+            raise
+        self._saved()
+        return commit, at
+
+    def save_runs(self, db: sa.Connection) -> None:
+        plans.save_runs(db, list(self._planner.changed.values()), self._saved_runs)
+
+    def flush_kept(self) -> None:
+        kept = self._planner.kept
+        self.flush(part.path for part in kept.parts())
+        self.flush(path for read in kept.reads.values() for path in read.paths())
+
+    def _save(self, db: sa.Connection, reads: bool) -> None:
+        self.save_runs(db)
+        more = {}
+        if reads:
+            durable = {
+                name: read
+                for name, read in self._planner.kept.reads.items()
+                if self._flushed.issuperset(read.paths())
+            }
+            more["kept"] = Kept(durable).to_json()
+        plans.update(db, self._plan, "notices", "pending", **more)
+
+    def _saved(self) -> None:
+        self._saved_runs.update(self._planner.changed)
+        self._planner.changed.clear()
+
+    def _before_commit(self, step: Commit) -> tuple[dict[str, str], dict[str, int], Kept]:
+        statuses = {name: run.status for name, run in step.transaction.runs.items()}
+        reads = {name: copy.copy(read) for name, read in self._planner.kept.reads.items()}
+        return statuses, dict(self._plan.pending), Kept(reads)
+
+    def _undo(self, step: Commit, before: tuple[dict[str, str], dict[str, int], Kept]) -> None:
+        statuses, self._plan.pending, kept = before
+        self._planner.kept.reads = kept.reads
+        for name, run in step.transaction.runs.items():
+            run.status = statuses[name]
+
+    def _check_writers(self, db: sa.Connection, graph: Graph, step: Commit) -> None:
+        """Registering does not wait for plans, so a table may have changed hands meanwhile."""
+        state = self._planner.state
+        if graph is state.graph:
+            return
+        for table, made in step.transaction.made.items():
+            writer = state.graph.writers[table]
+            if graph.writers.get(table) != writer or versions.head_number(db, table) >= made.number:
+                raise Conflict(
+                    f"{short(writer)} stopped being the writer of {short(table)} while plan "
+                    f"{self._plan.id} ran, so its transaction was not committed. Trigger again."
+                )

@@ -1,0 +1,29 @@
+"""Where tasks run. Every executor runs the same worker, and reports the same events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from tabsdata_lab.execution.work import Task
+
+# Its "kind" is one of:
+#   started     a worker has the task
+#   progress    "status": the run's phase and its plugin's figures (later events carry it too)
+#   log         "text": what the run has printed since the last one
+#   read        "read": a `SourceRead`, as JSON
+#   succeeded   "result": a `Result`, as JSON
+#   failed      "reason", "traceback", and "final" if a retry cannot help
+Event = dict[str, Any]
+Post = Callable[[Event], None]
+
+
+class Executor(Protocol):
+    def submit(self, task: Task, post: Post) -> Callable[[], None]:
+        """Start a task without waiting. `post` gets its events, from any thread, in order.
+
+        Returns a function that stops the task, and returns once it can write no more.
+        """
+
+    def warm(self) -> None:
+        """Get ready for a task that is likely to come soon."""

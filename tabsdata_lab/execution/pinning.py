@@ -1,0 +1,91 @@
+"""Reading, once, all of the catalog that a plan works from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import RegistrationError
+from tabsdata_lab.execution import requests
+from tabsdata_lab.execution.planning.kept import Kept
+from tabsdata_lab.execution.planning.state import State
+from tabsdata_lab.execution.planning.wording import unwritten_near
+from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.references import Tag, Time
+from tabsdata_lab.security.keys import Key, key_file
+from tabsdata_lab.storage import ledger, plans, registry, versions
+from tabsdata_lab.storage.catalog import Catalog
+from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage.records import Owed, Version
+
+
+@dataclass
+class Pinned:
+    state: State
+    kept: Kept
+    sealed: dict[str, bytes]  # each function's payload
+
+
+class CatalogHistory:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def versions(self, table: str, numbers: Iterable[int]) -> dict[int, Version]:
+        with self._catalog.read() as db:
+            return versions.numbered(db, table, numbers)
+
+    def number_at(self, table: str, point: Tag | Time) -> int:
+        with self._catalog.read() as db:
+            return versions.number_at(db, table, point)
+
+
+def pin(catalog: Catalog, db: sa.Connection, graph: Graph, plan: PlanRecord) -> Pinned:
+    functions = [graph.functions[name] for name in plan.functions]
+    tables = {t for function in functions for t in (*function.upstream_tables, *function.outputs)}
+    owed: dict[str, list[Owed]] = {}
+    for entry in ledger.all_owed(db):
+        owed.setdefault(entry.function, []).append(entry)
+    heads, memories = versions.heads(db, tables), ledger.recall(db, plan.functions)
+    state = State(graph, CatalogHistory(catalog), plan.pin or 0, heads, memories, owed)
+
+    plan.pending = {name: state.memory(name).commit for name in (*plan.named, *plan.pending)}
+    plan.notices += unwritten_near(graph, plan.functions)
+    kept = Kept() if plan.continues is None else _take_over(db, plan, plans.get(db, plan.continues))
+    if plan.kind == "preview":
+        kept.preview = {"basis": requests.basis(db, graph, plan.functions)}
+    sealed = {name: row.payload for name, row in registry.sealed_code(db, plan.functions).items()}
+    return Pinned(state, kept, sealed)
+
+
+def _take_over(db: sa.Connection, plan: PlanRecord, earlier: PlanRecord) -> Kept:
+    kept = Kept.from_json(plans.kept(db, earlier.id))
+    plan.staging = earlier.staging
+    # Kept as they were, so that a late batch is still known to be late if this plan fails too.
+    plan.pending |= {name: earlier.pending[name] for name in plan.pending.keys() & earlier.pending}
+    # A reading that the earlier plan no longer stands by has been superseded.
+    kept.reads = {
+        name: read
+        for name, read in kept.reads.items()
+        if name in earlier.pending or read.committed is not None or earlier.kind == "preview"
+    }
+    earlier.open, earlier.pending, earlier.holds = False, {}, []
+    earlier.note = f"{'committed' if plan.kind == 'commit' else 'continued'} by plan {plan.id}"
+    left = {"preview": kept.preview} if kept.preview else None
+    plans.update(db, earlier, "open", "pending", "holds", "note", kept=left)
+    kept.preview = {}
+    plans.update(db, plan, kept=kept.to_json())
+    return kept
+
+
+def unseal(key: Key, name: str, digest: str, sealed: bytes, what: str = "payload") -> bytes:
+    clear = key.unseal(sealed, f"{what} {digest}")
+    if clear is None:
+        raise RegistrationError(
+            f"The saved code of {short(name)} cannot be read with this key: it was registered with "
+            f"another, or has been altered. Set TDLAB_KEY to that key (or copy it to {key_file()}), "
+            "or register the function again, which keeps its tables, history and state."
+        )
+    return clear

@@ -1,0 +1,1 @@
+"""Deciding what runs, on what, and what commits. Nothing here does I/O or runs user code."""

@@ -1,0 +1,274 @@
+"""What one run is given, so that each batch counts once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tabsdata_lab.exceptions import Conflict, NotFound, did_you_mean
+from tabsdata_lab.execution.planning.state import NO_MEMORY, View, is_newer, merge_stems
+from tabsdata_lab.execution.work import Argument, SourceRead, Target
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.selection import select_numbers
+from tabsdata_lab.resources.specs import Function, Input
+from tabsdata_lab.storage.records import Consumed, Memory, Seen, Stem, Version
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a function is about to run."""
+
+    named: bool = False
+    triggered: bool = False
+    reset: bool = False
+    late: bool = False  # its batch is being recovered after newer ones have committed
+    source: SourceRead | None = None
+
+
+@dataclass(frozen=True)
+class Skip:
+    reason: str
+    still_owed: bool = False
+    memory: Memory | None = None
+    notice: str | None = None
+
+
+@dataclass
+class Work:
+    function: Function
+    cause: Cause
+    arguments: tuple[Argument, ...]
+    targets: dict[str, Target]
+    bases: dict[str, Version | None]
+    redo: bool
+    stem: Stem  # of its outputs
+    memory: Memory  # to keep if it succeeds, apart from what the run itself adds
+    notices: list[str] = field(default_factory=list)
+
+
+def decide(function: Function, cause: Cause, heads: dict[str, Version], view: View) -> Work | Skip:
+    """`heads` are its upstream tables as this run sees them. Raises where it cannot run."""
+    return _Decision(function, cause, heads, view).make()
+
+
+class _Decision:
+    def __init__(
+        self, function: Function, cause: Cause, heads: dict[str, Version], view: View
+    ) -> None:
+        self.function = function
+        self.name = short(function.name)
+        self.cause = cause
+        self.heads = {table: head for table, head in heads.items() if not head.absent}
+        self.view = view
+        self.state = view.state
+        self.last = self.state.memory(function.name)
+        self.memory = NO_MEMORY if cause.reset else self.last
+        sources = (
+            () if function.kind == "publisher" else function.spec.triggers or function.other_inputs
+        )
+        self.originates = not sources
+        self.stem = merge_stems(self.heads[table].stem for table in sources if table in self.heads)
+
+    def make(self) -> Work | Skip:
+        if missing := self._missing_input():
+            if self.cause.named:
+                raise Conflict(missing)
+            return Skip(missing, still_owed=self.function.name in self.state.graph.need_every_batch)
+        redo = self._is_redo()
+        may_withhold = self.function.appends_to_destination and not self.cause.named
+        if may_withhold and (skip := self._withhold(redo)):
+            return skip
+
+        # A function that only feeds an accumulating one must also see its batch again: with a
+        # newer `HEAD^` it would find no change, and the redo below it would lose the batch.
+        rewinds = redo and (
+            self.function.name in self.state.graph.feed_accumulators
+            or bool(self.function.new_inputs)
+        )
+        memory = self._memory_after(redo, rewinds)
+        if rewinds:
+            for table, number in self.memory.late_inputs.items():
+                if table in self.heads and (late := self.view.version(table, number)):
+                    self.heads[table] = late
+        bases = {table: self._base(table, redo) for table in self.function.outputs}
+        memory = replace(memory, bases={t: base.number if base else 0 for t, base in bases.items()})
+        arguments = tuple(self._argument(item, bases, memory) for item in self.function.spec.inputs)
+        targets = {table: self._target(table, base) for table, base in bases.items()}
+        stem = memory.stem if memory.late_inputs else self.stem
+        if self.originates:
+            stem = self.memory.stem if redo else new_batch(self.function, self.view)
+            memory = replace(memory, stem=stem)
+        notices = [self._redo_notice()] if redo and self.function.accumulates else []
+        return Work(
+            self.function, self.cause, arguments, targets, bases, redo, stem, memory, notices
+        )
+
+    def _missing_input(self) -> str | None:
+        graph = self.state.graph
+        for item in self.function.spec.inputs:
+            table = item.table
+            if table in self.heads or table in self.function.outputs or item.optional:
+                continue
+            if writer := graph.writers.get(table):
+                return f"{short(table)} has no version yet. Trigger {short(writer)} first."
+            nearest = did_you_mean(table, map(short, graph.tables - {table}))
+            return f"No function writes {short(table)}. {nearest or 'Register one that does.'}"
+        return None
+
+    def _is_redo(self) -> bool:
+        memory = self.memory
+        if memory.code is None:
+            return False
+        if self.function.kind == "publisher":
+            return self.cause.source is not None and self.cause.source.committed is not None
+        if self.originates:
+            return not self.cause.named
+        if self.stem and is_newer(self.stem, memory.stem):
+            return False
+        if self.function.kind == "subscriber" and any(
+            table in self.heads and table not in memory.read
+            for table in self.function.spec.triggers
+        ):
+            return False
+        return not any(self._has_unconsumed(table) for table in self.function.new_inputs)
+
+    def _has_unconsumed(self, table: str) -> bool:
+        head, consumed = self.heads.get(table), self.memory.consumed.get(table)
+        if head is None or consumed is None:
+            # A function edited to read `@NEW` has counted the batch in HEAD already.
+            return head is not None and table not in self.memory.read
+        return consumed.lineage != head.lineage or consumed.depth < head.depth
+
+    def _withhold(self, redo: bool) -> Skip | None:
+        """Spare a destination that appends a batch that it already has."""
+        if redo:
+            reason = "its destination appends, and already has this batch"
+            memory = replace(self.memory, code=self.function.digest, read=self._seen())
+        elif self.cause.reset and self.last.code is not None:
+            reason = "its destination appends, and a reset would repeat what it already has"
+            memory = self._memory_after(redo=False, rewinds=False)
+            memory = replace(
+                memory, consumed={t: c._replace(identity="") for t, c in memory.consumed.items()}
+            )
+        else:
+            return None
+        notice = f"{self.name} was skipped: {reason}. Trigger it by name to send it again."
+        return Skip(reason, memory=memory, notice=notice)
+
+    def _seen(self) -> dict[str, Seen]:
+        # After a late batch, HEAD goes back to today's, and that is what staleness compares with.
+        heads = self.state.heads if self.cause.late else {}
+        seen = {table: heads.get(table, head) for table, head in self.heads.items()}
+        return {table: Seen(head.number, head.identity) for table, head in seen.items()}
+
+    def _memory_after(self, redo: bool, rewinds: bool) -> Memory:
+        memory, numbers = self.memory, {table: head.number for table, head in self.heads.items()}
+        consumed = {
+            table: Consumed(head.lineage, head.depth, head.identity)
+            for table in self.function.new_inputs
+            if (head := self.heads.get(table))
+        }
+        after = replace(
+            memory,
+            code=self.function.digest,
+            stem=merge_stems([memory.stem, self.stem]),
+            read=self._seen(),
+            anchors=numbers | memory.anchors if rewinds else numbers,
+            consumed=consumed,
+        )
+        if (
+            self.function.kind == "publisher"
+            and not self.state.heads.keys() & self.function.outputs
+        ):
+            after = replace(after, file_list="", files=0)  # its tables are new, and hold no file
+        if redo:
+            return after
+        late_inputs = numbers if self.cause.late else {}
+        return replace(after, consumed_before=memory.consumed, late_inputs=late_inputs)
+
+    def _base(self, table: str, redo: bool) -> Version | None:
+        """Its own output as of before this batch."""
+        head = self.state.heads.get(table)
+        if head is None or self.cause.reset or not self.function.accumulates:
+            return None
+        number = head.number
+        if redo and self.memory.wrote.get(table) == head.identity:
+            number = self.memory.bases.get(table, head.base)
+        elif self.stem and head.stem and table not in self.memory.wrote:
+            # It has taken over a table, whose HEAD may hold this very batch.
+            number = head.number if is_newer(self.stem, head.stem) else head.base
+        return self._readable(self.view.version(table, number))
+
+    def _target(self, table: str, base: Version | None) -> Target:
+        output, head = self.function.outputs[table], self.state.heads.get(table)
+        previous = head.columns if head and not head.absent else None
+        return Target(
+            output, None if output.mode == "replace" else base, previous, self.cause.reset
+        )
+
+    def _argument(self, item: Input, bases: dict[str, Version | None], memory: Memory) -> Argument:
+        table = item.table
+        head = bases[table] if table in bases else self.heads.get(table)
+        if item.reference.form == "new":
+            return Argument(item, (head,), self._consumed_rows(head, memory) if head else 0, head)
+        number_at = partial(self.state.history.number_at, table)
+        anchor = memory.anchors.get(table)
+        numbers = select_numbers(item.reference, head.number if head else 0, number_at, anchor)
+        if item.reference.is_head:
+            return Argument(item, (head,), head=head)
+        found = self.view.versions(table, numbers)
+        versions = tuple(self._readable(found.get(number or 0)) for number in numbers)
+        return Argument(item, versions, head=head or self._present(self.state.heads.get(table)))
+
+    def _consumed_rows(self, head: Version, memory: Memory) -> int:
+        table = head.table
+        if not head.lineage:
+            raise Conflict(
+                f"{short(table)}@NEW needs an append table, and HEAD was not appended. Declare it "
+                f"as td.Table(..., mode='append'), or read {short(table)} whole."
+            )
+        consumed = memory.consumed_before.get(table)
+        if self.function.appends_to_destination:
+            sent = self.memory.consumed.get(table)
+            if sent and sent.identity == head.identity:
+                return head.rows
+        if consumed is None:
+            return 0
+        if consumed.lineage != head.lineage:
+            if self.function.accumulates or self.function.delivers_each_batch:
+                raise Conflict(
+                    f"{short(table)} has started over since {self.name} last read it, so its new "
+                    f"rows cannot be told from the old. Trigger {self.name} with reset=True."
+                )
+            return 0
+        version: Version | None = head
+        while version and version.depth > consumed.depth:
+            version = self.view.version(table, version.base)
+        return version.rows if version else 0
+
+    def _readable(self, version: Version | None) -> Version | None:
+        if version and version.removed:
+            raise NotFound(
+                f"{self.name} needs {short(version.table)}@{version.number}, which a vacuum has "
+                "removed. Change what it reads, publish a new batch, or trigger it with reset=True."
+            )
+        return self._present(version)
+
+    @staticmethod
+    def _present(version: Version | None) -> Version | None:
+        return None if version is None or version.absent else version
+
+    def _redo_notice(self) -> str:
+        if self.memory.late_inputs:
+            return (
+                f"{self.name} has counted this batch already. It redid its last run, which was "
+                "the batch that was recovered late."
+            )
+        return f"{self.name} redid its last run, since no new batch has been published."
+
+
+def new_batch(function: Function, view: View) -> Stem:
+    """A number above that of every batch that this function has published."""
+    # A renamed publisher inherits its memory, and goes on publishing under the old name.
+    origins = view.state.memory(function.name).stem or [function.name]
+    return dict.fromkeys(origins, view.state.commit + 1)

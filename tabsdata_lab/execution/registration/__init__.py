@@ -1,0 +1,1 @@
+"""Taking functions into a lab, and out again."""

@@ -1,0 +1,114 @@
+"""From a declared function to the plain values that the catalog holds."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import replace
+
+from tabsdata_lab.connectors.addresses import connector_for
+from tabsdata_lab.connectors.plugin import Plugin
+from tabsdata_lab.exceptions import RegistrationError
+from tabsdata_lab.resources.functions import TabsdataFunction
+from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import check_name, qualify
+from tabsdata_lab.resources.references import Reference
+from tabsdata_lab.resources.signatures import (
+    admits_none,
+    inferred_inputs,
+    keyword_for,
+    receiving_parameters,
+)
+from tabsdata_lab.resources.specs import Input, Output, Spec
+
+
+def connector_of(function: TabsdataFunction) -> Plugin | None:
+    if function.type == "publisher":
+        return connector_for("source", function.input)
+    return connector_for("destination", function.output) if function.type == "subscriber" else None
+
+
+def describe(
+    function: TabsdataFunction, connector: Plugin | None, collection: str, graph: Graph
+) -> Spec:
+    check_name("collection", collection)
+    outputs = tuple(
+        Output(
+            qualify(collection, table.name),
+            table.mode,
+            table.key,
+            tuple(table.checks),
+            table.on_schema_change,
+        )
+        for table in function.output_tables
+    )
+    own = {output.table for output in outputs}
+    inputs = _inputs(function, collection, graph, own)
+    named = function.trigger_tables
+    if named is None:
+        triggers = [item.table for item in inputs if item.table not in own]
+    else:
+        triggers = [reference.within(collection).name for reference in named]
+    write_mode = getattr(connector, "write_mode", None) if function.type == "subscriber" else None
+    if write_mode not in (None, "append", "replace"):
+        raise RegistrationError(
+            f"The write_mode of {function.name}'s destination is {write_mode!r}. Make it "
+            "'append', 'replace' or None."
+        )
+    body = function.original_function
+    return Spec(
+        qualify(collection, function.name),
+        function.type,
+        inputs,
+        outputs,
+        tuple(dict.fromkeys(triggers)),
+        function.retries,
+        function.timeout,
+        function.sql,
+        connector._describe() if connector else None,
+        write_mode,
+        (inspect.getdoc(body) or "") if inspect.isfunction(body) else "",
+        tuple(inferred_inputs(body)) if body and function.type == "publisher" else (),
+    )
+
+
+def _inputs(
+    function: TabsdataFunction, collection: str, graph: Graph, own: set[str]
+) -> tuple[Input, ...]:
+    if function.sql is not None:
+        spellings = {table.lower(): table for table in (*graph.tables, *own)}
+        references = (reference.within(collection) for reference in _sql_references(function))
+        return tuple(Input(_spelled(reference, spellings)) for reference in references)
+    declared, body = function.input_tables, function.original_function
+    if body is None or function.type == "publisher":
+        return tuple(Input(reference.within(collection)) for reference in declared)
+    try:
+        parameters = receiving_parameters(body, [str(reference) for reference in declared])
+    except TypeError as error:
+        raise RegistrationError(
+            f"{function.name}{inspect.signature(body)} cannot take its {len(declared)} input "
+            f"table(s): {error}. Give it one parameter for each, in order."
+        ) from None
+    return tuple(
+        Input(reference.within(collection), admits_none(parameter), parameter.name, keyword)
+        for reference, parameter, keyword in zip(
+            declared, parameters, keyword_for(body, parameters), strict=True
+        )
+    )
+
+
+def _sql_references(function: TabsdataFunction) -> tuple[Reference, ...]:
+    from tabsdata_lab.query.parse import parse_query
+
+    query = parse_query(function.sql or "")
+    if query.parameters:
+        raise RegistrationError(
+            f"{function.name} uses ${query.parameters[0]}, but a SQL transformer reads tables "
+            "only. Write the value into the query, or publish it as a table."
+        )
+    return query.references
+
+
+def _spelled(reference: Reference, spellings: dict[str, str]) -> Reference:
+    """SQL ignores case, so a name means the table that is spelled otherwise."""
+    collection, _, table = spellings.get(reference.name.lower(), reference.name).partition("/")
+    return replace(reference, collection=collection, table=table)

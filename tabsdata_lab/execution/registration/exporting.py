@@ -1,0 +1,34 @@
+"""The registered functions as a Python module."""
+
+from __future__ import annotations
+
+from tabsdata_lab.execution.pinning import unseal
+from tabsdata_lab.execution.snapshot.export import render_module
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.security.keys import Key
+from tabsdata_lab.storage import registry
+from tabsdata_lab.storage.store import Store
+
+
+def export(store: Store, key: Key) -> str:
+    with store.catalog.read() as db:
+        functions = store.graph(db).functions
+        sealed = registry.sealed_code(db, functions)
+    # One that has lost a table comes first, so that registering in order takes it away again.
+    ordered = sorted(functions.values(), key=lambda function: (not function.lost, function.name))
+    recipes = [
+        (each.collection, unseal(key, each.name, each.digest, sealed[each.name].recipe, "recipe"))
+        for each in ordered
+    ]
+    text, notices = render_module(recipes, key)
+    notices += [
+        f"{short(each.name)} still declares {', '.join(sorted(map(short, each.lost)))}, which "
+        "another function has taken over. Register this module with replace=True."
+        for each in ordered
+        if each.lost
+    ]
+    return (
+        text
+        + "".join(f"\n# {' '.join(notice.split())}" for notice in notices)
+        + "\n" * bool(notices)
+    )

@@ -1,0 +1,205 @@
+"""Which functions a trigger, a refresh, a recovery or a preview's commit is about.
+
+A request is asked again each time its plan has had to wait, so it answers for the lab as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import Conflict, NotFound
+from tabsdata_lab.execution.aftermath import loaded_files
+from tabsdata_lab.execution.planning.kept import Kept
+from tabsdata_lab.execution.planning.state import NO_MEMORY, staleness
+from tabsdata_lab.resources.graph import Graph, reachable
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.storage import ledger, plans, versions
+from tabsdata_lab.storage.plans import PlanRecord
+
+Request = Callable[[sa.Connection, Graph], PlanRecord]
+
+
+def named_functions(graph: Graph, names: Sequence[str]) -> list[str]:
+    if not names:
+        raise NotFound("Name at least one function to run. `refresh` runs whatever is stale.")
+    found = []
+    for name in names:
+        try:
+            found.append(graph.function(name).name)
+        except NotFound as error:
+            writers = [w for t, w in graph.writers.items() if name in (t, t.partition("/")[2])]
+            if writers:
+                raise NotFound(
+                    f"{name!r} is a table, not a function. Its writer is {short(writers[0])!r}."
+                ) from None
+            raise error from None
+    return list(dict.fromkeys(found))
+
+
+def trigger(db: sa.Connection, graph: Graph, *, names: Sequence[str], reset: bool) -> PlanRecord:
+    named = named_functions(graph, names)
+    return PlanRecord("trigger", named, reset=reset, functions=sorted(graph.downstream(named)))
+
+
+def preview(db: sa.Connection, graph: Graph, *, names: Sequence[str], reset: bool) -> PlanRecord:
+    named = named_functions(graph, names)
+    for name in named:
+        if graph.functions[name].kind == "subscriber":
+            raise Conflict(
+                f"{short(name)} is a subscriber, and a preview runs none. Preview the function "
+                "that writes its table."
+            )
+    return PlanRecord("preview", named, reset=reset, functions=_writing(graph, named))
+
+
+def _writing(graph: Graph, named: list[str]) -> list[str]:
+    members = graph.downstream(named)
+    return sorted(name for name in members if graph.functions[name].kind != "subscriber")
+
+
+def stale_functions(db: sa.Connection, graph: Graph) -> dict[str, str]:
+    """Each function that a refresh starts from, and why."""
+    heads, memories = versions.heads(db, graph.tables), ledger.recall(db, graph.functions)
+    found = {
+        entry.function: f"it has not yet run on the data of plan {entry.plan}"
+        for entry in reversed(ledger.all_owed(db))
+        if entry.function in graph.functions and graph.functions[entry.function].kind != "publisher"
+    }
+    for name, function in graph.functions.items():
+        if reason := staleness(function, memories.get(name, NO_MEMORY), heads):
+            found[name] = reason
+    return found
+
+
+def refresh(db: sa.Connection, graph: Graph) -> PlanRecord:
+    stale = sorted(stale_functions(db, graph))
+    members = _renewing(graph, stale)
+    plan = PlanRecord("refresh", renew=members, functions=members)
+    plan.pending = dict.fromkeys(stale, 0)
+    plan.notices = [] if stale else ["Nothing is stale."]
+    return plan
+
+
+def _renewing(graph: Graph, stale: Iterable[str]) -> list[str]:
+    """These, and what they may make stale. A source with unchanged code is never read again."""
+
+    def readers(name: str) -> list[str]:
+        return [
+            other for other in graph.read_by(name) if graph.functions[other].kind != "publisher"
+        ]
+
+    return sorted(reachable(stale, readers))
+
+
+def recoverable(db: sa.Connection, plan_id: int | None) -> PlanRecord:
+    """The open plan that has the given plan's unfinished work, or else the newest such plan."""
+    if plan_id is None:
+        stopped = [p for p in plans.open_plans(db) if p.status in ("failed", "canceled")]
+        if not stopped:
+            raise Conflict(
+                "There is no failed plan to recover: any that failed was superseded, recovered or "
+                "canceled. Trigger a function, or refresh."
+            )
+        return stopped[-1]
+    latest = plans.family(db, plans.get(db, plan_id))[-1]
+    if latest.open and latest.status in ("failed", "canceled"):
+        return latest
+    state = latest.note or latest.status
+    if latest.id != plan_id:
+        state = f"continued by plan {latest.id}, which is {state}"
+    raise Conflict(
+        f"Plan {plan_id} has nothing to recover: it is {state}. Trigger a function, or refresh."
+    )
+
+
+def recover(db: sa.Connection, graph: Graph, *, plan_id: int | None) -> PlanRecord:
+    failed = recoverable(db, plan_id)
+    kept = Kept.from_json(plans.kept(db, failed.id))
+    members = [name for name in failed.functions if name in graph.functions]
+    memories = ledger.recall(db, members)
+    pending = [name for name in failed.pending if name in graph.functions]
+    for name in failed.holds:
+        _check_batch_is_whole(db, failed, name, kept, memories.get(name, NO_MEMORY))
+    named = [name for name in pending if name in failed.named or name in kept.reads]
+
+    def has_new_code(name: str) -> bool:
+        function, memory = graph.functions[name], memories.get(name, NO_MEMORY)
+        if (
+            memory.commit <= (plans.get(db, failed.staging).pin or 0)
+            or memory.code == function.digest
+        ):
+            return False
+        read = kept.reads.get(name)
+        return function.kind != "publisher" or (
+            read is not None and read.committed == memory.commit
+        )
+
+    renew = {name for name in members if name not in named and has_new_code(name)}
+    renew.update(_renewing(graph, set(pending) - set(named)))
+    owed = {entry.function for entry in ledger.all_owed(db)}.intersection(members)
+    functions = sorted(graph.downstream([*named, *renew, *owed]))
+    plan = PlanRecord("recover", named, sorted(renew), failed.reset, failed.id, functions=functions)
+    plan.pending = dict.fromkeys(pending, 0)
+    return plan
+
+
+def _check_batch_is_whole(
+    db: sa.Connection, plan: PlanRecord, name: str, kept: Kept, memory: Any
+) -> None:
+    loaded = loaded_files(db, memory)
+    files = {path: (path, digest) in loaded for path, digest, _ in kept.reads[name].files}
+    if any(files.values()):
+        raise Conflict(
+            f"Plan {plan.id} read several files as one batch, and some have been loaded since, so "
+            "recovering it would count those twice. These are not loaded: "
+            f"{', '.join(path for path, done in files.items() if not done)}. Put them back and "
+            f"trigger {short(name)}, or cancel plan {plan.id}."
+        )
+
+
+def basis(db: sa.Connection, graph: Graph, members: Sequence[str]) -> dict[str, Any]:
+    """All that the results of these functions depend on, under the names that a user knows."""
+    functions = [graph.functions[name] for name in members if name in graph.functions]
+    tables = {t for function in functions for t in (*function.upstream_tables, *function.outputs)}
+    memories = ledger.recall(db, members)
+    found: dict[str, Any] = {
+        f"the code of {short(f.name)}": [f.digest, f.folder, *f.outputs] for f in functions
+    }
+    for table, head in sorted(versions.heads(db, tables).items()):
+        found[f"the table {short(table)}"] = [head.number, head.identity]
+    found |= {f"the state of {short(name)}": memory.commit for name, memory in memories.items()}
+    for entry in ledger.all_owed(db):
+        if entry.function in members:
+            found.setdefault(f"the work owed to {short(entry.function)}", []).append(entry.plan)
+    return found
+
+
+def outdated(db: sa.Connection, graph: Graph, previewed: PlanRecord) -> str | None:
+    """What has changed since a preview was made, if anything has."""
+    then = plans.kept(db, previewed.id)["preview"]["basis"]
+    today = basis(db, graph, _writing(graph, [n for n in previewed.named if n in graph.functions]))
+    return next((name for name in then | today if then.get(name) != today.get(name)), None)
+
+
+def commit(db: sa.Connection, graph: Graph, *, plan_id: int | None) -> PlanRecord:
+    if plan_id is None:
+        previews = [plan for plan in plans.open_plans(db) if plan.status == "previewed"]
+        if not previews:
+            raise Conflict("There is no open preview to commit. Preview a function first.")
+        plan_id = previews[-1].id
+    previewed = plans.get(db, plan_id)
+    if previewed.status != "previewed" or not previewed.open:
+        raise Conflict(
+            f"Plan {plan_id} is not an open preview: it is {previewed.note or previewed.status}. "
+            "Preview again."
+        )
+    if changed := outdated(db, graph, previewed):
+        raise Conflict(
+            f"Plan {plan_id} cannot be committed: {changed} has changed since the preview. "
+            "Preview again."
+        )
+    functions = sorted(graph.downstream(previewed.named))
+    return PlanRecord("commit", previewed.named, [], previewed.reset, plan_id, functions=functions)

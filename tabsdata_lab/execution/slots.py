@@ -1,0 +1,29 @@
+"""A function's arguments, from the files that hold them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tabsdata_lab.storage.folder import Folder
+from tabsdata_lab.tableframe.frame import concat, scan, wrap
+
+# None, a list of slots, or {"files": [paths in the lab]}, with "skip" for rows to leave out and
+# "mixed" where the files' schemas differ.
+Slot = Any
+
+
+def files_of(slot: Slot) -> list[str]:
+    if isinstance(slot, list):
+        return [path for item in slot for path in files_of(item)]
+    return slot["files"] if slot else []
+
+
+def frames_of(slot: Slot, folder: Folder) -> Any:
+    if isinstance(slot, list):
+        return [frames_of(item, folder) for item in slot]
+    if slot is None:
+        return None
+    paths = [folder.locate(path) for path in slot["files"]]
+    if slot.get("mixed"):
+        return concat([scan([path]) for path in paths])
+    return wrap(scan(paths).slice(slot["skip"])) if slot.get("skip") else scan(paths)

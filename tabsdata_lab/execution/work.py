@@ -1,0 +1,108 @@
+"""What passes between a coordinator and a worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from tabsdata_lab.execution.slots import Slot, files_of
+from tabsdata_lab.resources.specs import Input, Output, Spec
+from tabsdata_lab.storage.records import Columns, Part, Version
+
+
+@dataclass(frozen=True)
+class Argument:
+    input: Input
+    versions: tuple[Version | None, ...]
+    skip: int = 0  # rows already consumed, for `@NEW`
+    head: Version | None = None  # gives SQL the columns of a version that does not exist
+
+    def slot(self) -> Slot:
+        slots = [
+            version and {"files": [part.path for part in version.parts], "skip": self.skip}
+            for version in self.versions
+        ]
+        return slots if self.input.reference.is_many else slots[0]
+
+
+@dataclass(frozen=True)
+class Target:
+    output: Output
+    base: Version | None = None  # what an append or a merge builds on
+    previous: Columns | None = None  # the columns of HEAD, to which schema changes are relative
+    reset: bool = False
+
+
+@dataclass
+class SourceRead:
+    """What a source gave, staged in the lab, so that it never has to be read a second time."""
+
+    slots: list[Slot]
+    state: Any = None
+    fingerprint: str | None = None
+    files: list[Any] = field(default_factory=list)  # newly loaded by an incremental file source
+    notices: list[str] = field(default_factory=list)
+
+    # Added by the planner.
+    connector_digest: str = ""
+    plan: int = 0
+    after: int = 0  # the commit of the publisher's memory when this was read
+    committed: int | None = None
+    replaceable: bool = False  # the next run would read the same again, or it was nothing new
+
+    def paths(self) -> list[str]:
+        return files_of(self.slots)
+
+
+@dataclass(frozen=True)
+class Written:
+    parts: tuple[Part, ...]
+    columns: Columns
+
+
+@dataclass(frozen=True)
+class Result:
+    written: dict[str, Written]  # a table that got None is left out
+    state: Any = None
+    notices: tuple[str, ...] = ()
+    remark: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "written": {table: vars(new) for table, new in self.written.items()}}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Result:
+        written = {
+            table: Written(
+                tuple(Part(*part) for part in new["parts"]), tuple(map(tuple, new["columns"]))
+            )
+            for table, new in data["written"].items()
+        }
+        return cls(written, data["state"], tuple(data["notices"]), data["remark"])
+
+
+@dataclass(frozen=True)
+class Task:
+    """Everything that one attempt needs. A worker never opens the catalog."""
+
+    spec: Spec
+    payload: bytes = field(repr=False)
+    arguments: tuple[Argument, ...]
+    targets: dict[str, Target]
+
+    state: Any
+    loaded_before: list[tuple[str, str, str]]
+    source: SourceRead | None  # given when the source must not be read again
+
+    plan: int
+    transaction: str
+    run: str  # unique in the lab; also starts the names of the files that it stages
+    triggered_at: datetime
+    scheduled_at: datetime
+
+    root: str
+    staging: str  # relative to the root
+    folder: str
+    environment: dict[str, str] = field(repr=False)
+    import_path: list[str] = field(repr=False)

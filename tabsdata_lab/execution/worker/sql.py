@@ -1,0 +1,60 @@
+"""Running a SQL transformer."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import polars as pl
+
+from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.execution.work import Argument
+from tabsdata_lab.query.parse import parse_query
+from tabsdata_lab.query.run import run_query
+from tabsdata_lab.storage.folder import Folder
+from tabsdata_lab.storage.records import Version
+
+_PLACEHOLDER = "__td_no_columns_yet"
+
+
+def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.LazyFrame:
+    """A version that does not exist is a table with no rows."""
+    query = parse_query(sql)
+
+    def empty_like(version: Version) -> pl.LazyFrame:
+        return folder.stored(version).frame().clear()
+
+    def run(unborn: pl.LazyFrame) -> pl.LazyFrame:
+        tables: dict[Any, Any] = {}
+        for reference, argument in zip(query.references, arguments, strict=True):
+            found = [folder.stored(each, argument.skip) for each in argument.versions if each]
+            if found:
+                tables[reference] = found if reference.is_many else found[0]
+                continue
+            empty = empty_like(argument.head) if argument.head else unborn
+            if reference.is_many:
+                empty = empty.with_columns(
+                    _version=pl.lit(None, pl.Int64),
+                    _committed_at=pl.lit(None, pl.Datetime("us", "UTC")),
+                )
+            tables[reference] = empty
+        result: pl.LazyFrame = run_query(query, tables, lazy=True, confined=True)
+        return result
+
+    heads = [argument.head for argument in arguments]
+    if all(heads):
+        return run(pl.LazyFrame())
+
+    # The query reads its own output, which has no columns before its first run. `UNION BY NAME`
+    # needs none; other queries are offered those of their first input.
+    with suppress(QueryError):
+        result = run(pl.LazyFrame(schema={_PLACEHOLDER: pl.Int32}))
+        if _PLACEHOLDER in result.collect_schema() and result.collect_schema().len() > 1:
+            return result.drop(_PLACEHOLDER)
+    try:
+        return run(next((empty_like(head) for head in heads if head), pl.LazyFrame({"_": []})))
+    except QueryError as error:
+        raise QueryError(
+            f"{error}\nThis query reads its own output, which has no version yet, so it was given "
+            "the columns of its first input. Use UNION ALL BY NAME, or an append or merge table."
+        ) from None

@@ -1,0 +1,124 @@
+"""Turning frames into parts in the plan's staging folder, and sharing the files that exist."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Sequence
+from itertools import count, groupby
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tabsdata_lab.execution.slots import Slot
+from tabsdata_lab.execution.work import Task
+from tabsdata_lab.storage.folder import SCRATCH, Folder
+from tabsdata_lab.storage.parquet import count_rows, digest_of, is_ours, read_schema, write_parquet
+from tabsdata_lab.storage.records import Part
+from tabsdata_lab.tableframe.frame import Piece, TableFrame, pieces_of, scan
+from tabsdata_lab.tableframe.widening import align
+
+
+class Stager:
+    def __init__(self, task: Task) -> None:
+        self.folder = Folder(Path(task.root))
+        self._task = task
+        self._serial = count(1)
+        self._staging = self.folder.locate(task.staging)
+        given = [version for argument in task.arguments for version in argument.versions]
+        versions = list(filter(None, [*given, *(target.base for target in task.targets.values())]))
+        for version in versions:
+            self.folder.check_present(version)
+        self._known = {self.path(part): part for version in versions for part in version.parts}
+
+    def path(self, part: Part) -> str:
+        return self.folder.locate(part.path)
+
+    def scan(self, parts: Iterable[Part]) -> TableFrame:
+        return scan([self.path(part) for part in parts])
+
+    def working_dir(self) -> str:
+        """A folder for the plugin. The coordinator removes it, however the attempt ends."""
+        folder = Path(self._staging, SCRATCH, self._task.run)
+        folder.mkdir(exist_ok=True)
+        return str(folder)
+
+    def store(self, frame: pl.LazyFrame, schema: pl.Schema | None = None) -> list[Part]:
+        """At least one part, holding the frame's rows in order, with `schema` if one is given."""
+        pieces = pieces_of(frame)
+        if not any(isinstance(piece, str) for piece in pieces):
+            return [self.write(frame if schema is None else align(frame, schema))]
+        wanted = frame.collect_schema() if schema is None else schema
+        shared = [(piece, self._share(piece, wanted)) for piece in pieces]
+        parts = []
+        for is_shared, group in groupby(shared, lambda pair: pair[1] is not None):
+            if is_shared:
+                parts += [part for _, part in group if part]
+            else:
+                frames = [scan([piece]) if isinstance(piece, str) else piece for piece, _ in group]
+                parts.append(self.write(pl.concat([align(each, wanted) for each in frames])))
+        return without_empty(parts)
+
+    def write(self, frame: pl.LazyFrame) -> Part:
+        path = self._new_file()
+        return self._describe(path, write_parquet(frame, self.folder.locate(path)))
+
+    def _share(self, piece: Piece, schema: pl.Schema) -> Part | None:
+        if not isinstance(piece, str):
+            return None
+        staged = piece.startswith(f"{self._staging}/")
+        if piece not in self._known and not (staged and is_ours(piece)):
+            return None
+        if list(read_schema(piece).items()) != list(schema.items()):
+            return None
+        if piece not in self._known:
+            path = f"{self._task.staging}/{Path(piece).name}"
+            self._known[piece] = self._describe(path, count_rows(piece))
+        return self._known[piece]
+
+    def _describe(self, path: str, rows: int) -> Part:
+        file = Path(self.folder.locate(path))
+        part = self._known[str(file)] = Part(path, digest_of(file), rows, file.stat().st_size)
+        return part
+
+    def _new_file(self) -> str:
+        return f"{self._task.staging}/{self._task.run}-{next(self._serial)}.parquet"
+
+    def keep_source(self, value: Any, working_dir: Path) -> Slot:
+        """Move what a source gave into staging, where a retry or a recovery finds it."""
+        # Lazy frames are written first, since they may scan files that are about to be moved.
+        return self._move_in(self._as_files(value), working_dir, {})
+
+    def _as_files(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._as_files(item) for item in value]
+        if value is None:
+            return None
+        pieces = pieces_of(value)
+        if all(isinstance(piece, str) for piece in pieces):
+            return pieces
+        path = self._new_file()
+        write_parquet(value, self.folder.locate(path))
+        return {"files": [path]}
+
+    def _move_in(self, value: Any, working_dir: Path, moved: dict[str, str]) -> Slot:
+        if isinstance(value, list):
+            return [self._move_in(item, working_dir, moved) for item in value]
+        if not isinstance(value, tuple):
+            return value
+        for file in value:
+            if file not in moved:
+                moved[file] = path = self._new_file()
+                # A file elsewhere is the user's, who may change it, so even a link will not do.
+                transfer = (
+                    shutil.move if Path(file).is_relative_to(working_dir) else shutil.copyfile
+                )
+                transfer(file, self.folder.locate(path))
+        files = [moved[file] for file in value]
+        schemas = [read_schema(self.folder.locate(path)) for path in files] if files[1:] else []
+        return {"files": files, "mixed": any(schema != schemas[0] for schema in schemas)}
+
+
+def without_empty(parts: Sequence[Part]) -> list[Part]:
+    """A version with no rows keeps one empty part, which holds its schema."""
+    return [part for part in parts if part.rows] or [parts[0]]

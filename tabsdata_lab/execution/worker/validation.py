@@ -1,0 +1,148 @@
+"""What must hold of a version before it may commit: types, schema policy, key and checks."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from tabsdata_lab.exceptions import CheckFailed, ResultError
+from tabsdata_lab.execution.work import Target
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.storage.records import Columns
+
+ROWS_SHOWN = 5
+NAMES_SHOWN = 12
+
+
+def columns_of(schema: pl.Schema) -> Columns:
+    return tuple((name, str(dtype)) for name, dtype in schema.items())
+
+
+def check_storable(table: str, schema: pl.Schema) -> None:
+    for name, dtype in schema.items():
+        if dtype == pl.Object:
+            raise ResultError(
+                f"Column {name!r} of {table} holds Python objects, which cannot be stored. "
+                "Convert them to text, numbers, lists or structs."
+            )
+
+
+def check_survived(table: str, returned: pl.Schema, stored: pl.Schema) -> None:
+    for name, dtype in returned.items():
+        if stored.get(name) != dtype:
+            raise ResultError(
+                f"Column {name!r} of {table} is {dtype}, but would be read back as "
+                f"{stored.get(name)}. Cast it to a type that Parquet holds exactly."
+            )
+
+
+def schema_changes(target: Target, schema: pl.Schema, returned: pl.Schema) -> list[str]:
+    """Notices of how the schema differs from HEAD's. Raises if the table's policy forbids that."""
+    if target.previous is None:
+        return []
+    output, columns = target.output, columns_of(schema)
+    old, new, table = dict(target.previous), dict(columns), short(output.table)
+    added = [f"{name} ({new[name]})" for name in new if name not in old]
+    lacking = [name for name in new if name not in returned] if returned else []
+    breaking = {
+        "dropped": [name for name in old if name not in new],
+        "retyped": [f"{n} ({old[n]} to {new[n]})" for n in new if n in old and old[n] != new[n]],
+        "the new rows lack": lacking if output.mode == "append" else [],
+    }
+    changes = [
+        f"{verb} {_listed(names)}" for verb, names in {"added": added, **breaking}.items() if names
+    ]
+    if not changes:
+        return (
+            [] if columns == target.previous else [f"The columns of {table} changed their order."]
+        )
+    policy = "allow" if target.reset else output.on_schema_change
+    if policy == "refuse" or (policy == "add" and any(breaking.values())):
+        raise ResultError(
+            f"The schema of {table} would change: {'; '.join(changes)}. Its on_schema_change is "
+            f"{policy!r}. Return the columns that it has, or register it with 'allow'."
+        )
+    return [f"The schema of {table} changed: {'; '.join(changes)}."]
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def check_key(table: str, key: tuple[str, ...], rows: pl.LazyFrame) -> None:
+    if not key:
+        return
+    schema, named = rows.collect_schema(), f"The key of {table} ({', '.join(key)})"
+    if missing := [name for name in key if name not in schema]:
+        raise ResultError(
+            f"{named} needs the column {missing[0]!r}, and there are only "
+            f"{_listed(schema.names())}. Return that column, or change the key."
+        )
+    columns = pl.selectors.by_name(key)
+    null = pl.any_horizontal(columns.is_null())
+    totals = rows.select(columns).select(
+        nulls=null.sum(), repeats=pl.len() - (pl.struct(columns) if key[1:] else columns).n_unique()
+    )
+    nulls, repeats = totals.collect().row(0)
+    if nulls:
+        raise CheckFailed(
+            f"{named} is null in {_rows(nulls)}. Filter them out or fill them in.\n"
+            + _sample(rows.filter(null))
+        )
+    if repeats:
+        times = "times" if "times" not in key else "__times"
+        repeated = rows.group_by(columns).len(times).filter(pl.col(times) > 1).sort(key)
+        raise CheckFailed(
+            f"{named} is not unique: {_rows(repeats)} too many. Keep one row for each key, for "
+            f"example with .sort(...).unique({list(key)}, keep='last').\n{_sample(repeated)}"
+        )
+
+
+def check_key_is_new(table: str, key: tuple[str, ...], clashes: pl.LazyFrame) -> None:
+    if found := clashes.select(pl.len()).collect().item():
+        raise CheckFailed(
+            f"The key of {table} ({', '.join(key)}) is not unique: it already has {found:,} of "
+            f"the appended keys. Leave those out, or use mode='merge'.\n{_sample(clashes)}"
+        )
+
+
+def run_checks(
+    table: str, checks: dict[str, pl.Expr], whole: pl.LazyFrame, changed: pl.LazyFrame
+) -> None:
+    failures = []
+    for name, check in checks.items():
+        # A check that looks at one row at a time need not look again at rows that have passed.
+        rows = changed if check.meta.is_row_separable() else whole
+        try:
+            types = rows.select(check).collect_schema().dtypes()
+            if not types or any(dtype != pl.Boolean for dtype in types):
+                raise ResultError(
+                    f"The check {name!r} of {table} gives {', '.join(map(str, types)) or 'nothing'}"
+                    ", not true or false. Write a condition, like pl.col('amount') > 0."
+                )
+            fails = ~pl.all_horizontal(check).fill_null(False)
+            found = rows.select(fails.sum()).collect().item()
+        except pl.exceptions.PolarsError as error:
+            problem = str(error).partition("\n\n")[0]
+            raise ResultError(
+                f"The check {name!r} of {table} cannot be evaluated: {problem}. Correct the "
+                "check, or the columns that are returned."
+            ) from None
+        if found and check.meta.is_scalar():
+            failures.append(f"The check {name!r} of {table} is not true of the table as a whole.")
+        elif found:
+            failures.append(
+                f"The check {name!r} of {table} fails for {_rows(found)}.\n"
+                + _sample(rows.filter(fails))
+            )
+    if failures:
+        raise CheckFailed("\n".join(failures))
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'' if count == 1 else 's'}"
+
+
+def _sample(rows: pl.LazyFrame) -> str:
+    with pl.Config(tbl_hide_dataframe_shape=True, tbl_hide_column_data_types=True, tbl_cols=12):
+        return str(rows.head(ROWS_SHOWN).collect())

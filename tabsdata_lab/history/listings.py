@@ -1,0 +1,216 @@
+"""A lab's tables, functions, versions and plans, as frames and plain values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import polars as pl
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.execution.requests import stale_functions
+from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import collection_of, short
+from tabsdata_lab.resources.specs import Function
+from tabsdata_lab.storage import plans, versions
+from tabsdata_lab.storage.records import Version
+
+MOMENT, NAMES = pl.Datetime("us", "UTC"), pl.List(pl.String)
+
+_TABLES: dict[str, Any] = {
+    "table": pl.String,
+    "collection": pl.String,
+    "version": pl.Int64,
+    "rows": pl.Int64,
+    "columns": pl.Int64,
+    "mode": pl.String,
+    "writer": pl.String,
+    "committed_at": MOMENT,
+}
+_FUNCTIONS: dict[str, Any] = {
+    "function": pl.String,
+    "collection": pl.String,
+    "kind": pl.String,
+    "version": pl.Int64,
+    "status": pl.String,
+    "reason": pl.String,
+    "inputs": NAMES,
+    "outputs": NAMES,
+    "triggers": NAMES,
+    "connector": pl.String,
+}
+_VERSIONS: dict[str, Any] = {
+    "version": pl.Int64,
+    "committed_at": MOMENT,
+    "rows": pl.Int64,
+    "plan": pl.Int64,
+    "columns": pl.Int64,
+    "schema_changed": pl.Boolean,
+    "tags": NAMES,
+    "restored_from": pl.Int64,
+    "removed": pl.Boolean,
+    "bytes": pl.Int64,
+}
+_PLANS: dict[str, Any] = {
+    "plan": pl.Int64,
+    "kind": pl.String,
+    "status": pl.String,
+    "named": NAMES,
+    "started_at": MOMENT,
+    "stopped_at": MOMENT,
+    "note": pl.String,
+}
+
+
+def tables(db: sa.Connection, graph: Graph) -> pl.DataFrame:
+    heads = versions.heads(db, graph.tables)
+    rows = [_table(graph, table, heads.get(table)) for table in sorted(graph.tables)]
+    return pl.DataFrame(rows, _TABLES)
+
+
+def _table(graph: Graph, table: str, head: Version | None) -> dict[str, Any]:
+    writer = graph.functions.get(graph.writers.get(table, ""))
+    return {
+        "table": short(table),
+        "collection": collection_of(table),
+        "version": head and head.number,
+        "rows": head and head.rows,
+        "columns": head and len(head.columns),
+        "mode": writer and writer.outputs[table].mode,
+        "key": list(writer.outputs[table].key) if writer else [],
+        "writer": writer and short(writer.name),
+        "committed_at": head and head.committed_at,
+    }
+
+
+def functions(db: sa.Connection, graph: Graph) -> pl.DataFrame:
+    return pl.DataFrame(list(_functions(db, graph).values()), _FUNCTIONS)
+
+
+def _functions(db: sa.Connection, graph: Graph) -> dict[str, dict[str, Any]]:
+    stale = stale_functions(db, graph)
+    failed = {
+        run.function: f"it failed in plan {plan.id}"
+        for plan in plans.open_plans(db)
+        if plan.status == "failed"
+        for run in plans.runs_of(db, plan.id)
+        if run.status == "failed"
+    }
+    return {
+        name: {
+            "function": short(name),
+            "collection": function.collection,
+            "kind": function.kind,
+            "version": function.version,
+            "status": "failed" if name in failed else "stale" if name in stale else "fresh",
+            "reason": failed.get(name) or stale.get(name),
+            "inputs": [short(str(item.reference)) for item in function.spec.inputs],
+            "outputs": [short(table) for table in function.outputs],
+            "triggers": [short(table) for table in function.spec.triggers],
+            "connector": function.spec.connector,
+            "sql": function.spec.sql is not None,
+            "description": function.spec.description,
+        }
+        for name, function in sorted(graph.functions.items())
+    }
+
+
+def table_versions(db: sa.Connection, table: str) -> pl.DataFrame:
+    rows = versions.listing(db, table)
+    columns = versions.columns_of(db, {row.schema for row in rows})
+    tags: dict[int, list[str]] = {}
+    for name, commit in versions.tag_commits(db).items():
+        tags.setdefault(versions.head_number(db, table, commit), []).append(name)
+    schemas = [row.schema for row in rows]
+    tagged = pl.DataFrame(
+        {"version": tags.keys(), "tags": tags.values()}, {"version": pl.Int64, "tags": NAMES}
+    )
+    values = {
+        "version": [row.number for row in rows],
+        "committed_at": [row.at for row in rows],
+        "rows": [row.rows for row in rows],
+        "plan": [row.plan for row in rows],
+        "columns": [len(columns[digest]) for digest in schemas],
+        "schema_changed": [a != b for a, b in zip(schemas, schemas[:1] + schemas, strict=False)],
+        "restored_from": [row.copy_of for row in rows],
+        "removed": [row.removed for row in rows],
+        "bytes": [row.size for row in rows],
+    }
+    frame = pl.DataFrame(values, {name: _VERSIONS[name] for name in values})
+    joined = frame.join(tagged, on="version", how="left", maintain_order="left")
+    return joined.with_columns(pl.col("tags").fill_null([])).select(list(_VERSIONS))
+
+
+def recent_plans(db: sa.Connection, limit: int | None) -> pl.DataFrame:
+    rows = [
+        (
+            row.id,
+            row.kind,
+            row.status,
+            list(map(short, row.named)),
+            row.started_at,
+            row.stopped_at,
+            row.note,
+        )
+        for row in plans.listing(db, limit)
+    ]
+    return pl.DataFrame(rows, _PLANS, orient="row")
+
+
+def lineage(db: sa.Connection, graph: Graph, name: str | None) -> dict[str, list[dict[str, Any]]]:
+    members, shown = set(graph.functions), {*graph.tables, *graph.readers}
+    if name is not None:
+        members, shown = _around(graph, name)
+    described, heads = _functions(db, graph), versions.heads(db, shown)
+    status = {table: described[writer]["status"] for table, writer in graph.writers.items()}
+    return {
+        "functions": [described[member] for member in sorted(members)],
+        "tables": [
+            {
+                **_table(graph, table, heads.get(table)),
+                "status": status.get(table, "frozen") if table in graph.tables else "missing",
+            }
+            for table in sorted(shown)
+        ],
+        "edges": [
+            edge
+            for member in sorted(members)
+            for table, edge in _edges(graph.functions[member])
+            if table in shown
+        ],
+    }
+
+
+def _around(graph: Graph, name: str) -> tuple[set[str], set[str]]:
+    """The functions and tables upstream and downstream of a table or a function."""
+    try:
+        table = graph.table(name)
+        above, below, chosen = graph.writers_of([table]), graph.readers.get(table, []), {table}
+    except NotFound as no_table:
+        try:
+            above = below = [graph.function(name).name]
+        except NotFound as no_function:
+            raise (no_function if "Did you mean" in str(no_function) else no_table) from None
+        chosen = set()
+    upstream, downstream = graph.ancestors(above), graph.dependents(below)
+    chosen.update(*(graph.functions[member].upstream_tables for member in upstream))
+    chosen.update(*(graph.functions[member].outputs for member in downstream))
+    return upstream | downstream, chosen
+
+
+def _edges(function: Function) -> list[tuple[str, dict[str, Any]]]:
+    """`kind` is `writes`, `triggers`, or `reads` for an input that does not trigger."""
+    read: dict[str, list[str]] = {table: [] for table in function.spec.triggers}
+    for item in function.spec.inputs:
+        read.setdefault(item.table, []).append(item.reference.versions)
+    kinds: list[tuple[str, str, list[str]]] = [
+        (table, "writes", []) for table in function.outputs
+    ] + [
+        (table, "triggers" if table in function.spec.triggers else "reads", found)
+        for table, found in read.items()
+    ]
+    name = short(function.name)
+    return [
+        (table, {"function": name, "table": short(table), "kind": kind, "versions": found})
+        for table, kind, found in kinds
+    ]

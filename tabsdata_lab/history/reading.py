@@ -1,0 +1,87 @@
+"""From a reference to the committed versions that it means."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import InvalidReference, NotFound
+from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.references import Reference, parse_reference
+from tabsdata_lab.resources.selection import select_numbers
+from tabsdata_lab.storage import versions
+from tabsdata_lab.storage.records import Version
+from tabsdata_lab.storage.store import Store
+from tabsdata_lab.storage.stored import Stored
+from tabsdata_lab.tableframe.frame import as_lazy
+
+
+def resolve(db: sa.Connection, graph: Graph, reference: Reference, table: str) -> list[Version]:
+    """At least one version, each of them still there. A range leaves out what does not exist."""
+    name = short(table)
+    if reference.form == "new":
+        raise InvalidReference(
+            f"{reference} means the rows that a function has not consumed, so only a function's "
+            f"input can use it. To see what was last added, diff {name}@HEAD^ and {name}."
+        )
+    if reference.is_head and (found := versions.heads(db, [table])):
+        return [found[table]]
+    head = versions.head_number(db, table)
+    if not head:
+        writer = graph.writers.get(table)
+        next_step = f"Trigger {short(writer)}." if writer else "Register a function that writes it."
+        raise NotFound(f"{name} has no version yet. {next_step}")
+    selected = select_numbers(reference, head, partial(versions.number_at, db, table))
+    numbers = [number for number in selected if number]
+    if not numbers or (reference.form != "range" and None in selected):
+        held = "only version 1" if head == 1 else f"versions 1 to {head}"
+        raise NotFound(f"{reference} does not exist: {name} has {held}. `versions` lists them.")
+    by_number = versions.numbered(db, table, numbers)
+    if removed := [number for number in numbers if by_number[number].removed]:
+        raise NotFound(
+            f"{name}@{max(removed)} has been removed by a vacuum. `versions` shows which are kept."
+        )
+    return [by_number[number] for number in numbers]
+
+
+def one_version(db: sa.Connection, graph: Graph, text: str) -> Version:
+    reference = parse_reference(text)
+    if reference.is_many:
+        raise InvalidReference(f"{text!r} names several versions, and one is needed here.")
+    return resolve(db, graph, reference, graph.table(reference.name))[0]
+
+
+def readable(store: Store, version: Version) -> Stored:
+    store.folder.check_present(version)
+    return store.folder.stored(version)
+
+
+def relations(
+    store: Store, references: tuple[Reference, ...], frames: Mapping[str, Any]
+) -> dict[Reference, Any]:
+    """What each name in a query stands for, all from one state. A table wins over a frame."""
+    found: dict[Reference, Any] = {}
+    with store.catalog.read() as db:
+        graph = store.graph(db)
+        for reference in references:
+            try:
+                table = graph.table(reference.name, any_case=True)
+            except NotFound:
+                frame = as_lazy(frames.get(reference.name)) if reference.is_head else None
+                if frame is None:
+                    raise
+                found[reference] = frame
+                continue
+            stored = [readable(store, each) for each in resolve(db, graph, reference, table)]
+            found[reference] = stored if reference.is_many else stored[0]
+    return found
+
+
+def declared_key(graph: Graph, version: Version) -> tuple[str, ...]:
+    """The key that the version was written with, or else the one that its table has now."""
+    writer = graph.functions.get(graph.writers.get(version.table, ""))
+    return version.key or (writer.outputs[version.table].key if writer else ())

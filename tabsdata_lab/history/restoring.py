@@ -1,0 +1,200 @@
+"""Going back: a new commit that repeats an earlier state, and copies no data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import Conflict, InvalidReference, NotFound
+from tabsdata_lab.execution import aftermath
+from tabsdata_lab.execution.planning.state import NO_MEMORY
+from tabsdata_lab.execution.turns import Stopped, Turn
+from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.references import Number, Tag, Time, in_utc, parse_point
+from tabsdata_lab.storage import ledger, plans, registry, versions
+from tabsdata_lab.storage.folder import Folder, staging_path
+from tabsdata_lab.storage.parquet import digest_of, read_schema, write_parquet
+from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage.records import Memory, Part, Version, now
+from tabsdata_lab.storage.schema import commits
+from tabsdata_lab.storage.store import Store
+
+NAMES_SHOWN = 8
+
+
+def restore(store: Store, to: str | int | datetime, tables: Sequence[str] | None) -> int:
+    """Returns the id of the restore's plan."""
+    turn = Turn(store, partial(_request, to=to, tables=tables))
+    try:
+        # The restore is written in the catalog transaction that takes its turn.
+        turn.take(partial(_restore, store.folder, to, tables))
+    except BaseException as error:
+        if turn.plan is not None and turn.plan.status == "running":
+            _record_failure(store, turn.plan, error)
+        if isinstance(error, Stopped):
+            raise Conflict("The restore was canceled while it waited. Nothing changed.") from None
+        raise
+    finally:
+        turn.end()
+    assert turn.plan is not None
+    return turn.plan.id
+
+
+def _record_failure(store: Store, plan: PlanRecord, error: BaseException) -> None:
+    with store.catalog.write() as db:
+        if plans.get(db, plan.id).status == "running":
+            status = "canceled" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
+            plans.update(db, plan, status=status, open=False, stopped_at=now(), error=str(error))
+
+
+def _target(db: sa.Connection, to: str | int | datetime) -> tuple[int, str]:
+    """The commit to go back to, and how to speak of it."""
+    point = Time(in_utc(to)) if isinstance(to, datetime) else parse_point(str(to))
+    if isinstance(point, Number):
+        plan = plans.get(db, point.number)
+        commit = versions.last_commit_of(db, plan.id)
+        if not commit:
+            raise NotFound(
+                f"Plan {plan.id} committed nothing, so it names no state. `plans` lists the others."
+            )
+        return commit, f"plan {plan.id}"
+    if not isinstance(point, Tag | Time):
+        raise InvalidReference(
+            f"{to} names a version of one table. Restore to a tag, a time, or the plan that "
+            "`versions` shows for that version."
+        )
+    commit = versions.commit_at(db, point)
+    if not commit and isinstance(point, Time):
+        raise NotFound(f"Nothing had been committed by {point}. A time with no zone is in UTC.")
+    return commit, f"{'tag ' * isinstance(point, Tag)}{point}"
+
+
+def _scope(graph: Graph, tables: Sequence[str] | None) -> tuple[set[str], set[str]]:
+    """The functions and the tables that go back together."""
+    if tables is None:
+        return set(graph.functions), set(graph.tables)
+    if not tables:
+        raise NotFound("Name at least one table to restore, or pass None for the whole lab.")
+    chosen = {graph.table(name) for name in tables}
+    readers = [name for table in chosen for name in graph.readers.get(table, ())]
+    functions = graph.dependents([*graph.writers_of(chosen), *readers])
+    return functions, chosen.union(*(graph.functions[name].outputs for name in functions))
+
+
+def _request(
+    db: sa.Connection, graph: Graph, *, to: str | int | datetime, tables: Sequence[str] | None
+) -> PlanRecord:
+    _target(db, to)
+    return PlanRecord("restore", functions=sorted(_scope(graph, tables)[0]))
+
+
+def _restore(
+    folder: Folder,
+    to: str | int | datetime,
+    chosen: Sequence[str] | None,
+    db: sa.Connection,
+    graph: Graph,
+    plan: PlanRecord,
+) -> None:
+    target, label = _target(db, to)
+    functions, tables = _scope(graph, chosen)
+    functions.update(registry.last_writers(db, tables - graph.writers.keys()))
+    functions -= graph.functions.keys() - set(plan.functions)
+    then, today = versions.heads(db, tables, target), versions.heads(db, tables)
+    made = [
+        _copy(folder, plan, head, then.get(table))
+        for table, head in sorted(today.items())
+        if (head.identity != then[table].identity if table in then else not head.absent)
+    ]
+    past, present = ledger.recall(db, functions, target), ledger.recall(db, functions)
+    memories = {
+        name: past.get(name, NO_MEMORY)
+        for name, memory in present.items()
+        if memory.to_json() != past.get(name, NO_MEMORY).to_json()
+    }
+    undone = [
+        entry
+        for entry in ledger.all_owed(db)
+        if entry.function in functions
+        and any(entry.pins.get(new.table, 0) > (new.copy_of or 0) for new in made)
+    ]
+    previous = db.scalar(sa.select(commits.c.plan).where(commits.c.id == plan.pin))
+    commit, _ = versions.new_commit(db, plan.id)
+    versions.add_versions(db, commit, made)
+    ledger.remember(db, commit, memories)
+    ledger.settle(db, undone)
+    plan.status, plan.open, plan.stopped_at = "committed", False, now()
+    plan.note = f"to {label}"
+    plan.notices = [
+        _summary(made, label, previous),
+        *(f"The work that plan {e.plan} owed to {short(e.function)} is canceled." for e in undone),
+        *_destinations_ahead(graph, {name: present[name] for name in memories}, made),
+    ]
+    aftermath.review(db, graph, plans.open_plans(db))
+
+
+def _copy(folder: Folder, plan: PlanRecord, head: Version, old: Version | None) -> Version:
+    if old is None:
+        empty = (_empty_part(folder, plan, head),)
+        return Version(
+            head.table, head.number + 1, empty, head.columns, 0, f"{plan.id}", absent=True
+        )
+    if old.removed:
+        raise NotFound(
+            f"{short(old.table)}@{old.number} has been removed by a vacuum, so that state cannot "
+            "come back. Nothing changed. Restore to a later point, or only other tables."
+        )
+    folder.check_present(old)
+    return replace(old, number=head.number + 1, copy_of=old.number, run=None)
+
+
+def _empty_part(folder: Folder, plan: PlanRecord, head: Version) -> Part:
+    staged = f"{staging_path(plan.id)}/{head.table.replace('/', '.')}.parquet"
+    file = Path(folder.locate(staged))
+    file.parent.mkdir(exist_ok=True)
+    folder.check_present(head)
+    write_parquet(read_schema(folder.locate(head.parts[0].path)).to_frame().lazy(), file)
+    part = Part(staged, digest_of(file), 0, file.stat().st_size)
+    folder.flush([staged])
+    folder.publish([part])
+    return part
+
+
+def _summary(made: list[Version], label: str, previous: int | None) -> str:
+    if not made:
+        return f"Every table is already as it was at {label}."
+    changes = [
+        f"{short(new.table)} (to {f'version {new.copy_of}' if new.copy_of else 'no rows'})"
+        for new in made[:NAMES_SHOWN]
+    ]
+    more = f" and {len(made) - NAMES_SHOWN} more" if len(made) > NAMES_SHOWN else ""
+    return f"Restored {', '.join(changes)}{more}. To undo this, restore plan {previous}."
+
+
+def _destinations_ahead(
+    graph: Graph, memories: dict[str, Memory], made: list[Version]
+) -> list[str]:
+    notices = []
+    for name, memory in sorted(memories.items()):
+        function = graph.functions.get(name)
+        differs = any(
+            new.table in memory.read and memory.read[new.table].identity != new.identity
+            for new in made
+        )
+        if function and function.kind == "subscriber" and differs:
+            remedy = (
+                "Correct it there"
+                if function.appends_to_destination
+                else f"Trigger {short(name)} to bring it back"
+            )
+            notices.append(
+                f"The destination of {short(name)} ({function.spec.connector}) is now ahead: it "
+                f"has data that was undone. {remedy}."
+            )
+    return notices

@@ -1,0 +1,145 @@
+"""Freeing space: old versions on request, and garbage always."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.execution import aftermath, requests
+from tabsdata_lab.history.needs import needed_digests, needed_versions
+from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.references import in_utc
+from tabsdata_lab.storage import plans, versions
+from tabsdata_lab.storage.folder import PARTS
+from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage.records import now
+from tabsdata_lab.storage.store import Store
+
+_AGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) *(s|min|h|d|w|second|minute|hour|day|week)s?")
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+_PART_NAME = re.compile(r"[0-9a-f]{40}\.parquet")
+
+
+@dataclass(frozen=True, repr=False)
+class Vacuumed:
+    """What a vacuum removed or, in a dry run, would remove."""
+
+    versions: dict[str, list[int]]
+    files: int
+    bytes: int
+    dry_run: bool
+
+    def __repr__(self) -> str:
+        count = sum(map(len, self.versions.values()))
+        verbs = ("Would remove", "free") if self.dry_run else ("Removed", "freed")
+        first = f"{verbs[0]} {count:,} version(s) and {self.files:,} file(s), and {verbs[1]}"
+        lines = [f"  {table}: {len(numbers):,}" for table, numbers in self.versions.items()]
+        return "\n".join([f"{first} {size_text(self.bytes)}.", *lines])
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:,.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def vacuum(
+    store: Store,
+    keep_last: int | None,
+    older_than: timedelta | datetime | str | None,
+    dry_run: bool,
+) -> Vacuumed:
+    if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
+        raise TabsdataError(f"keep_last is {keep_last!r}. Give a whole number, 1 or more.")
+    cutoff = None if older_than is None else _cutoff(older_than)
+    folder = store.folder
+    with store.catalog.write() as db:
+        graph = store.graph(db)
+        open_plans = aftermath.reap(db, folder)
+        aftermath.review(db, graph, open_plans)
+        open_plans = _close_outdated_previews(db, graph, open_plans)
+        doomed = _doomed(db, graph, open_plans, keep_last, cutoff)
+        versions.mark_removed(db, doomed)
+        strays = aftermath.strays(folder, open_plans)
+        files = _garbage(db, store, open_plans)
+        files += [file for stray in strays for file in stray.rglob("*") if file.is_file()]
+        # A staged file that has been committed is a second name for a part, and frees nothing.
+        sizes = [stat.st_size * (stat.st_nlink == 1) for stat in map(Path.stat, files)]
+        if dry_run:
+            db.rollback()
+    if not dry_run:
+        # Files go only once the catalog has let go of them, and under the lock that commits take.
+        aftermath.remove(folder, strays)
+        with store.catalog.write() as db:
+            for file in _garbage(db, store, plans.open_plans(db)):
+                file.unlink(missing_ok=True)
+    removed = {short(table): numbers for table, numbers in doomed.items()}
+    return Vacuumed(removed, len(files), sum(sizes), dry_run)
+
+
+def _cutoff(older_than: timedelta | datetime | str) -> datetime:
+    try:
+        if isinstance(older_than, str):
+            age = _AGE.fullmatch(older_than.strip())
+            seconds = float(age[1]) * _SECONDS[age[2][0]] if age else None
+            older_than = (
+                datetime.fromisoformat(older_than) if seconds is None else timedelta(0, seconds)
+            )
+        if isinstance(older_than, datetime):
+            return in_utc(older_than)
+        if isinstance(older_than, timedelta) and older_than >= timedelta(0):
+            return now() - older_than
+    except (ValueError, OverflowError):
+        pass
+    raise TabsdataError(
+        f"older_than is {older_than!r}. Give an age such as '30d', '12h' or '90min', a timedelta, "
+        "or a time."
+    )
+
+
+def _close_outdated_previews(
+    db: sa.Connection, graph: Graph, found: list[PlanRecord]
+) -> list[PlanRecord]:
+    for plan in found:
+        if plan.status == "previewed" and (changed := requests.outdated(db, graph, plan)):
+            plan.open, plan.note = False, f"outdated, since {changed} has changed"
+            plans.update(db, plan, "open", "note", kept=None)
+    return [plan for plan in found if plan.open]
+
+
+def _doomed(
+    db: sa.Connection,
+    graph: Graph,
+    open_plans: list[PlanRecord],
+    keep_last: int | None,
+    cutoff: datetime | None,
+) -> dict[str, list[int]]:
+    """Given both limits, a version goes only if it is past both."""
+    if keep_last is None and cutoff is None:
+        return {}
+    needed, doomed = needed_versions(db, graph, open_plans), {}
+    for table in sorted(graph.tables):
+        numbers = [
+            row.number
+            for row in versions.listing(db, table)[: -(keep_last or 1)]
+            if not row.removed
+            and row.number not in needed[table]
+            and (cutoff is None or row.at < cutoff)
+        ]
+        if numbers:
+            doomed[table] = numbers
+    return doomed
+
+
+def _garbage(db: sa.Connection, store: Store, open_plans: list[PlanRecord]) -> list[Path]:
+    live = versions.prune_parts(db) | needed_digests(db, open_plans)
+    files = Path(store.folder.locate(PARTS)).iterdir()
+    return [file for file in files if _PART_NAME.fullmatch(file.name) and file.stem not in live]

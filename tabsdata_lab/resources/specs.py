@@ -1,0 +1,130 @@
+"""A registered function as plain values: all that planning needs, and none of its code."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tabsdata_lab.resources.names import collection_of
+from tabsdata_lab.resources.references import Reference, parse_reference
+
+if TYPE_CHECKING:
+    from tabsdata_lab.resources.functions import Kind
+
+
+@dataclass(frozen=True)
+class Input:
+    reference: Reference  # always names its collection
+    optional: bool = False  # its parameter admits None
+    parameter: str | None = None
+    keyword: str | None = None  # set where the parameter cannot be passed by position
+
+    @property
+    def table(self) -> str:
+        return self.reference.name
+
+
+@dataclass(frozen=True)
+class Output:
+    table: str
+    mode: str = "replace"
+    key: tuple[str, ...] = ()
+    checks: tuple[str, ...] = ()
+    on_schema_change: str = "allow"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a function reads and writes. Every name in it is a full name."""
+
+    name: str
+    kind: Kind
+    inputs: tuple[Input, ...] = ()
+    outputs: tuple[Output, ...] = ()
+    triggers: tuple[str, ...] = ()
+    retries: int = 0
+    timeout: float | None = None
+    sql: str | None = None
+    connector: str | None = None  # a label for its source or destination
+    write_mode: str | None = None  # what its destination declares
+    description: str = ""
+    parameters: tuple[str, ...] = ()  # of a publisher, to name what its source gave
+    address: str = ""  # differs between two destinations; not part of the code's identity
+
+    def to_json(self) -> dict[str, Any]:
+        inputs = [{**vars(item), "reference": str(item.reference)} for item in self.inputs]
+        return {**vars(self), "inputs": inputs, "outputs": [asdict(item) for item in self.outputs]}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Spec:
+        inputs = tuple(
+            Input(**{**item, "reference": parse_reference(item["reference"])})
+            for item in data["inputs"]
+        )
+        outputs = tuple(
+            Output(**{**item, "key": tuple(item["key"]), "checks": tuple(item["checks"])})
+            for item in data["outputs"]
+        )
+        names = {field: tuple(data[field]) for field in ("triggers", "parameters")}
+        return cls(**{**data, **names, "inputs": inputs, "outputs": outputs})
+
+
+@dataclass(frozen=True)
+class Function:
+    """The current version of a registered function."""
+
+    spec: Spec
+    version: int = 1
+    digest: str = ""
+    connector_digest: str = ""
+    folder: str = "."
+    lost: frozenset[str] = frozenset()  # outputs that another function has taken over
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def kind(self) -> Kind:
+        return self.spec.kind
+
+    @property
+    def collection(self) -> str:
+        return collection_of(self.name)
+
+    @cached_property
+    def outputs(self) -> dict[str, Output]:
+        return {out.table: out for out in self.spec.outputs if out.table not in self.lost}
+
+    @cached_property
+    def other_inputs(self) -> tuple[str, ...]:
+        """The tables that it reads and does not write."""
+        tables = (item.table for item in self.spec.inputs if item.table not in self.outputs)
+        return tuple(dict.fromkeys(tables))
+
+    @cached_property
+    def upstream_tables(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.other_inputs + self.spec.triggers))
+
+    @cached_property
+    def new_inputs(self) -> tuple[str, ...]:
+        return tuple(item.table for item in self.spec.inputs if item.reference.form == "new")
+
+    @cached_property
+    def accumulates(self) -> bool:
+        """Whether its result builds on its earlier results."""
+        return any(out.mode != "replace" for out in self.outputs.values()) or any(
+            item.table in self.outputs for item in self.spec.inputs
+        )
+
+    @property
+    def delivers_each_batch(self) -> bool:
+        return self.kind == "subscriber" and self.spec.write_mode != "replace"
+
+    @property
+    def appends_to_destination(self) -> bool:
+        # Sending `@NEW` to a destination only makes sense if it keeps what it had.
+        return self.spec.write_mode == "append" or (
+            self.delivers_each_batch and bool(self.new_inputs)
+        )

@@ -1,0 +1,109 @@
+"""What each function remembers, the files that it has loaded, and the work owed to it."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from tabsdata_lab.storage.catalog import KEYS, insert, rows_for
+from tabsdata_lab.storage.records import Memory, Owed
+from tabsdata_lab.storage.schema import functions, loaded_files, memories, owed
+from tabsdata_lab.storage.versions import LATEST
+
+File = tuple[str, str, str]  # path, digest and stamp
+
+_earlier = memories.alias()
+_commit_as_of = (
+    sa.select(sa.func.max(_earlier.c.commit))
+    .where(_earlier.c.function == functions.c.name, _earlier.c.commit <= sa.bindparam("as_of"))
+    .scalar_subquery()
+)
+_MEMORIES = (
+    sa.select(memories)
+    .select_from(functions)
+    .join(
+        memories, (memories.c.function == functions.c.name) & (memories.c.commit == _commit_as_of)
+    )
+    .where(functions.c.name.in_(KEYS))
+)
+_OWED = sa.select(owed).order_by(owed.c.plan)
+_SETTLE = owed.delete().where(
+    owed.c.function == sa.bindparam("name"), owed.c.plan == sa.bindparam("origin")
+)
+_file = loaded_files.c
+
+
+def recall(db: sa.Connection, names: Iterable[str], as_of: int = LATEST) -> dict[str, Memory]:
+    return {
+        name: Memory.from_json(data, commit)
+        for name, commit, data in rows_for(db, _MEMORIES, names, as_of=as_of)
+    }
+
+
+def remember(db: sa.Connection, commit: int, latest: dict[str, Memory]) -> None:
+    rows = [
+        {"function": name, "commit": commit, "memory": memory.to_json()}
+        for name, memory in latest.items()
+    ]
+    insert(db, memories, rows)
+
+
+def forget(db: sa.Connection, name: str) -> None:
+    db.execute(memories.delete().where(memories.c.function == name))
+
+
+def inherit(db: sa.Connection, heir: str, previous: str, *, with_state: bool) -> None:
+    """Give a function another's whole past, and what is owed to it."""
+    forget(db, heir)
+    past = db.execute(sa.select(memories).where(memories.c.function == previous))
+    dropped = {} if with_state else {"state": None}
+    rows = [
+        {"function": heir, "commit": row.commit, "memory": row.memory | dropped} for row in past
+    ]
+    insert(db, memories, rows)
+    entries = all_owed(db)
+    settle(db, [entry for entry in entries if entry.function == heir])
+    owe(db, [replace(entry, function=heir) for entry in entries if entry.function == previous])
+
+
+def files_loaded(db: sa.Connection, memory: Memory) -> list[File]:
+    if not memory.files:
+        return []
+    query = (
+        sa.select(_file.path, _file.digest, _file.stamp)
+        .where(_file.list == memory.file_list, _file.position < memory.files)
+        .order_by(_file.position)
+    )
+    return [(path, digest, stamp) for path, digest, stamp in db.execute(query)]
+
+
+def add_files(db: sa.Connection, memory: Memory, files: Sequence[File]) -> Memory:
+    """The memory with more files loaded. Memories share a list, so each costs only its own files."""
+    last = db.scalar(sa.select(sa.func.max(_file.position)).where(_file.list == memory.file_list))
+    name, start = memory.file_list, memory.files
+    if last != start - 1:
+        # The list is new, or a restore went back along it.
+        name, start, files = uuid.uuid4().hex, 0, [*files_loaded(db, memory), *files]
+    rows = [
+        {"list": name, "position": position, "path": path, "digest": digest, "stamp": stamp}
+        for position, (path, digest, stamp) in enumerate(files, start)
+    ]
+    insert(db, loaded_files, rows)
+    return replace(memory, file_list=name, files=start + len(files))
+
+
+def all_owed(db: sa.Connection) -> list[Owed]:
+    """Oldest first. Nearly always there is none."""
+    return [Owed(*row) for row in db.execute(_OWED)]
+
+
+def owe(db: sa.Connection, entries: list[Owed]) -> None:
+    insert(db, owed, [vars(entry) for entry in entries])
+
+
+def settle(db: sa.Connection, entries: list[Owed]) -> None:
+    if entries:
+        db.execute(_SETTLE, [{"name": entry.function, "origin": entry.plan} for entry in entries])

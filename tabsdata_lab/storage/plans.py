@@ -1,0 +1,162 @@
+"""The record of each plan and of its runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.storage.catalog import insert
+from tabsdata_lab.storage.records import now
+from tabsdata_lab.storage.schema import plans, runs
+
+
+@dataclass
+class PlanRecord:
+    kind: str  # trigger, refresh, recover, preview, commit or restore
+    named: list[str] = field(default_factory=list)  # these must run
+    renew: list[str] = field(default_factory=list)  # these run if they are stale
+    reset: bool = False
+    continues: int | None = None  # the plan that it recovers, or the preview that it commits
+
+    id: int = 0
+    status: str = "running"
+    open: bool = True  # running, or holding files that a later plan may use
+    functions: list[str] = field(default_factory=list)  # those that it locks
+    pin: int | None = None  # the last commit before it took its locks; None while it waits
+    started_at: datetime = field(default_factory=now)
+    stopped_at: datetime | None = None
+    error: str | None = None
+    note: str | None = None  # what became of it afterwards
+    notices: list[str] = field(default_factory=list)
+    stop_requested: bool = False
+
+    staging: int = 0  # names its staging folder, which it takes over from the plan it continues
+    # Each named or renewed function that has not committed, and its memory's commit back then.
+    pending: dict[str, int] = field(default_factory=dict)
+    holds: list[str] = field(default_factory=list)  # publishers of a batch that only it has
+
+
+@dataclass
+class RunRecord:
+    plan: int
+    number: int
+    function: str
+    kind: str
+    version: int  # of the function's code
+    stage: int
+    owed_from: int | None = None
+    # waiting, running, done (not yet committed), committed, skipped, failed, on_hold or canceled
+    status: str = "waiting"
+    reason: str | None = None
+    attempts: int = 0
+    started_at: datetime | None = None
+    stopped_at: datetime | None = None
+    read: list[str] = field(default_factory=list)  # references with version numbers
+    wrote: dict[str, Any] = field(default_factory=dict)  # each table's `version` and `rows`
+    progress: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    log: str = ""
+    arguments: Any = None  # the files that a failed run was given
+
+
+_FIELDS = [column for column in plans.c if column.name != "kept"]
+_OPEN = sa.select(*_FIELDS).where(plans.c.open == sa.true()).order_by(plans.c.id)
+_is_plan = plans.c.id == sa.bindparam("plan_id")
+_ONE = sa.select(*_FIELDS).where(_is_plan)
+_UPDATE = plans.update().where(_is_plan)
+_STOP_REQUESTED = sa.select(plans.c.stop_requested).where(_is_plan)
+_LAST = sa.select(sa.func.max(plans.c.id))
+_DELETE_RUN = runs.delete().where(
+    runs.c.plan == sa.bindparam("plan_id"), runs.c.number == sa.bindparam("run_number")
+)
+
+
+def last_id(db: sa.Connection) -> int:
+    return db.scalar(_LAST) or 0
+
+
+def add(db: sa.Connection, plan: PlanRecord) -> None:
+    insert(db, plans, [vars(plan)])
+
+
+def update(db: sa.Connection, plan: PlanRecord, *fields: str, **more: Any) -> None:
+    values = {name: getattr(plan, name) for name in fields}
+    db.execute(_UPDATE, {"plan_id": plan.id, **values, **more})
+
+
+def kept(db: sa.Connection, plan_id: int) -> dict[str, Any]:
+    """What an open plan keeps for a later one. It can be large, so it is read apart."""
+    return db.scalar(sa.select(plans.c.kept).where(plans.c.id == plan_id)) or {}
+
+
+def family(db: sa.Connection, plan: PlanRecord) -> list[PlanRecord]:
+    """A plan with those that it continues and those that continue it, oldest first."""
+    same = (plans.c.id >= plan.staging) & (plans.c.staging == plan.staging)
+    query = sa.select(*_FIELDS).where(same).order_by(plans.c.id)
+    return [PlanRecord(**row._asdict()) for row in db.execute(query)]
+
+
+def get(db: sa.Connection, plan_id: int) -> PlanRecord:
+    row = db.execute(_ONE, {"plan_id": plan_id}).first() if 0 < plan_id < 2**31 else None
+    if row is None:
+        last = last_id(db)
+        known = f"Plans run from 1 to {last}." if last else "Trigger a function to start one."
+        raise NotFound(f"There is no plan {plan_id}. {known}")
+    return PlanRecord(**row._asdict())
+
+
+def open_plans(db: sa.Connection) -> list[PlanRecord]:
+    return [PlanRecord(**row._asdict()) for row in db.execute(_OPEN)]
+
+
+def stop_requested(db: sa.Connection, plan_id: int) -> bool:
+    return bool(db.scalar(_STOP_REQUESTED, {"plan_id": plan_id}))
+
+
+def listing(db: sa.Connection, limit: int | None = None) -> list[Any]:
+    """The newest plans, oldest first."""
+    wanted = ("id", "kind", "status", "named", "started_at", "stopped_at", "note", "error")
+    query = sa.select(*(plans.c[name] for name in wanted)).order_by(plans.c.id.desc())
+    return list(reversed(db.execute(query.limit(limit)).all()))
+
+
+def save_runs(db: sa.Connection, changed: list[RunRecord], saved_before: set[int]) -> None:
+    again = [run for run in changed if run.number in saved_before]
+    if again:
+        db.execute(_DELETE_RUN, [{"plan_id": run.plan, "run_number": run.number} for run in again])
+    insert(db, runs, [vars(run) for run in changed])
+
+
+def runs_of(db: sa.Connection, plan_id: int) -> list[RunRecord]:
+    return _runs(db, sa.select(runs).where(runs.c.plan == plan_id))
+
+
+def run(db: sa.Connection, plan_id: int, number: int) -> RunRecord:
+    return _runs(db, sa.select(runs).where(runs.c.plan == plan_id, runs.c.number == number))[0]
+
+
+def runs_of_function(db: sa.Connection, name: str, limit: int) -> list[RunRecord]:
+    """Its newest runs, newest first."""
+    query = sa.select(runs).where(runs.c.function == name)
+    return _runs(db, query.order_by(runs.c.plan.desc(), runs.c.number.desc()).limit(limit))
+
+
+def last_failed_run(db: sa.Connection, plan_id: int | None, function: str | None) -> RunRecord:
+    query = sa.select(runs).where(runs.c.status == "failed")
+    if plan_id is not None:
+        query = query.where(runs.c.plan == get(db, plan_id).id)
+    if function is not None:
+        query = query.where(runs.c.function == function)
+    found = _runs(db, query.order_by(runs.c.plan.desc(), runs.c.number).limit(1))
+    if not found:
+        which = (f" of {function}" if function else "") + (f" in plan {plan_id}" if plan_id else "")
+        raise NotFound(f"There is no failed run{which}. `plans` shows which plans failed.")
+    return found[0]
+
+
+def _runs(db: sa.Connection, query: sa.Select[Any]) -> list[RunRecord]:
+    return [RunRecord(**row._asdict()) for row in db.execute(query)]

@@ -1,0 +1,147 @@
+"""The catalog's tables. Tables and functions are keyed by their full names."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from tabsdata_lab.storage.records import from_microseconds, to_microseconds
+
+FORMAT_VERSION = 1
+
+
+class Moment(sa.TypeDecorator[datetime]):
+    """A UTC time, kept as microseconds so that every database orders it alike."""
+
+    impl = sa.BigInteger
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> int | None:
+        return None if value is None else to_microseconds(value)
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> datetime | None:
+        return None if value is None else from_microseconds(value)
+
+
+metadata = sa.MetaData()
+
+
+def _table(name: str, key: str, /, **columns: Any) -> sa.Table:
+    return sa.Table(
+        name,
+        metadata,
+        *(
+            sa.Column(column, kind, primary_key=column in key.split(), autoincrement=False)
+            for column, kind in columns.items()
+        ),
+    )
+
+
+Int, Big, Text, Flag, Json = sa.Integer, sa.BigInteger, sa.Text, sa.Boolean, sa.JSON
+
+# `revision` changes with the functions and tables, so that readers can keep the graph in memory.
+lab = _table("lab", "id", id=Text, format=Int, revision=Text)
+
+functions = _table("functions", "name", name=Text, version=Int, folder=Text, deleted=Flag)
+function_versions = _table(
+    "function_versions",
+    "function number",
+    function=Text,
+    number=Int,
+    digest=Text,
+    connector_digest=Text,
+    spec=Json,
+    registered_at=Moment,
+    source=Text,
+    payload=sa.LargeBinary,
+    recipe=sa.LargeBinary,
+)
+
+# A frozen table has no writer now, and `writer` is its last.
+tables = _table("tables", "name", name=Text, writer=Text, frozen=Flag)
+
+commits = _table("commits", "id", id=Int, at=Moment, plan=Int)
+sa.Index("commits_by_time", commits.c.at)
+
+parts = _table("parts", "id", id=Int, digest=Text, rows=Big, size=Big)
+sa.Index("parts_by_digest", parts.c.digest, unique=True)
+
+schemas = _table("schemas", "digest", digest=Text, fields=Json)
+
+versions = _table(
+    "versions",
+    "table number",
+    table=Text,
+    number=Int,
+    commit=Int,
+    run=Int,
+    rows=Big,
+    size=Big,
+    schema=Text,
+    parts=Json,
+    removed=Flag,
+    copy_of=Int,
+    origin=Json,
+)
+sa.Index("versions_by_commit", versions.c.table, versions.c.commit, versions.c.number)
+
+memories = _table("memories", "function commit", function=Text, commit=Int, memory=Json)
+loaded_files = _table(
+    "loaded_files", "list position", list=Text, position=Int, path=Text, digest=Text, stamp=Text
+)
+owed = _table(
+    "owed", "function plan", function=Text, plan=Int, pins=Json, stem=Json, reset=Flag, late=Flag
+)
+tags = _table("tags", "name", name=Text, commit=Int, at=Moment)
+
+plans = _table(
+    "plans",
+    "id",
+    id=Int,
+    kind=Text,
+    status=Text,
+    open=Flag,
+    named=Json,
+    renew=Json,
+    reset=Flag,
+    continues=Int,
+    functions=Json,
+    pin=Int,
+    started_at=Moment,
+    stopped_at=Moment,
+    error=Text,
+    note=Text,
+    notices=Json,
+    stop_requested=Flag,
+    staging=Int,
+    pending=Json,
+    holds=Json,
+    kept=Json,
+)
+sa.Index("open_plans", plans.c.open)
+
+runs = _table(
+    "runs",
+    "plan number",
+    plan=Int,
+    number=Int,
+    function=Text,
+    kind=Text,
+    version=Int,
+    stage=Int,
+    owed_from=Int,
+    status=Text,
+    reason=Text,
+    attempts=Int,
+    started_at=Moment,
+    stopped_at=Moment,
+    read=Json,
+    wrote=Json,
+    progress=Json,
+    error=Text,
+    log=Text,
+    arguments=Json,
+)
+sa.Index("runs_by_function", runs.c.function, runs.c.plan)

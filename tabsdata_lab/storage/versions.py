@@ -1,0 +1,224 @@
+"""Commits, table versions and tags in the catalog."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.resources.references import Tag, Time
+from tabsdata_lab.storage.catalog import KEYS, insert, rows_for
+from tabsdata_lab.storage.folder import part_path
+from tabsdata_lab.storage.records import Columns, Part, Version, now
+from tabsdata_lab.storage.schema import commits, parts, schemas, tables, tags, versions
+
+LATEST = 2**31 - 1  # a commit number past all others
+
+_ORIGIN = ("identity", "stem", "key", "base", "lineage", "depth", "absent")
+_earlier = versions.alias()
+_number_as_of = (
+    sa.select(_earlier.c.number)
+    .where(_earlier.c.table == tables.c.name, _earlier.c.commit <= sa.bindparam("as_of"))
+    .order_by(_earlier.c.commit.desc(), _earlier.c.number.desc())
+    .limit(1)
+    .scalar_subquery()
+)
+_COLUMNS = (versions, commits.c.at, commits.c.plan)
+_in_commit = commits.c.id == versions.c.commit
+_HEADS = (
+    sa.select(*_COLUMNS)
+    .select_from(tables)
+    .join(versions, (versions.c.table == tables.c.name) & (versions.c.number == _number_as_of))
+    .join(commits, _in_commit)
+    .where(tables.c.name.in_(KEYS))
+)
+_HEAD_NUMBER = sa.select(_number_as_of).where(tables.c.name == sa.bindparam("table_name"))
+_of_table = versions.c.table == sa.bindparam("table_name")
+_NUMBERED = (
+    sa.select(*_COLUMNS).join(commits, _in_commit).where(_of_table, versions.c.number.in_(KEYS))
+)
+_PARTS = sa.select(parts).where(parts.c.id.in_(KEYS))
+_PART_IDS = sa.select(parts.c.digest, parts.c.id).where(parts.c.digest.in_(KEYS))
+_LAST_PART = sa.select(sa.func.max(parts.c.id))
+_SCHEMAS = sa.select(schemas).where(schemas.c.digest.in_(KEYS))
+_SCHEMA_DIGESTS = sa.select(schemas.c.digest).where(schemas.c.digest.in_(KEYS))
+_LAST_COMMIT = sa.select(commits).order_by(commits.c.id.desc()).limit(1)
+
+_columns_by_digest: dict[str, Columns] = {}  # named by content, so true for every lab
+
+
+def heads(db: sa.Connection, names: Iterable[str], as_of: int = LATEST) -> dict[str, Version]:
+    """The newest version of each table that has one, after the given commit."""
+    found = _build(db, list(rows_for(db, _HEADS, names, as_of=as_of)))
+    return {version.table: version for version in found}
+
+
+def head_number(db: sa.Connection, table: str, as_of: int = LATEST) -> int:
+    return db.scalar(_HEAD_NUMBER, {"table_name": table, "as_of": as_of}) or 0
+
+
+def numbered(db: sa.Connection, table: str, numbers: Iterable[int]) -> dict[int, Version]:
+    found = _build(db, list(rows_for(db, _NUMBERED, set(numbers), table_name=table)))
+    return {version.number: version for version in found}
+
+
+def _build(db: sa.Connection, rows: list[Any]) -> list[Version]:
+    ids = {part for row in rows for part in row.parts}
+    by_id = {
+        id: Part(part_path(digest), digest, count, size)
+        for id, digest, count, size in rows_for(db, _PARTS, ids)
+    }
+    columns = columns_of(db, {row.schema for row in rows})
+    return [
+        Version(
+            row.table,
+            row.number,
+            tuple(by_id[part] for part in row.parts),
+            columns[row.schema],
+            row.rows,
+            **{**row.origin, "key": tuple(row.origin["key"])},
+            removed=row.removed,
+            run=row.run,
+            copy_of=row.copy_of,
+            plan=row.plan,
+            commit=row.commit,
+            committed_at=row.at,
+        )
+        for row in rows
+    ]
+
+
+def columns_of(db: sa.Connection, digests: set[str]) -> dict[str, Columns]:
+    for digest, fields in rows_for(db, _SCHEMAS, digests - _columns_by_digest.keys()):
+        _columns_by_digest[digest] = tuple((name, dtype) for name, dtype in fields)
+    return {digest: _columns_by_digest[digest] for digest in digests}
+
+
+def listing(db: sa.Connection, table: str) -> list[Any]:
+    """Every version of a table, oldest first, without its parts."""
+    wanted = ("number", "commit", "rows", "size", "schema", "removed", "copy_of")
+    query = (
+        sa.select(*(versions.c[name] for name in wanted), commits.c.at, commits.c.plan)
+        .join(commits, _in_commit)
+        .where(_of_table)
+        .order_by(versions.c.number)
+    )
+    return list(db.execute(query, {"table_name": table}).all())
+
+
+def last_commit(db: sa.Connection) -> int:
+    return db.scalar(_LAST_COMMIT) or 0
+
+
+def new_commit(db: sa.Connection, plan: int) -> tuple[int, datetime]:
+    last = db.execute(_LAST_COMMIT).first()
+    # Times never run backward, even if the clock does, so a time names one state.
+    at = max(now(), last.at + timedelta(microseconds=1)) if last else now()
+    number = last.id + 1 if last else 1
+    insert(db, commits, [{"id": number, "at": at, "plan": plan}])
+    return number, at
+
+
+def add_versions(db: sa.Connection, commit: int, made: list[Version]) -> None:
+    if not made:
+        return
+    ids = _part_ids(db, {part.digest: part for version in made for part in version.parts})
+    digests = [_digest(version.columns) for version in made]
+    unknown = dict(zip(digests, made, strict=True))
+    for (digest,) in rows_for(db, _SCHEMA_DIGESTS, list(unknown)):
+        del unknown[digest]
+    insert(db, schemas, [{"digest": key, "fields": new.columns} for key, new in unknown.items()])
+    rows = [
+        {
+            "table": version.table,
+            "number": version.number,
+            "commit": commit,
+            "run": version.run,
+            "rows": version.rows,
+            "size": sum(part.size for part in version.parts),
+            "schema": digest,
+            "parts": [ids[part.digest] for part in version.parts],
+            "removed": False,
+            "copy_of": version.copy_of,
+            "origin": {name: getattr(version, name) for name in _ORIGIN},
+        }
+        for version, digest in zip(made, digests, strict=True)
+    ]
+    insert(db, versions, rows)
+
+
+def _digest(columns: Columns) -> str:
+    return hashlib.sha256(json.dumps(columns).encode()).hexdigest()[:24]
+
+
+def _part_ids(db: sa.Connection, wanted: dict[str, Part]) -> dict[str, int]:
+    ids = {row.digest: row.id for row in rows_for(db, _PART_IDS, wanted)}
+    new = [part for digest, part in wanted.items() if digest not in ids]
+    if new:
+        first = (db.scalar(_LAST_PART) or 0) + 1
+        ids.update((part.digest, number) for number, part in enumerate(new, first))
+        rows = [
+            {"id": ids[p.digest], "digest": p.digest, "rows": p.rows, "size": p.size} for p in new
+        ]
+        insert(db, parts, rows)
+    return ids
+
+
+def delete_versions(db: sa.Connection, table: str) -> None:
+    db.execute(versions.delete().where(_of_table), {"table_name": table})
+
+
+def live_versions(db: sa.Connection) -> list[Any]:
+    wanted = (versions.c.table, versions.c.number, versions.c.rows, versions.c.parts)
+    query = sa.select(*wanted).where(~versions.c.removed)
+    return list(db.execute(query.order_by(versions.c.table, versions.c.number)).all())
+
+
+def all_parts(db: sa.Connection) -> dict[int, Any]:
+    return {row.id: row for row in db.execute(sa.select(parts))}
+
+
+def mark_removed(db: sa.Connection, doomed: dict[str, list[int]]) -> None:
+    """The rows stay, so that numbers never shift and provenance stays whole."""
+    which = _of_table & (versions.c.number == sa.bindparam("doomed"))
+    for table, numbers in doomed.items():
+        rows = [{"table_name": table, "doomed": number} for number in numbers]
+        db.execute(versions.update().where(which).values(removed=True, parts=[]), rows)
+
+
+def prune_parts(db: sa.Connection) -> set[str]:
+    """Forget the parts that no version lists, and return the digests of the others."""
+    used = {part for row in live_versions(db) for part in row.parts}
+    known = all_parts(db)
+    if unused := [{"unused": part} for part in known.keys() - used]:
+        db.execute(parts.delete().where(parts.c.id == sa.bindparam("unused")), unused)
+    return {row.digest for part, row in known.items() if part in used}
+
+
+def tag_commits(db: sa.Connection) -> dict[str, int]:
+    return {row.name: row.commit for row in db.execute(sa.select(tags).order_by(tags.c.at))}
+
+
+def commit_at(db: sa.Connection, point: Tag | Time) -> int:
+    """The last commit of the state that a tag or a time names, or 0 before the first."""
+    if isinstance(point, Time):
+        latest = sa.select(commits.c.id).where(commits.c.at <= point.at)
+        return db.scalar(latest.order_by(commits.c.at.desc()).limit(1)) or 0
+    known = tag_commits(db)
+    if point.name not in known:
+        next_step = "`tags` lists those that exist; HEAD and INITIAL are written in capitals."
+        raise NotFound.among("tag", point.name, known, next_step)
+    return known[point.name]
+
+
+def number_at(db: sa.Connection, table: str, point: Tag | Time) -> int:
+    return head_number(db, table, commit_at(db, point))
+
+
+def last_commit_of(db: sa.Connection, plan: int) -> int:
+    return db.scalar(sa.select(sa.func.max(commits.c.id)).where(commits.c.plan == plan)) or 0
