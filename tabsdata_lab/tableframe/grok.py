@@ -47,8 +47,8 @@ def captures(text: pl.Expr, pattern: str, schema: Mapping[str, Column]) -> pl.Ex
 def _compiled(pattern: str) -> Any:
     # Its source has an escape sequence that Python warns about when it first compiles it.
     with warnings.catch_warnings(action="ignore"):
-        import pygrok
-    import regex
+        import pygrok  # type: ignore[import-untyped]
+    import regex  # type: ignore[import-untyped]
 
     try:
         return pygrok.Grok(pattern).regex_obj

@@ -71,8 +71,10 @@ def test_a_udf_appends_its_outputs(kind):
     assert result.to_dict() == {"a": [1, 2], "b": [3, 4], "sum": [4, 6], "product": [3, 8]}
     assert result.clear().udf(td.col("a", "b"), udf).collect().schema == result.schema
     assert NUMBERS.udf(["a", "b"], changed).last_row(named=True) == {
-        "a": 2, "b": 4,
-        "total": 6, "product": "8",
+        "a": 2,
+        "b": 4,
+        "total": 6,
+        "product": "8",
     }
 
 

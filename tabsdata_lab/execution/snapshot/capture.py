@@ -12,6 +12,7 @@ from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot.bytecode import digest_of
 from tabsdata_lab.execution.snapshot.origins import is_local
+from tabsdata_lab.execution.snapshot.recipe import write_recipe
 from tabsdata_lab.execution.snapshot.reducing import Unsavable
 from tabsdata_lab.execution.snapshot.saving import save_payload
 from tabsdata_lab.execution.snapshot.sources import methods_of, readable_source, traceback_lines
@@ -53,17 +54,17 @@ def identify(function: TabsdataFunction, connector: Plugin | None) -> Identity:
 
 def capture(function: TabsdataFunction, connector: Plugin | None) -> Snapshot:
     identity, walk = _walked(function, connector)
+    source = function.sql if function.sql is not None else readable_source(walk)
     labels, lines = traceback_lines(walk)
     code = (function.original_function, connector, _checks(function))
     try:
         payload = save_payload(walk, code, labels, lines)
-        recipe = b"{}"
+        recipe = write_recipe(function, walk, labels)
     except (pickle.PicklingError, Unsavable) as error:
         raise RegistrationError(
             f"{function.name} cannot be registered: a value that it uses cannot be saved "
             f"({error}). Create that value inside the function."
         ) from None
-    source = function.sql if function.sql is not None else readable_source(walk)
     return Snapshot(identity, source, payload, recipe)
 
 
@@ -82,7 +83,7 @@ def _walked(function: TabsdataFunction, connector: Plugin | None) -> tuple[Ident
         (body, connector_digest, function.sql, checks and walk.digest("checks", checks)),
         sorted(walk.parts.items()),
     )
-    return Identity(digest, connector_digest, walk.parts, frozenset(walk.undefined)), walk
+    return Identity(digest, connector_digest, dict(walk.parts), frozenset(walk.undefined)), walk
 
 
 def _checks(function: TabsdataFunction) -> dict[str, Any]:

@@ -104,6 +104,10 @@ class LocalImports:
                     raise
                 return None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A module that polars pickles with an expression leaves its importer behind.
+        return type(None), ()
+
     def is_current(self) -> bool:
         try:
             return all(Path(path).read_bytes() == content for path, content in self.files.items())
@@ -117,7 +121,7 @@ _on_demand: dict[tuple[str, ...], LocalImports] = {}
 
 def local_module(name: str, importer: dict[str, Any]) -> ModuleType | None:
     """The user's module that code with the globals `importer` gets under this name, if any."""
-    if "__imports__" in importer:
+    if importer.get("__imports__"):
         module: ModuleType | None = importer["__imports__"].load(name)
         return module
     if name in sys.modules:

@@ -30,7 +30,7 @@ def load_functions(target: str) -> list[Found]:
     module, imports = _run(_existing(file), file)
     declared = {n: f for n, f in vars(module).items() if isinstance(f, TabsdataFunction)}
     found: list[Found] = list(vars(module).get("__exported__", ()))
-    listed = [function for function, _ in found]
+    listed = [*(function for function, _ in found), *vars(module).get("__helpers__", ())]
     others = [function for function in dict.fromkeys(declared.values()) if function not in listed]
     if separator:
         found += [(function, None) for function in others]

@@ -75,19 +75,24 @@ def is_local(variables: dict[str, Any]) -> bool:
 
 
 def is_local_module(module: object) -> bool:
-    return isinstance(module, ModuleType) and is_local(_variables(module))
+    return _is_module(module) and is_local(_variables(module))
 
 
 def is_local_file_module(name: str) -> bool:
     """Whether this entry of `sys.modules` came from the user's files, and can be read again."""
     module = sys.modules.get(name)
-    if name in ("__main__", "__mp_main__") or not isinstance(module, ModuleType):
+    if name in ("__main__", "__mp_main__") or not _is_module(module):
         return False
     variables = _variables(module)
     return variables.get("__spec__") is not None and is_local(variables)
 
 
-def _variables(module: ModuleType) -> dict[str, Any]:
+def _is_module(value: object) -> bool:
+    # Some compiled libraries put objects in sys.modules that only claim to be modules.
+    return issubclass(type(value), ModuleType)
+
+
+def _variables(module: object) -> dict[str, Any]:
     # Any ordinary attribute access would make a lazy module load.
     variables: dict[str, Any] = object.__getattribute__(module, "__dict__")
     return variables

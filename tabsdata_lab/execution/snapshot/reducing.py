@@ -5,22 +5,27 @@ from __future__ import annotations
 import copyreg
 import functools
 import io
+import json
 import operator
+import pickle
+import re
 import sys
 import typing
 from importlib import import_module
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
+import polars as pl
 from cloudpickle import cloudpickle
 
 from tabsdata_lab.connectors.plugin import Plugin
-from tabsdata_lab.execution.snapshot.origins import is_ours
+from tabsdata_lab.execution.snapshot.origins import is_local, is_ours
 from tabsdata_lab.resources.functions import TabsdataFunction
 
 Reduction = tuple[Any, ...]
 
 _PLUGIN_BOOKKEEPING = ("_arguments", "_context", "_staged_so_far")
+_EMBEDDED_PICKLE = re.compile(r"(?<=[\[,])128,[45],149,[\d,]+(?=\])")
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -60,7 +65,8 @@ def reduce_value(value: Any) -> Reduction | str:
     except RecursionError:
         raise
     except Exception as error:
-        raise Unsavable(f"a {kind.__module__.lstrip('_')}.{kind.__qualname__}") from error
+        name = f"{kind.__module__.lstrip('_')}.{kind.__qualname__}".removeprefix("builtins.")
+        raise Unsavable(f"a {name}") from error
     if isinstance(value, Plugin) and len(reduction) > 2 and isinstance(reduction[2], dict):
         return (*reduction[:2], plugin_state(reduction[2]), *reduction[3:])
     return reduction
@@ -80,10 +86,13 @@ def _rebuilt(value: Any) -> Reduction | None:
         options = value.cache_parameters()
         decorator = Call(functools.lru_cache, options["maxsize"], options["typed"])
         return operator.call, (decorator, value.__wrapped__)
+    if type(value) is MethodType and not is_local(getattr(value.__func__, "__globals__", {})):
+        name = value.__func__.__name__
+        return (getattr, (value.__self__, name)) if hasattr(value.__self__, name) else None
     if type(value) is functools.cached_property:
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if isinstance(value, typing.NewType):
-        return typing.NewType, (value.__name__, value.__supertype__)  # type: ignore[attr-defined]
+        return typing.NewType, (value.__name__, value.__supertype__)
     if isinstance(value, typing.TypeVar):
         return typing.TypeVar, (value.__name__, *value.__constraints__)
     return None
@@ -99,3 +108,29 @@ def reduce_class(cls: type) -> Reduction:
     arguments = (*arguments[:-2], None, None)
     attributes.pop("__slotnames__", None)
     return make, arguments, (attributes, slots), *rest
+
+
+def split_expression(expression: pl.Expr) -> tuple[object, ...]:
+    """A polars expression as its structure, and copies of the Python functions in it.
+
+    Polars pickles those functions itself, with line numbers and paths that vary between kernels.
+    """
+    state = expression.__getstate__()
+    if b"cloudpickle" not in state:
+        return (state,)
+    functions = []
+
+    def taken_out(numbers: re.Match[str]) -> str:
+        functions.append(_Copier(io.BytesIO(bytes(json.loads(f"[{numbers[0]}]")))).load())
+        return ""
+
+    return _EMBEDDED_PICKLE.sub(taken_out, expression.meta.serialize(format="json")), functions
+
+
+class _Copier(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name.startswith("_make_skeleton_"):
+            # With its tracking id, cloudpickle would overwrite the methods of the live class.
+            return lambda *arguments: found(*arguments[:-2], None, None)
+        return found

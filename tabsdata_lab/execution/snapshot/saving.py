@@ -16,6 +16,7 @@ import polars as pl
 
 from tabsdata_lab.execution.snapshot import payload
 from tabsdata_lab.execution.snapshot.bytecode import facts_of
+from tabsdata_lab.execution.snapshot.namespaces import Namespace, annotations_of, closure_of
 from tabsdata_lab.execution.snapshot.origins import address_of, is_local
 from tabsdata_lab.execution.snapshot.reducing import (
     Call,
@@ -24,7 +25,7 @@ from tabsdata_lab.execution.snapshot.reducing import (
     reduce_class,
     reduce_value,
 )
-from tabsdata_lab.execution.snapshot.walk import Namespace, Walk, annotations_of, closure_of
+from tabsdata_lab.execution.snapshot.walk import Walk
 
 _PLAIN = {type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset}
 _STEP_NAMES = {id(step): name for name, step in payload.STEPS.items()}
@@ -91,8 +92,8 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
         if namespace.library:
             return import_module, (namespace.library,)
         variables = namespace.variables
-        kept = {name: variables[name] for name in ("__package__", "__file__") if name in variables}
-        kept["__name__"] = variables.get("__name__", "__main__")
+        kept = {"__name__": variables.get("__name__", "__main__")}
+        kept |= {name: variables[name] for name in ("__package__", "__file__") if name in variables}
         return payload.new_module, (kept, "__path__" in variables)
 
     def _function(self, function: FunctionType) -> Reduction:
@@ -134,14 +135,14 @@ def save_payload(
     namespaces = {
         namespace.variables["__name__"]: namespace
         for namespace in reversed(walk.namespaces.values())
-        if namespace.variables.get("__spec__")
+        if "__spec__" in namespace.variables
         and namespace.variables["__name__"] != "__main__"
         and is_local(namespace.variables)
     }
     submodules = [Call(import_module, name) for name in walk.library_modules]
+    # Functions inside polars expressions find the members of local modules by name.
+    members = [Call(payload.fill_module, each, each.used) for each in namespaces.values()]
     try:
-        return Saver(walk, labels).saved(
-            (namespaces, lines), (code, list(walk.modules.values()), submodules)
-        )
+        return Saver(walk, labels).saved((namespaces, lines), (code, submodules, members))
     except RecursionError:
         raise pickle.PicklingError("it is nested too deeply") from None

@@ -17,7 +17,7 @@ from typing import Any
 
 from tabsdata_lab.execution.snapshot.bytecode import facts_of
 from tabsdata_lab.execution.snapshot.imports import FreshLoader
-from tabsdata_lab.execution.snapshot.origins import is_local, is_ours
+from tabsdata_lab.execution.snapshot.origins import address_of, is_local, is_ours
 from tabsdata_lab.execution.snapshot.walk import Walk
 
 Def = ast.FunctionDef | ast.AsyncFunctionDef
@@ -256,13 +256,21 @@ def _label(file: str, function: FunctionType) -> str:
 
 def readable_source(walk: Walk) -> str:
     """The functions and classes that were found, and the bare names of the values."""
-    located = [found for value in walk.definitions if (found := locate(value, walk))]
+    pairs = [(value, found) for value in walk.definitions if (found := locate(value, walk))]
+    located = [found for _, found in pairs]
+    edited = {
+        found.node
+        for value, found in pairs
+        if isinstance(value, FunctionType) and not found.text.compiles_to(value.__code__)
+    }
     nodes = {found.node: found for found in located}
     nested = {inner for node in nodes for inner in ast.walk(node) if inner is not node}
     blocks = []
     for found in (found for node, found in nodes.items() if node not in nested):
         label = walk.namespace(found.variables).label
         origin = f"# From {label}\n" if label else ""
+        if found.node in edited:
+            origin += "# Its file was edited after the import. What runs is the earlier code.\n"
         blocks.append(origin + found.text.excerpt(found.node, dropped=found.declaring_decorators))
     blocks += [
         f"# The source of {value.__name__} is not available."
@@ -276,6 +284,27 @@ def readable_source(walk: Walk) -> str:
         walk.namespace(found.variables).qualified(getattr(found.node, "name", ""))
         for found in located
     }
-    if names := sorted(name for name in walk.parts if name not in shown and "__" not in name):
+    shown |= {
+        namespace.qualified(name)
+        for namespace in walk.namespaces.values()
+        for name, value in namespace.used.items()
+        if address_of(value)
+    }
+    if names := sorted(name for name in walk.parts if name not in shown and not _is_private(name)):
         blocks.append(f"# Also uses: {', '.join(names)}")
     return "\n\n\n".join(blocks) + "\n" if blocks else ""
+
+
+def _is_private(name: str) -> bool:
+    """Generated methods, as a dataclass has, capture values under such names."""
+    return name.rpartition(".")[2].startswith("_")
+
+
+def assignments_to(name: str, variables: dict[str, Any]) -> Iterator[ast.stmt]:
+    for text in texts_of(variables, name):
+        for statement in ast.walk(text.tree):
+            if isinstance(statement, ast.Assign | ast.AnnAssign) and any(
+                isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
+                for node in ast.walk(statement)
+            ):
+                yield statement

@@ -5,10 +5,10 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import hashlib
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,12 +18,14 @@ import polars as pl
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot.bytecode import Chain, Facts, Import, digest_of, facts_of
 from tabsdata_lab.execution.snapshot.imports import local_module
+from tabsdata_lab.execution.snapshot.namespaces import EXPORT, Namespace, annotations_of, closure_of
 from tabsdata_lab.execution.snapshot.origins import address_of, is_local, is_local_module
 from tabsdata_lab.execution.snapshot.reducing import (
     Unsavable,
     is_single_dispatch,
     reduce_class,
     reduce_value,
+    split_expression,
 )
 from tabsdata_lab.execution.snapshot.tracebacks import user_traceback
 from tabsdata_lab.resources.functions import TabsdataFunction
@@ -32,39 +34,13 @@ MAX_CAPTURED_BYTES = 32 << 20
 
 _SCALARS = {type(None), bool, int, float, complex}
 _WHERE_DEFINED = ("__module__", "__firstlineno__", "__pydantic_parent_namespace__")
+# A model's schema names its class by module and memory address.
+_PYDANTIC_REFERENCE = re.compile(r"^[\w.<>]+:\d{9,}")
 _WHOLE: tuple[Chain] = ((),)
 
 
 class _TooLarge(Exception):
     pass
-
-
-@dataclasses.dataclass(eq=False)
-class Namespace:
-    """The globals of a notebook or module, and those of them that are used."""
-
-    label: str
-    variables: dict[str, Any]
-    used: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def library(self) -> str | None:
-        """The library whose globals these are, as for the wrapper that its decorator made."""
-        module = sys.modules.get(self.variables.get("__name__", ""))
-        if module is None or vars(module) is not self.variables or is_local(self.variables):
-            return None
-        return module.__name__
-
-    def qualified(self, name: str) -> str:
-        return f"{self.label}.{name}" if self.label else name
-
-
-def closure_of(function: FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            values[name] = cell.cell_contents
-    return values
 
 
 class Walk:
@@ -180,7 +156,7 @@ class Walk:
             elif id(module) not in self._whole_modules:
                 self._whole_modules.add(id(module))
                 for name in sorted(namespace.variables):
-                    if not name.startswith("__") or name in ("__getattr__", "__all__"):
+                    if not name.startswith(("__", EXPORT)) or name in ("__getattr__", "__all__"):
                         self._use(namespace, name, _WHOLE)
 
     def _note_submodules(self, name: str, chain: Chain) -> None:
@@ -203,6 +179,8 @@ class Walk:
             return hex(value) if kind is int else repr(value)
         if kind in (str, bytes, bytearray):
             self._count(len(value))
+            if kind is str and "__pydantic" in self._trail[-1]:
+                value = _PYDANTIC_REFERENCE.sub("", value)
             content = value.encode(errors="surrogatepass") if kind is str else value
             return f"{kind.__name__} {hashlib.sha256(content).hexdigest()[:32]}"
         if kind is tuple:
@@ -239,6 +217,9 @@ class Walk:
     def _instance(self, value: Any) -> str:
         if isinstance(value, TabsdataFunction):
             return digest_of("decorated", self._content(value.original_function))
+        if isinstance(value, pl.Expr):
+            reduce_value(value)
+            return digest_of("expression", self._reference(split_expression(value)))
         if isinstance(value, pl.DataFrame | pl.Series):
             size, value = value.estimated_size(), value.rechunk()
         else:
@@ -293,7 +274,7 @@ class Walk:
             if isinstance(value, ModuleType):
                 self._follow(value, facts.locals.get(name, ()))
             digest = self._module(value).label if is_local_module(value) else self._reference(value)
-            if namespace is self.home and name != "__class__":
+            if namespace is self.home and not name.startswith("_"):
                 self.parts[name] = digest_of(self.parts.get(name), digest)
             closure.append((name, digest))
             self._trail.pop()
@@ -308,6 +289,7 @@ class Walk:
         )
 
     def _use_globals(self, namespace: Namespace, facts: Facts) -> None:
+        namespace.absent.update(name for name in facts.required if name not in namespace.variables)
         for name, chains in facts.globals.items():
             if name in namespace.variables:
                 self._use(namespace, name, chains)
@@ -355,11 +337,3 @@ class Walk:
         if module is not None:
             self._module(module)
         return module
-
-
-def annotations_of(function: FunctionType) -> dict[str, Any]:
-    try:
-        return function.__annotations__
-    except NameError:
-        # From Python 3.14 they are evaluated on first use, and may name what was never imported.
-        return {}

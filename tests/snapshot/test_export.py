@@ -1,0 +1,213 @@
+from pathlib import Path
+
+import pytest
+
+import tabsdata_lab as td
+from tabsdata_lab.execution.snapshot.capture import capture
+from tabsdata_lab.execution.snapshot.export import render_module
+from tabsdata_lab.execution.snapshot.modules import load_functions
+from tabsdata_lab.execution.snapshot.payload import opened
+from tabsdata_lab.security.keys import load_key
+
+
+def exported(*snapshots):
+    text, notices = render_module([("main", s.recipe) for s in snapshots], load_key())
+    Path("exported.py").write_text(text)
+    return text, notices
+
+
+def loaded():
+    return {function.name: function for function, _ in load_functions("exported.py")}
+
+
+def test_the_module_reads_like_the_notebook(notebook):
+    notebook.run("""
+        RATE = 2
+        def fee(x):
+            # Per item.
+            return x * RATE
+        @td.transformer(
+            "orders@HEAD^", td.Table("fees", "merge", "id", {"paid": pl.col("fee") > RATE}),
+            retries=2,
+        )
+        def f(x): return fee(x)
+        @td.subscriber("fees", "out/fees.csv", name="send", trigger_by=None)
+        def g(x): return fee(f(x))
+    """)
+    snapshots = notebook.capture("f"), notebook.capture("g")
+    text, notices = exported(*snapshots)
+    assert (text, []) == exported(*reversed(snapshots)) and not notices
+    assert text.partition("(globals())\n\n\n")[2] == (
+        "import polars as pl\nimport tabsdata_lab as td\n\nRATE = 2\n\n\n"
+        "def fee(x):\n    # Per item.\n    return x * RATE\n\n\n"
+        '@_export.into("main")\n'
+        "@td.transformer(\n"
+        '    input_tables="orders@HEAD^",\n'
+        "    output_tables=td.Table(\n"
+        '        "fees",\n        mode="merge",\n        key=["id"],\n'
+        """        checks={"paid": pl.col('fee') > RATE},\n"""
+        "    ),\n    retries=2,\n)\n"
+        "def f(x): return fee(x)\n\n\n"
+        '@_export.into("main")\n'
+        '@td.subscriber(\n    tables="fees",\n    destination="out/fees.csv",\n'
+        '    name="send",\n    trigger_by=None,\n)\n'
+        "def g(x): return fee(f(x))\n"
+    )
+    assert [capture(f, None).identity for f in loaded().values()] == [s.identity for s in snapshots]
+
+
+def test_functions_whose_helpers_share_a_name_keep_their_own(notebook, write):
+    snapshots = []
+    for name, rate in (("a", 2), ("b", 3), ("c", 2)):
+        write("rates.py", f"BASE = {rate}00")
+        notebook.run(f'''
+            RATE = {rate}
+            class Fee:
+                note = """two
+            lines"""
+            @td.transformer
+            def {name}(x):
+                import rates
+                return x * RATE + rates.BASE, Fee.note, """and
+            two"""
+        ''')
+        snapshots.append(notebook.capture(name))
+    Path("rates.py").unlink()
+    text, _ = exported(*snapshots)
+    assert text.count("class Fee") == 2
+    functions = loaded()
+    for name, snapshot, result in zip("abc", snapshots, (220, 330, 220), strict=True):
+        again = capture(functions[name], None)
+        assert again.identity == snapshot.identity
+        with opened(again.payload) as code:
+            assert code.body(10) == (result, "two\nlines", "and\ntwo")
+
+
+def test_a_later_function_named_like_a_builtin_does_not_replace_it(notebook):
+    notebook.run("@td.transformer\ndef f(x): return sum(x)")
+    earlier = notebook.capture()
+    notebook.run("@td.transformer\ndef sum(x): return 0")
+    exported(earlier, notebook.capture("sum"))
+    assert [function([1, 2]) for function in loaded().values()] == [3, 0]
+
+
+def test_sql_and_pass_through_functions_come_back(notebook):
+    sql = 'SELECT \'\\n\' AS "a"\nFROM "orders"'
+    notebook.shell.user_ns["sql"] = sql
+    notebook.run("""
+        line = '''output_tables=td.Table("q", checks={"a": pl.col("a") != ""}), replace=True'''
+        table = td.Table("q", checks={"a": pl.col("a") != ""})
+        q = td.TabsdataFunction(
+            "transformer", None, name="q", input=["orders"], output=table, trigger_by="*", sql=sql
+        )
+        q.declaration = (line, globals())
+        source = td.LocalFileSource("in/*.csv", format=td.CSVFormat(separator=";"))
+        p = td.TabsdataFunction(
+            "publisher", None, name="publish_orders", input=source, output="orders", trigger_by=None
+        )
+    """)
+    query, passing = notebook.capture("q"), notebook.capture("p")
+    text, notices = render_module([("sales", query.recipe), ("raw", passing.recipe)], load_key())
+    assert not notices
+    assert 'td.LocalFileSource("in/*.csv", format=td.CSVFormat(separator=";"))' in text
+    Path("exported.py").write_text(text)
+    (p, raw), (q, sales) = load_functions("exported.py")
+    assert (raw, p.name, sales, q.sql) == ("raw", "publish_orders", "sales", sql)
+    assert capture(p, p.input).identity == passing.identity
+    assert capture(q, None).identity == query.identity
+
+
+@pytest.mark.parametrize(
+    ("setup", "written"),
+    [
+        ("api = Api('Oslo', 'swordfish')", "Api("),
+        ("api = Api('Oslo', token='swordfish'); api.city = 'Lima'", "_export.instance("),
+    ],
+)
+def test_a_plugin_comes_back_as_it_was_with_its_token_sealed(notebook, setup, written):
+    notebook.run(
+        """
+        class Api(td.SourcePlugin):
+            def __init__(self, city, token, pages=3):
+                self.city, self.token, self.pages = city, token, pages
+        """,
+        setup,
+        "@td.publisher(api)\ndef f(x): return x",
+    )
+    snapshot = notebook.capture()
+    text, [notice] = exported(snapshot)
+    assert f"source={written}" in text and "swordfish" not in text
+    assert notice.startswith("main/f: source.token is sealed with this lab's key, because it may")
+    again = loaded()["f"]
+    assert (again.input.city, again.input.token) == (notebook["api"].city, "swordfish")
+    assert capture(again, again.input).identity == snapshot.identity
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("TOKEN", "'swordfish'"),
+        ("apiKey", "'swordfish'"),
+        ("AUTH", "('ann', 'swordfish')"),
+        ("TOKENS", "{'swordfish': 1}"),
+        ("X", "{'db': {'password': 'swordfish', 'port': 5432}}"),
+        ("X", "[('Authorization', 'swordfish')]"),
+        ("X", "'postgresql://ann:swordfish@db/shop'"),
+        ("X", "'https://shop.example/v1?k=swordfish'"),
+        ("X", "'Server=db;Pwd=swordfish'"),
+        ("X", "'Bearer swordfish'"),
+        ("X", "'swordfish-42'"),
+        ("X", "{'swordfish42': 'ann'}"),
+        ("X", "b'swordfish'"),
+        ("X", "__import__('os').environ['SHOP_TOKEN']"),
+    ],
+)
+def test_what_may_be_a_credential_is_sealed(notebook, monkeypatch, name, value):
+    monkeypatch.setenv("SHOP_TOKEN", "swordfish" if "environ" in value else "")
+    notebook.run(f"{name} = {value}", f"@td.transformer\ndef f(x): return {name}")
+    text, notices = exported(notebook.capture())
+    assert "swordfish" not in text + str(notices)
+    assert notices[0].startswith(f"main/f: {name}")
+    assert exported(notebook.capture())[0] == text
+    assert loaded()["f"](0) == notebook[name]
+    monkeypatch.setenv("TDLAB_KEY", "another")
+    with pytest.raises(td.TabsdataError, match=f"{name}.* was sealed with another key"):
+        loaded()
+
+
+def test_ordinary_text_stays_readable(notebook):
+    values = [
+        "Oslo",
+        "data/sales_2024.csv",
+        "2024-01-02T03:04:05Z",
+        "https://shop.example/v1",
+        "%Y",
+    ]
+    notebook.run(f"AUTHORS = {values}", "@td.transformer\ndef f(x): return AUTHORS")
+    text, notices = exported(notebook.capture())
+    assert not notices and all(value in text for value in values)
+
+
+def test_a_helper_whose_file_was_edited_after_import_exports_as_it_runs(notebook, write):
+    write("helpers.py", "def fee(x): return x * 2")
+    notebook.run("from helpers import fee", "@td.transformer\ndef f(x): return fee(x)")
+    write("helpers.py", "def fee(x): return x * 30")
+    snapshot = notebook.capture()
+    assert "edited after the import" in snapshot.source
+    _, [notice] = exported(snapshot)
+    assert "fee is sealed" in notice
+    assert loaded()["f"](1) == 2
+
+
+def test_an_object_that_resists_inspection_is_sealed(notebook):
+    notebook.run("""
+        class Odd:
+            def __call__(self, x): return x + 1
+            @property
+            def __wrapped__(self): raise RuntimeError
+        odd = Odd()
+        @td.transformer
+        def f(x): return odd(x)
+    """)
+    assert exported(notebook.capture())[1]
+    assert loaded()["f"](1) == 2
