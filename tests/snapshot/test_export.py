@@ -36,7 +36,7 @@ def test_the_module_reads_like_the_notebook(notebook):
     """)
     snapshots = notebook.capture("f"), notebook.capture("g")
     text, notices = exported(*snapshots)
-    assert (text, []) == exported(*reversed(snapshots)) and not notices
+    assert not notices
     assert text.partition("(globals())\n\n\n")[2] == (
         "import polars as pl\nimport tabsdata_lab as td\n\nRATE = 2\n\n\n"
         "def fee(x):\n    # Per item.\n    return x * RATE\n\n\n"
@@ -76,6 +76,7 @@ def test_functions_whose_helpers_share_a_name_keep_their_own(notebook, write):
     text, _ = exported(*snapshots)
     assert text.count("class Fee") == 2
     functions = loaded()
+    assert list(functions) == ["a", "b", "c"]
     for name, snapshot, result in zip("abc", snapshots, (220, 330, 220), strict=True):
         again = capture(functions[name], None)
         assert again.identity == snapshot.identity
@@ -111,7 +112,7 @@ def test_sql_and_pass_through_functions_come_back(notebook):
     assert not notices
     assert 'td.LocalFileSource("in/*.csv", format=td.CSVFormat(separator=";"))' in text
     Path("exported.py").write_text(text)
-    (p, raw), (q, sales) = load_functions("exported.py")
+    (q, sales), (p, raw) = load_functions("exported.py")
     assert (raw, p.name, sales, q.sql) == ("raw", "publish_orders", "sales", sql)
     assert capture(p, p.input).identity == passing.identity
     assert capture(q, None).identity == query.identity

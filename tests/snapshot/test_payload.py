@@ -118,3 +118,12 @@ def test_a_traceback_has_the_users_lines_and_no_others(notebook, write):
         '    raise td.CustomException("no total", 7) from error\n'
         "CustomException: [7] no total"
     )
+
+
+def test_a_traceback_shows_a_lambda_without_the_rest_of_its_line(notebook):
+    notebook.run("TOKEN, fee = 'swordfish', lambda x: 1 / x", "@td.transformer\ndef f(x): fee(x)")
+    with opened(notebook.capture().payload) as code:
+        with pytest.raises(ZeroDivisionError) as failure:
+            code.body(0)
+        text = user_traceback(failure.value)
+    assert text.endswith("in <lambda>\n    lambda x: 1 / x\nZeroDivisionError: division by zero")

@@ -1,11 +1,15 @@
+import pickle
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from jupyter_client.manager import run_kernel
 
 import tabsdata_lab as td
+from tabsdata_lab.execution.snapshot.payload import opened
+from tabsdata_lab.execution.snapshot.tracebacks import user_traceback
 
 PROGRAM = """
     import tabsdata_lab as td
@@ -59,3 +63,43 @@ def test_a_failure_shows_the_cells_line(lab, notebook, write):
         lab.trigger("f")
     assert '"<cell of fee>", line 2, in fee\n    return 1 / n' in str(failure.value)
     assert "tabsdata_lab/" not in str(failure.value)
+
+
+def test_two_real_kernels_give_one_digest_and_readable_cells():
+    cells = [
+        "import dataclasses, tabsdata_lab as td",
+        "@dataclasses.dataclass\nclass Options:\n    rate: int = 0",
+        "@td.transformer\ndef f(x):\n    display(x)\n    return x / Options().rate",
+        "import pickle, pathlib\nfrom tabsdata_lab.execution.snapshot.capture import capture\n"
+        "pathlib.Path('snapshot').write_bytes(pickle.dumps(capture(f, None)))",
+    ]
+    snapshots = []
+    for earlier_cells in ([], ["1", "2"]):
+        with run_kernel() as kernel:
+            for cell in earlier_cells + cells:
+                assert kernel.execute_interactive(cell)["content"]["status"] == "ok"
+        snapshots.append(pickle.loads(Path("snapshot").read_bytes()))
+    assert snapshots[0].identity == snapshots[1].identity
+    assert "class Options:\n    rate: int = 0" in snapshots[0].source
+    with opened(snapshots[0].payload) as code:
+        with pytest.raises(ZeroDivisionError) as failure:
+            code.body(1)
+        text = user_traceback(failure.value)
+    assert '"<cell of f>", line 4, in f\n    return x / Options().rate' in text
+
+
+def test_an_export_registers_as_unchanged_and_runs_in_a_new_lab(lab, write):
+    write("shop/pipeline.py", PROGRAM)
+    write("shop/fees.py", "RATE = 2\ndef fee(amount): return amount * RATE")
+    write("orders.csv", "amount\n10\n")
+    lab.register("shop/pipeline.py", collection="sales")
+    shutil.rmtree("shop")
+    before = lab.functions()
+    write("exported.py", lab.export())
+    lab.register("exported.py")
+    assert lab.functions()["version"].to_list() == before["version"].to_list() == [1, 1]
+    with td.Lab("other") as other:
+        other.register("exported.py")
+        other.trigger("sales/load")
+        assert other.read("sales/orders").to_dict() == {"amount": [10], "fee": [20]}
+        assert other.export() == lab.export()

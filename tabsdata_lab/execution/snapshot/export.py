@@ -19,6 +19,7 @@ from tabsdata_lab.execution.snapshot.statements import (
     indented,
     quoted,
 )
+from tabsdata_lab.resources.names import qualify
 from tabsdata_lab.security.keys import Key
 
 _HEADER = '''"""Functions exported from a Tabsdata lab. `tdlab register FILE` takes them back."""'''
@@ -26,9 +27,11 @@ _FORMS = ("import", "value", "definition")
 
 
 def render_module(functions: list[tuple[str, bytes]], key: Key) -> tuple[str, list[str]]:
-    """The module for these (collection, recipe) pairs, and a notice for each sealed value."""
+    """The module for these (collection, recipe) pairs, and a notice for each sealed value.
+
+    `load_functions` gives the functions back in this order.
+    """
     recipes = [(collection, Recipe.parse(recipe)) for collection, recipe in functions]
-    recipes.sort(key=lambda pair: (pair[0], pair[1].declaration.name))
     scopes, notices = [_Scope()], []
     for collection, recipe in recipes:
         if not any(scope.admits(recipe) for scope in scopes):
@@ -49,6 +52,9 @@ def render_module(functions: list[tuple[str, bytes]], key: Key) -> tuple[str, li
     blocks = [f"{_HEADER}\n\nfrom {module} import {name}\n\n{EXPORT} = {name}(globals())"]
     for number, scope in enumerate(scopes, 1):
         blocks += scope.blocks(EXPORT if number == 1 else f"{EXPORT}_{number}")
+    names = [qualify(collection, recipe.declaration.name) for collection, recipe in recipes]
+    if names != [name for scope in scopes for name in scope.written]:
+        blocks.append(bracketed(f"{EXPORT}.register_in_order(", list(map(quoted, names)), ")"))
     return SEALED.sub(sealed, "\n\n\n".join(blocks)) + "\n", list(dict.fromkeys(notices))
 
 
@@ -58,6 +64,8 @@ class _Scope:
     def __init__(self) -> None:
         self._statements: dict[Global, Statement] = {}
         self._functions: list[tuple[str, Recipe]] = []
+        self._declares: dict[Global, str] = {}
+        self.written: list[str] = []
 
     def admits(self, recipe: Recipe) -> bool:
         absent = {key for _, other in self._functions for key in other.absent}
@@ -112,18 +120,20 @@ class _Scope:
                 del ordered[key]
                 ordered[key] = statements[key]
 
-        bodies = {("", recipe.body) for _, recipe in self._functions}
+        positions = {key: position for position, key in enumerate(self._declares, 1)}
 
         def rank(key: Global) -> tuple[object, ...]:
             statement = statements[key]
-            is_last = key in bodies or not statement.name or statement.name.startswith("__")
+            is_last = key in positions or statement.name.startswith("__")
             # Code that runs while the module loads may read any constant or call any helper.
             runs_code = any(statements[need].form != "import" for need in statement.needs)
             form = _FORMS.index(statement.form)
-            return not statement.module, statement.module, is_last, is_last or runs_code, form, key
+            within = (is_last, positions.get(key, 0), runs_code, form, key)
+            return not statement.module, statement.module, within
 
         for key in sorted(statements, key=rank):
             place(key)
+        self.written = [self._declares[key] for key in ordered if key in self._declares]
         return [statement for statement in ordered.values() if statement]
 
     def _declared(self) -> dict[Global, Statement]:
@@ -139,6 +149,7 @@ class _Scope:
                 text = f"@{EXPORT}.into({quoted(collection)})\n@{text}\n{body.text}"
                 needs = body.needs + needs
                 statements[key] = replace(body, text=text, needs=needs, decorated=False)
+                self._declares[key] = qualify(collection, declaration.name)
                 continue
             if body:
                 text += f"({body.name}{'.original_function' if body.decorated else ''})"
@@ -146,6 +157,7 @@ class _Scope:
             text = bracketed(f"{EXPORT}.add(", [quoted(collection), text], ")")
             key = ("", f"{declaration.name} in {collection}")
             statements[key] = Statement("", "", text, "definition", needs)
+            self._declares[key] = qualify(collection, declaration.name)
         return {
             key: replace(s, text=f"{s.text}\n\n\n{s.name} = {EXPORT}.helper({s.name})")
             if s.decorated

@@ -16,6 +16,7 @@ from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot.namespaces import EXPORT
 from tabsdata_lab.execution.snapshot.payload import Loader, explain
 from tabsdata_lab.resources.functions import TabsdataFunction
+from tabsdata_lab.resources.names import qualify
 from tabsdata_lab.security.keys import Key, load_key
 
 
@@ -89,6 +90,13 @@ class ExportedCode:
     def add(self, collection: str, function: TabsdataFunction) -> TabsdataFunction:
         self._file["__exported__"].append((function, collection))
         return function
+
+    def register_in_order(self, *names: str) -> None:
+        """Where two functions declare one table, the later one ends up as its writer."""
+        positions = {name: position for position, name in enumerate(names)}
+        self._file["__exported__"].sort(
+            key=lambda pair: positions.get(qualify(pair[1], pair[0].name), len(names))
+        )
 
     def helper(self, body: Callable[..., Any]) -> TabsdataFunction:
         """A decorated function that others call, and that is not registered itself."""

@@ -238,12 +238,23 @@ def traceback_lines(walk: Walk) -> tuple[dict[str, str], dict[str, str]]:
                 label += "'"
             labels[file], lines[label] = label, {}
         if found := locate_function(function):
-            for number in range(found.node.lineno, (found.node.end_lineno or 0) + 1):
-                lines[labels[file]][number] = found.text.lines[number - 1].rstrip("\n")
+            _add_lines(lines[labels[file]], found)
     return labels, {
         label: "".join(f"{kept.get(n + 1, '')}\n" for n in range(max(kept, default=0)))
         for label, kept in lines.items()
     }
+
+
+def _add_lines(kept: dict[int, str], found: Located) -> None:
+    node = found.node
+    if not isinstance(node, ast.Lambda):
+        for number in range(node.lineno, (node.end_lineno or 0) + 1):
+            kept[number] = found.text.lines[number - 1].rstrip("\n")
+        return
+    # The rest of a lambda's line may assign a credential.
+    for number, text in enumerate(found.text.excerpt(node).split("\n"), node.lineno):
+        if text.strip() not in kept.get(number, ""):
+            kept[number] = f"{kept[number]} ... {text}" if number in kept else text
 
 
 def _label(file: str, function: FunctionType) -> str:

@@ -300,8 +300,8 @@ class Writer:
             raise NoSource
         if names_credential(kind.__name__):
             return self._sealed(value, name, _SECRET)
-        reduction: Any = reduce_value(value)
-        make, arguments, state, *rest = (*reduction, None)
+        reduction: list[Any] = [*reduce_value(value), None]
+        make, arguments, state, *rest = reduction
         is_ordinary = make is copyreg.__newobj__ and len(arguments) == 1  # type: ignore[attr-defined]
         if not is_ordinary or any(rest) or not isinstance(state, dict | None):
             raise NoSource
