@@ -13,6 +13,8 @@ from pathlib import Path
 
 import duckdb
 
+from tabsdata_lab.query.interrupts import using
+
 Cursor = duckdb.DuckDBPyConnection
 
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {
@@ -81,12 +83,11 @@ class _Shared:
                 self._database = _connect(self._spill, () if self._sealed else None)
             cursor = self._database.cursor()
         try:
-            yield cursor
+            with using(cursor):
+                yield cursor
         except (duckdb.FatalException, duckdb.InternalException):
             self._database = None  # After one of these, DuckDB may refuse every later query.
             raise
-        finally:
-            cursor.close()
 
 
 # Each gives a cursor of its own, whose temporary views no other cursor sees.
@@ -99,7 +100,7 @@ def confined_cursor(paths: Iterable[str]) -> Iterator[Cursor]:
     """A cursor on a new database that can open no file but these."""
     spill = Scratch()
     try:
-        with _connect(spill, paths) as database, database.cursor() as cursor:
+        with _connect(spill, paths) as database, using(database.cursor()) as cursor:
             yield cursor
     finally:
         spill.remove()

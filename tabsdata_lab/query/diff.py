@@ -12,6 +12,7 @@ import polars as pl
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.comparison import compare_by_key, compare_rows
 from tabsdata_lab.query.dtypes import DType
+from tabsdata_lab.query.interrupts import interruptible
 from tabsdata_lab.query.keys import check_unique
 from tabsdata_lab.query.parts import check_window, label_of, position_of, reading, schema_of
 from tabsdata_lab.query.results import distinct_names
@@ -113,6 +114,7 @@ class Diff:
         return f"<Diff: {self.summary()}>"
 
 
+@interruptible
 def diff_versions(
     old: Stored | None,
     new: Stored | None,

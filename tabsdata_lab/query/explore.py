@@ -10,6 +10,7 @@ import polars as pl
 from tabsdata_lab.query.database import open_cursor
 from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, convert, from_raw, meaning
 from tabsdata_lab.query.filters import OPERATORS, Condition, Filter
+from tabsdata_lab.query.interrupts import interruptible
 from tabsdata_lab.query.parts import (
     check_window,
     label_of,
@@ -31,6 +32,7 @@ class Page:
     total: int  # the rows that match, on all pages
 
 
+@interruptible
 def page(
     stored: Stored,
     *,

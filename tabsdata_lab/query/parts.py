@@ -25,6 +25,7 @@ _FAULTS_OF_THE_QUERY = (
     duckdb.BinderException,
     duckdb.CatalogException,
     duckdb.ConversionException,
+    duckdb.InterruptException,
     duckdb.OutOfMemoryException,
     duckdb.OutOfRangeException,
     duckdb.ParserException,

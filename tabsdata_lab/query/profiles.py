@@ -12,6 +12,7 @@ import polars as pl
 
 from tabsdata_lab.query.database import Cursor, literal, open_cursor
 from tabsdata_lab.query.dtypes import DType, meaning, storage
+from tabsdata_lab.query.interrupts import interruptible
 from tabsdata_lab.query.parts import label_of, numbered_rows, position_of, reading, schema_of
 from tabsdata_lab.storage.stored import Stored
 
@@ -24,7 +25,7 @@ _CANDIDATES = 20
 
 @dataclass(frozen=True)
 class Bin:
-    """How many values lie from `low` up to `high`. In whole numbers and dates, both are in it."""
+    """How many values lie from `low` to `high`. One on the edge of two bins is in the first."""
 
     low: str
     high: str
@@ -47,6 +48,7 @@ class ColumnProfile:
     top_values: tuple[tuple[str, int], ...] = ()  # for text and booleans, commonest first
 
 
+@interruptible
 def profile(stored: Stored, columns: Sequence[str] | None = None) -> list[ColumnProfile]:
     """Profiles of the named columns, or of all, from two passes over them."""
     with reading([stored], f"Profiling {label_of(stored)}"), open_cursor() as cursor:
@@ -121,8 +123,8 @@ class _Column:
                 kind = "BIGINT"
         else:
             kind = "DOUBLE"
-        passed = (f"({self.number} >= '{edge!r}'::{kind})::TINYINT" for edge in edges[:-1])
-        return {"counts": f"histogram({' + '.join(passed)} - 1)"}
+        highs = f"'{[edge - self.is_whole for edge in edges[1:]]}'::{kind}[]"
+        return {"counts": f"map_values(histogram(({self.number})::{kind}, {highs}))"}
 
     def _edges(self, low: Any, high: Any) -> list[Any]:
         """Where each bin starts, and where the last one ends."""
@@ -169,5 +171,5 @@ class _Column:
         spans = list(pairwise(self._edges(facts["low"], facts["high"])))
         lows = self._texts([low for low, _ in spans])
         highs = self._texts([high - self.is_whole for _, high in spans])
-        bins = tuple(Bin(lows[n], highs[n], counts.get(n, 0)) for n in range(len(spans)))
+        bins = tuple(Bin(lows[n], highs[n], counts[n]) for n in range(len(spans)))
         return replace(found, min=found.min or lows[0], max=found.max or highs[-1], histogram=bins)

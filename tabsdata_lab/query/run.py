@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Literal, overload
 
 import polars as pl
@@ -13,6 +13,7 @@ from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.database import confined_cursor, fold, open_cursor
 from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, within
 from tabsdata_lab.query.guards import check_columns, check_reach
+from tabsdata_lab.query.interrupts import interruptible, with_heartbeat
 from tabsdata_lab.query.lineage import stored_types
 from tabsdata_lab.query.parse import Params, Query
 from tabsdata_lab.query.parts import reading, schema_of
@@ -73,10 +74,7 @@ def run_query(
             schema_of(whole)
             return whole.frame() if lazy else whole.frame().collect()
     run = _Run(query, tables, values, lazy=lazy, confined=confined)
-    with run.result() as result:
-        if not lazy:
-            return result.collect()
-    return register_io_source(run.stream, schema=result.schema)
+    return register_io_source(run.stream, schema=run.schema()) if lazy else run.collect()
 
 
 def _whole_version(query: Query, tables: Tables) -> Stored | None:
@@ -128,22 +126,42 @@ class _Run:
             stored = [None] * len(stored) if explained else stored
             yield Result(bound, stored, real_names, narrow=self._sums_are_ordinary())
 
+    @interruptible
+    def schema(self) -> dict[str, DType]:
+        with self.result() as result:
+            return result.schema
+
+    @interruptible
+    def collect(self) -> pl.DataFrame:
+        with self.result() as result:
+            return result.collect()
+
     def stream(
         self, columns: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
-        with self.result() as result:
-            for batch in result.batches():
-                if limit is not None:
-                    batch = batch.head(limit)
-                    limit -= batch.height
-                batch = batch if keep is None else batch.filter(keep)
-                yield (
-                    batch
-                    if columns is None
-                    else pl.DataFrame([batch[c] for c in columns], height=batch.height)
-                )
-                if limit == 0:
-                    return
+        """The source that polars reads: the first rows, then a filter, then some columns."""
+        try:
+            with (
+                self.result() as result,
+                closing(
+                    with_heartbeat(result.batches(), pl.DataFrame(schema=result.schema))
+                ) as batches,
+            ):
+                for batch in batches:
+                    if limit is not None:
+                        batch = batch.head(limit)
+                        limit -= batch.height
+                    if keep is not None:
+                        batch = batch.filter(keep)
+                    if columns is not None:
+                        batch = pl.DataFrame([batch[name] for name in columns], height=batch.height)
+                    yield batch
+                    if limit == 0:
+                        return
+        except KeyboardInterrupt as interrupt:
+            # If polars is dropping this source because of Ctrl-C, it raises its own.
+            if not isinstance(interrupt.__context__, GeneratorExit):
+                raise
 
     def _sums_are_ordinary(self) -> bool:
         """Whether the query sums integers, and brings in none that Int64 could not hold."""

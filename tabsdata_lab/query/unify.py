@@ -15,8 +15,14 @@ from tabsdata_lab.query.dtypes import (
     storage,
 )
 
-_SIGNED = {pl.Int8: 8, pl.Int16: 16, pl.Int32: 32, pl.Int64: 64, pl.Int128: 128}
-_UNSIGNED = {pl.UInt8: 8, pl.UInt16: 16, pl.UInt32: 32, pl.UInt64: 64, pl.UInt128: 128}
+_SIGNED: dict[DType, int] = {pl.Int8: 8, pl.Int16: 16, pl.Int32: 32, pl.Int64: 64, pl.Int128: 128}
+_UNSIGNED: dict[DType, int] = {
+    pl.UInt8: 8,
+    pl.UInt16: 16,
+    pl.UInt32: 32,
+    pl.UInt64: 64,
+    pl.UInt128: 128,
+}
 _MOST_DIGITS = 38
 
 
@@ -52,12 +58,7 @@ def _common_number(a: DType, b: DType) -> DType:
         return pl.Float64()
     if a.is_decimal() or b.is_decimal():
         wholes, scales = zip(_digits(a), _digits(b), strict=True)
-        precision = max(wholes) + max(scales)
-        return (
-            pl.Decimal(precision, max(scales))
-            if precision <= _MOST_DIGITS
-            else (pl.Decimal(_MOST_DIGITS, max(scales)))
-        )
+        return pl.Decimal(min(max(wholes) + max(scales), _MOST_DIGITS), max(scales))
     if a.is_signed_integer() == b.is_signed_integer():
         return max(a, b, key=_bits)
     needed = max(_bits(dtype) + dtype.is_unsigned_integer() for dtype in (a, b))

@@ -1,0 +1,79 @@
+"""Makes Ctrl-C stop a query. Left to itself, DuckDB sometimes goes on without looking for it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+import duckdb
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_HEARTBEAT_SECONDS = 0.1
+_RETRY_SECONDS = 0.005
+_thread = threading.local()
+
+
+@contextmanager
+def using(cursor: duckdb.DuckDBPyConnection) -> Iterator[duckdb.DuckDBPyConnection]:
+    """Close a cursor after use, stopping any query that another thread still runs on it."""
+    getattr(_thread, "cursors", []).append(cursor)
+    try:
+        yield cursor
+    finally:
+        while True:
+            try:
+                cursor.close()
+                break
+            except duckdb.ResourceInUseException:
+                cursor.interrupt()
+                time.sleep(_RETRY_SECONDS)
+
+
+def interruptible(work: Callable[P, T]) -> Callable[P, T]:
+    """Do `work` on another thread, so that the main one is free to take a signal and stop it."""
+
+    @wraps(work)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if threading.current_thread() is not threading.main_thread():
+            return work(*args, **kwargs)
+        cursors: list[duckdb.DuckDBPyConnection] = []
+        thread = ThreadPoolExecutor(1, initializer=setattr, initargs=(_thread, "cursors", cursors))
+        outcome = thread.submit(work, *args, **kwargs)
+        try:
+            while not wait([outcome], _HEARTBEAT_SECONDS).done:
+                pass
+        finally:
+            while not outcome.done():
+                for cursor in cursors:
+                    with suppress(duckdb.ConnectionException):  # It may be closed already.
+                        cursor.interrupt()
+                wait([outcome], _RETRY_SECONDS)
+            thread.shutdown(wait=False)
+        return outcome.result()
+
+    return call
+
+
+def with_heartbeat(batches: Iterator[T], nothing: T) -> Generator[T, None, None]:
+    """`batches`, and `nothing` whenever one is slow to come.
+
+    polars reads a source on a thread that gets no signals, and heeds Ctrl-C only between batches.
+    """
+    thread = ThreadPoolExecutor(1)
+    try:
+        while True:
+            coming = thread.submit(next, batches, None)
+            while not wait([coming], _HEARTBEAT_SECONDS).done:
+                yield nothing
+            if (batch := coming.result()) is None:
+                return
+            yield batch
+    finally:
+        thread.shutdown(wait=False)  # Closing the cursor ends the query that it waits for.

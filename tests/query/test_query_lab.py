@@ -1,0 +1,44 @@
+"""SQL and diffs through a lab."""
+
+import polars as pl
+import pytest
+
+import tabsdata_lab as td
+from tabsdata_lab.exceptions import NotFound
+
+
+@pytest.fixture
+def publish(lab, tmp_path):
+    file = tmp_path / "orders.parquet"
+
+    def publish(**columns):
+        pl.DataFrame(columns).write_parquet(file)
+        lab.trigger("load")
+
+    @td.publisher(str(file), "orders")
+    def load(raw):
+        return raw
+
+    lab.register(load)
+    return publish
+
+
+def test_sql_and_diff_over_committed_versions(lab, publish):
+    publish(id=[1, 2], amount=[10, 20])
+    publish(id=[2, 3], amount=[25, 30], city=["Oslo", "Lima"])
+    totals = "SELECT _version, sum(amount) FROM orders@INITIAL..HEAD GROUP BY 1 ORDER BY 1"
+    assert lab.sql(totals).rows() == [(1, 30), (2, 55)]
+    assert lab.sql("SELECT id FROM orders EXCEPT SELECT orders.id FROM orders@HEAD^").item() == 3
+    first = lab.versions("orders")["committed_at"][0]
+    then = lab.sql(
+        "SELECT max(id) FROM main.orders AT (TIMESTAMP => $at)", {"at": first}, lazy=True
+    )
+    assert then.collect().item() == 2
+
+    diff = lab.diff("orders@1", "orders@2", key="id")
+    assert diff.changed.rows() == [(2, ["amount"], 20, 25)]
+    assert diff.summary() == (
+        "From orders@1 to orders@2, by id: 1 row added, 1 removed, 1 changed; 1 column added."
+    )
+    with pytest.raises(NotFound, match="Did you mean"):
+        lab.sql("FROM ordrs")
