@@ -14,7 +14,13 @@ import polars as pl
 from tabsdata_lab.connectors.files.dates import date_readings
 from tabsdata_lab.connectors.files.declared import declared_readings, type_declared
 from tabsdata_lab.connectors.files.errors import shown
-from tabsdata_lab.connectors.files.readings import BOOLEAN, EMPTY, INTEGER, Reading, number_readings
+from tabsdata_lab.connectors.files.readings import (
+    BOOLEANS,
+    EMPTY,
+    INTEGER,
+    Reading,
+    number_readings,
+)
 from tabsdata_lab.exceptions import SourceError
 
 PADDING = " \t"
@@ -105,7 +111,7 @@ class Column:
             yield from number_readings(
                 rules.decimal_comma, rules.continental, rules.comma_separated
             )
-            yield BOOLEAN
+            yield from BOOLEANS
         if rules.dates:
             yield from date_readings(example)
 
@@ -215,8 +221,7 @@ def _expressions(reading: Reading, key: str, padded: bool) -> tuple[pl.Expr, pl.
     if padded:
         trimmed = text.str.strip_chars(PADDING)
         text = pl.when((trimmed != "") | (text == "")).then(trimmed)
-    fits = reading.check(text) & pl.col(f"{key}'").is_not_null()
-    return reading.parse(text).alias(f"{key}'"), text.is_null() | fits
+    return reading.parse(text).alias(f"{key}'"), reading.fits(text, pl.col(f"{key}'"))
 
 
 def _format_like(value: str) -> str:

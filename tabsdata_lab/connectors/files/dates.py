@@ -47,12 +47,14 @@ def _pattern_of(format: str, **fields: str) -> str:
 
 
 def parse_moments(text: pl.Expr, format: str, dtype: pl.DataType) -> pl.Expr:
+    # Remembering values that were parsed before costs more than parsing them again.
     if isinstance(dtype, pl.Datetime):
-        # Times seldom repeat, so remembering them costs more than it saves.
         return text.str.to_datetime(
             format, time_unit=dtype.time_unit, time_zone=dtype.time_zone, strict=False, cache=False
         )
-    return text.str.strptime(pl.Date if dtype == pl.Date else pl.Time, format, strict=False)
+    return text.str.strptime(
+        pl.Date if dtype == pl.Date else pl.Time, format, strict=False, cache=False
+    )
 
 
 def _is_full_width(text: pl.Expr, format: str) -> pl.Expr:

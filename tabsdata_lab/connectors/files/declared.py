@@ -35,8 +35,7 @@ def _any_text(dtype: pl.DataType, parse: Step) -> Reading:
 @cache
 def _only_reading(kind: pl.DataType | str, decimal_comma: bool) -> Reading:
     if isinstance(kind, str):
-        dtype = type_declared(kind)
-        return _any_text(dtype, partial(parse_moments, format=kind, dtype=dtype))
+        return _any_text(type_declared(kind), partial(_formatted, format=kind))
     if kind.is_numeric():
         return _any_text(kind, partial(_number, dtype=kind, decimal_comma=decimal_comma))
     if kind == pl.Boolean:
@@ -57,6 +56,12 @@ def type_declared(kind: pl.DataType | str) -> pl.DataType:
     if not re.search("%-?[YyFDxs+]", kind):
         return pl.Time()
     return pl.Datetime("us", "UTC" if re.search("%[:#]*z|%[+]", kind) else None)
+
+
+def _formatted(text: pl.Expr, format: str) -> pl.Expr:
+    moments = parse_moments(text, format, type_declared(format))
+    # The parser takes 24 for a whole year, and gives the year 0024.
+    return pl.when(moments.dt.year() >= 100).then(moments) if "%Y" in format else moments
 
 
 def _number(text: pl.Expr, dtype: pl.DataType, decimal_comma: bool) -> pl.Expr:

@@ -30,12 +30,14 @@ def find_header(rows: Sequence[Row]) -> int:
     if len(filled) < 2:
         return filled[0][0] if filled else len(rows)
     width = usual_width([row for _, row in filled[1:]])
+    if _cells(filled[0][1]) == width == max(len(row) for _, row in filled):
+        return filled[0][0]
     used = max(_cells(row) for _, row in filled)
     for count, (index, row) in enumerate(filled[:_TITLE_ROWS]):
-        if len(row) < width or _cells(row) * 2 <= used or _is_remark(row):
+        if len(row) < width or _cells(row) * 2 <= used or _is_remark(row, width):
             continue
         above, below = [r for _, r in filled[:count]], [r for _, r in filled[count + 1 :]]
-        set_apart = is_blank(rows[index - 1]) or all(map(_is_remark, above))
+        set_apart = is_blank(rows[index - 1]) or all(_is_remark(r, width) for r in above)
         if not above or _heads(row, above, below, set_apart, used):
             return index
         break
@@ -52,15 +54,15 @@ def _heads(row: Row, above: list[Row], below: list[Row], set_apart: bool, used: 
 
 
 def _cells(row: Row) -> int:
-    return sum(1 for cell in row if cell.strip())
+    return sum(map(bool, map(str.strip, row)))
 
 
 def _has_data(row: Row) -> bool:
     return any(map(_DATUM.fullmatch, row))
 
 
-def _is_remark(row: Row) -> bool:
-    return row[0].startswith("#") and _cells(row) == 1
+def _is_remark(row: Row, width: int) -> bool:
+    return row[0].startswith("#") and (_cells(row) == 1 or len(row) != width)
 
 
 def notice_titles(name: str, rows: Sequence[Row], staging: Staging) -> None:

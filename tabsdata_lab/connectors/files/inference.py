@@ -19,7 +19,7 @@ from tabsdata_lab.connectors.files.formats import Schema
 from tabsdata_lab.connectors.files.readings import EMPTY
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import SourceError, did_you_mean
-from tabsdata_lab.storage.parquet import write_parquet
+from tabsdata_lab.storage.parquet import PARQUET_OPTIONS
 
 SAMPLE_ROWS = 100
 
@@ -100,8 +100,14 @@ def _check_declared_names(drafts: list[Draft]) -> None:
 
 def _objection(draft: Draft, text: _Text, path: Path, advance: Callable[[str], None]) -> str | None:
     """Write the typed rows, or say what stopped that."""
+
+    def write() -> None:
+        # The optimiser finds nothing to gain here, and on a small file takes a fifth of the time.
+        as_written = pl.QueryOptFlags.none()
+        _typed(draft, text).sink_parquet(path, optimizations=as_written, **PARQUET_OPTIONS)
+
     try:
-        _parsing(draft, lambda: write_parquet(_typed(draft, text), path))
+        _parsing(draft, write)
     except pl.exceptions.InvalidOperationError as error:
         return first_line(error)
     advance(draft.name)

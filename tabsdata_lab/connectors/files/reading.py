@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -68,7 +69,10 @@ def _read(file: InputFile, staging: Staging) -> Path | Draft:
     if isinstance(format, LogFormat):
         return _read_log(file, format, staging)
     _check_parquet(file)
-    return file.path
+    if file.path.is_relative_to(staging.folder):
+        return file.path
+    # Copied now, while the caller can still tell whether the file held still.
+    return shutil.copyfile(file.path, staging.new_path())
 
 
 @contextmanager

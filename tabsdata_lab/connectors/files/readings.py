@@ -22,13 +22,17 @@ class Reading:
     parse: Step  # gives null for a value that would not survive
     # A faster stand-in for the pattern, which need only refuse what `parse` wrongly accepts.
     quick_check: Step | None = None
+    in_range: Callable[[pl.Expr, pl.Expr], pl.Expr] | None = None  # given the text and its value
     needs: str | None = None  # a pattern that some value must hold, to rule out codes
     doubt: str | None = None  # set when the values have two meanings, and so stay text
 
-    def check(self, text: pl.Expr) -> pl.Expr:
+    def fits(self, text: pl.Expr, value: pl.Expr) -> pl.Expr:
         if self.quick_check:
-            return self.quick_check(text)
-        return text.str.contains(f"^(?:{self.pattern})$")
+            looks_right = self.quick_check(text)
+        else:
+            looks_right = text.str.contains(f"^(?:{self.pattern})$")
+        parsed = self.in_range(text, value) if self.in_range else value.is_not_null()
+        return text.is_null() | (looks_right & parsed)
 
     @cached_property
     def matches(self) -> Callable[[str], object]:
@@ -91,18 +95,26 @@ def _no_leading_zero(text: pl.Expr) -> pl.Expr:
 
 
 def _is_short_float(text: pl.Expr) -> pl.Expr:
-    starts_well = _between(text, "0", "00") | _between(text, "1", ":") | _between(text, "-1", "-:")
-    return (starts_well | _between(text, "-0", "-00")) & (text.str.len_bytes() <= 15)
+    padded = _between(text, "00", "0:") | _between(text, "-00", "-0:")
+    return (text >= "-") & ~padded & (text.str.len_bytes() <= 15)
 
 
 def _short_float(text: pl.Expr) -> pl.Expr:
     return text.cast(pl.Float64, strict=False)
 
 
-def _in_range(text: pl.Expr) -> pl.Expr:
-    size = _short_float(text).abs()
+def _in_range(text: pl.Expr, value: pl.Expr) -> pl.Expr:
     zero = pl.lit("0.0000000000000").str.starts_with(text)
-    return _is_short_float(text) & (size.is_between(1e-300, 1e300) | zero)
+    return value.is_not_null() & (value.abs().is_between(1e-300, 1e300) | zero)
+
+
+def _truths(true: str, false: str) -> Reading:
+    return Reading(
+        pl.Boolean(),
+        f"{true}|{false}",
+        lambda text: text == true,
+        lambda text: (text == true) | (text == false),
+    )
 
 
 _SPACES = " \u00a0\u202f'\u2019"
@@ -134,7 +146,7 @@ EMPTY = Reading(pl.Null(), "[^\\s\\S]", lambda text: pl.lit(None), lambda text: 
 # A plus sign is left out, since it starts a telephone number.
 INTEGER = Reading(pl.Int64(), "0|-?[1-9][0-9]{0,18}", _integer, _no_leading_zero)
 _SHORT_FLOAT = Reading(
-    pl.Float64(), f"-?{_WHOLE}(?:\\.[0-9]+)?", _short_float, _in_range, needs="\\."
+    pl.Float64(), f"-?{_WHOLE}(?:\\.[0-9]+)?", _short_float, _is_short_float, _in_range, needs="\\."
 )
 FLOAT = Reading(
     pl.Float64(),
@@ -143,10 +155,9 @@ FLOAT = Reading(
     _float,
     needs="\\.|[eE][+-]|[0-9]e|[nN]",  # 2E5 alone may be a part number
 )
-BOOLEAN = Reading(
-    pl.Boolean(),
-    "true|false|True|False|TRUE|FALSE",
-    lambda text: (text == "true") | (text == "True") | (text == "TRUE"),
+BOOLEANS = (
+    *(_truths(spell("true"), spell("false")) for spell in (str.lower, str.title, str.upper)),
+    Reading(pl.Boolean(), "(?i:true|false)", lambda text: text.str.to_lowercase() == "true"),
 )
 _COMMA_NUMBER = f"-?{_grouped('.' + _SPACES)}(?:,[0-9]+{_EXPONENT}?)?"
 COMMA_FLOAT = _localised(pl.Float64(), _COMMA_NUMBER, True, needs=",")

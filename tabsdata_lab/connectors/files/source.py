@@ -50,7 +50,6 @@ class FileSource(FilePaths, SourcePlugin):
     """Reads files in any format. A subclass says how to list and to fetch them."""
 
     _misconfigured = SourceConfigurationError
-    _read_in_place: tuple[_Fetched, ...] = ()
 
     def __init__(
         self,
@@ -93,13 +92,14 @@ class FileSource(FilePaths, SourcePlugin):
         self._since = since
 
     def chunk(self, working_dir: str) -> list[Any]:
+        folder = Path(working_dir).absolute()
         try:
             for _ in range(_ATTEMPTS):
                 slots = [self._select(path, working_dir) for path in self._paths]
                 files = [file for slot in slots for file in slot]
                 notices: list[str] = []
                 try:
-                    staged = self._stage(slots, Staging(Path(working_dir), notices.append))
+                    staged = self._stage(slots, Staging(folder, notices.append))
                 except (SourceError, OSError):
                     if not (changed := self._changed(files)):
                         raise
@@ -107,7 +107,10 @@ class FileSource(FilePaths, SourcePlugin):
                     if not (changed := self._changed(files)):
                         break
             else:
-                raise self._still_changing(changed)
+                raise SourceError(
+                    f"{listed(changed)} changed while being read. Trigger again once the program "
+                    "that writes there has finished."
+                )
         except OSError as error:
             raise SourceError(
                 f"Cannot read {str(error.filename or self._describe())!r}: {first_line(error)}. "
@@ -117,17 +120,10 @@ class FileSource(FilePaths, SourcePlugin):
         for sentence in dict.fromkeys(notices):
             self._context.notice(sentence)
         self._record(slots)
-        outputs = {path for slot in staged for path in slot}
-        self._read_in_place = tuple(file for file in files if str(file.local) in outputs)
         return [
             slot if has_wildcard(path) else next(iter(slot), None)
             for path, slot in zip(self._paths, staged, strict=True)
         ]
-
-    def _confirm_unchanged(self) -> None:
-        """Fail if a Parquet file, which the function reads where it lies, has changed since."""
-        if changed := self._changed(list(self._read_in_place)):
-            raise self._still_changing(changed)
 
     @property
     def _incremental(self) -> bool:
@@ -214,12 +210,6 @@ class FileSource(FilePaths, SourcePlugin):
     def _has_changed(self, entry: Entry) -> bool:
         """Override this if `_fetch` gives the file itself, which another program may write to."""
         return False
-
-    def _still_changing(self, names: list[str]) -> SourceError:
-        return SourceError(
-            f"{listed(names)} changed while being read. Trigger again once the program that "
-            "writes there has finished."
-        )
 
     def _record(self, slots: list[list[_Fetched]]) -> None:
         # To an incremental source a new name is a new batch, even with the last one's content.

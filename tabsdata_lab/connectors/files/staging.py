@@ -31,7 +31,7 @@ class Staging:
     notice: Callable[[str], object]
 
     def new_path(self, extension: str = "parquet") -> Path:
-        return self.folder.absolute() / f"{os.urandom(8).hex()}.{extension}"
+        return self.folder / f"{os.urandom(8).hex()}.{extension}"
 
     def spill(self, batch: pl.DataFrame) -> pl.LazyFrame:
         """Keep a batch on the disk, so that memory does not grow with the file."""
