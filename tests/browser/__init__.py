@@ -1,0 +1,1 @@
+"""Tests in a real JupyterLab. It is a package so that fixtures can last just as long as it does."""
