@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import cache, wraps
 from typing import ParamSpec, TypeVar
 
 import duckdb
@@ -36,6 +37,12 @@ def using(cursor: duckdb.DuckDBPyConnection) -> Iterator[duckdb.DuckDBPyConnecti
                 time.sleep(_RETRY_SECONDS)
 
 
+@cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """Threads are kept, since a query takes a millisecond longer on a new one."""
+    return ThreadPoolExecutor(thread_name_prefix="tdlab-sql")
+
+
 def interruptible(work: Callable[P, T]) -> Callable[P, T]:
     """Do `work` on another thread, so that the main one is free to take a signal and stop it."""
 
@@ -44,8 +51,12 @@ def interruptible(work: Callable[P, T]) -> Callable[P, T]:
         if threading.current_thread() is not threading.main_thread():
             return work(*args, **kwargs)
         cursors: list[duckdb.DuckDBPyConnection] = []
-        thread = ThreadPoolExecutor(1, initializer=setattr, initargs=(_thread, "cursors", cursors))
-        outcome = thread.submit(work, *args, **kwargs)
+
+        def watched() -> T:
+            _thread.cursors = cursors
+            return work(*args, **kwargs)
+
+        outcome = _pool(os.getpid()).submit(watched)
         try:
             while not wait([outcome], _HEARTBEAT_SECONDS).done:
                 pass
@@ -55,7 +66,6 @@ def interruptible(work: Callable[P, T]) -> Callable[P, T]:
                     with suppress(duckdb.ConnectionException):  # It may be closed already.
                         cursor.interrupt()
                 wait([outcome], _RETRY_SECONDS)
-            thread.shutdown(wait=False)
         return outcome.result()
 
     return call

@@ -55,8 +55,10 @@ class Relation:
         if self.frame is not None:
             cursor.register(view, self.frame)
         else:
-            columns = ", ".join(map(identifier, self.names))
-            cursor.execute(f"CREATE TEMP VIEW {identifier(view)}({columns}) AS {self.select}")
+            cursor.execute(f"CREATE TEMP VIEW {self.heading(view)} AS {self.select}")
+
+    def heading(self, view: str) -> str:
+        return f"{identifier(view)}({', '.join(map(identifier, self.names))})"
 
 
 def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:

@@ -10,7 +10,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from tabsdata_lab.exceptions import QueryError
-from tabsdata_lab.query.database import confined_cursor, fold, open_cursor
+from tabsdata_lab.query.database import Cursor, confined_cursor, fold, open_cursor
 from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, within
 from tabsdata_lab.query.guards import check_columns, check_reach
 from tabsdata_lab.query.interrupts import interruptible, with_heartbeat
@@ -25,6 +25,7 @@ from tabsdata_lab.storage.stored import Stored
 
 Tables = Mapping[Reference, Source]
 
+_NEED_VIEWS = {"describe", "pivot", "pivot_wider", "show", "summarize"}
 _SUMS = {"sum", "count_if", "countif", "list_sum", "list_aggregate"}
 _WIDE_WORDS = {"HUGEINT", "INT128", "UBIGINT", "UINT64"}
 
@@ -118,13 +119,24 @@ class _Run:
             reading(self._versions, "The query", query.sql),
             confined_cursor(paths) if self._confined else open_cursor() as cursor,
         ):
-            for view, relation in relations.items():
-                relation.define(cursor, view)
-            bound = cursor.sql(query.text, params=self._values or None)
+            bound = cursor.sql(
+                self._define_tables(cursor) + query.text, params=self._values or None
+            )
             explained = query.outline.tokens[0].word == "EXPLAIN"
             stored = stored_types(query, relations, bound.columns)
             stored = [None] * len(stored) if explained else stored
             yield Result(bound, stored, real_names, narrow=self._sums_are_ordinary())
+
+    def _define_tables(self, cursor: Cursor) -> str:
+        """Make views, or where a WITH clause can lead the query, return that: it is quicker."""
+        outline, ctes = self._query.outline, []
+        simple = outline.tokens[0].word in ("SELECT", "FROM") and not outline.words & _NEED_VIEWS
+        for view, relation in self._relations.items():
+            if simple and relation.frame is None:
+                ctes.append(f"{relation.heading(view)} AS NOT MATERIALIZED ({relation.select})")
+            else:
+                relation.define(cursor, view)
+        return f"WITH {', '.join(ctes)} " if ctes else ""
 
     @interruptible
     def schema(self) -> dict[str, DType]:
