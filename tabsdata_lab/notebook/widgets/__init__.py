@@ -1,0 +1,35 @@
+"""What a lab looks like in a notebook. Each function returns a view for IPython to display."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tabsdata_lab.notebook.widgets.card_view import CardView
+from tabsdata_lab.notebook.widgets.diff_view import DiffView
+from tabsdata_lab.notebook.widgets.explorer_view import ExplorerView
+from tabsdata_lab.notebook.widgets.graph_view import GraphView
+from tabsdata_lab.notebook.widgets.plan_view import PlanView
+from tabsdata_lab.notebook.widgets.table_view import TableView
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+__all__ = ["card", "diff", "explorer", "graph", "install_formatters", "plan", "table"]
+
+card = CardView
+diff = DiffView
+explorer = ExplorerView
+graph = GraphView
+plan = PlanView
+table = TableView
+
+
+def install_formatters(shell: InteractiveShell) -> None:
+    """Have a bare Lab show its graph, and a Plan or a Diff its view."""
+    formatter: Any = shell.display_formatter
+    bundles = formatter.mimebundle_formatter
+    bundles.for_type("tabsdata_lab.lab.Lab", lambda lab: GraphView(lab)._repr_mimebundle_())
+    bundles.for_type("tabsdata_lab.query.diff.Diff", lambda it: DiffView(it)._repr_mimebundle_())
+    formatter.ipython_display_formatter.for_type(
+        "tabsdata_lab.execution.plan.Plan", lambda it: PlanView(None, it)._ipython_display_()
+    )

@@ -1,0 +1,175 @@
+"""A table's versions along time, and the rows, columns and origin of the one picked."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.notebook.widgets import cells
+from tabsdata_lab.notebook.widgets.diff_view import DiffView
+from tabsdata_lab.notebook.widgets.view import State, View
+
+if TYPE_CHECKING:
+    from tabsdata_lab.lab import Lab
+    from tabsdata_lab.tableframe.frame import TableFrame
+
+_MOST_STEPS = 100  # of provenance
+
+
+class ExplorerView(View):
+    """`table` may name the version to start at, as in `orders@HEAD^`."""
+
+    kind = "explorer"
+
+    def __init__(self, lab: Lab, table: str) -> None:
+        super().__init__()
+        self._lab = lab
+        self.table, _, point = table.partition("@")
+        self._versions = lab.versions(self.table)
+        self.version: int | None = lab.provenance(table)["version"][0] if point else self._newest()
+
+    @property
+    def reference(self) -> str:
+        """The version that is picked, such as `orders@7`."""
+        if self.version is None:
+            raise NotFound(
+                f"{self.table} has no versions yet. Trigger the function that writes it."
+            )
+        return f"{self.table}@{self.version}"
+
+    @property
+    def frame(self) -> TableFrame:
+        """The version that is picked, as a lazy frame."""
+        frame: TableFrame = self._lab.read(self.reference)
+        return frame
+
+    def text(self) -> str:
+        if self.version is None:
+            return f"{self.table} has no versions yet."
+        lines = [f"{self.table}: {cells.counted(self._versions.height, 'version')}"]
+        for version in self._recent():
+            facts = [cells.counted(version["rows"], "row"), *_marks(version)]
+            lines.append(f"  @{version['version']}  {', '.join(facts)}")
+        return "\n".join(lines)
+
+    def html(self) -> str:
+        if self.version is None:
+            return cells.paragraph(self.text())
+        history = [
+            (
+                f"@{version['version']}",
+                f"{version['committed_at']:%Y-%m-%d %H:%M} UTC",
+                f"{version['rows']:,}",
+                ", ".join(_marks(version)),
+            )
+            for version in self._recent()
+        ]
+        parts = [
+            cells.paragraph(cells.counted(self._versions.height, "version"), self.table),
+            cells.static_table(("version", "committed", "rows", "notes"), history),
+        ]
+        if page := self._first_page():
+            parts += [cells.paragraph("", self.reference), cells.static_grid(page)]
+        return "".join(parts)
+
+    def state(self) -> State:
+        versions = self._versions
+        marked = pl.col("schema_changed") | pl.col("removed") | (pl.col("tags").list.len() > 0)
+        marks = versions.filter(marked | pl.col("restored_from").is_not_null())
+        return {
+            "table": self.table,
+            "selected": self.version,
+            "numbers": versions["version"].to_list(),
+            "times": versions["committed_at"].dt.epoch("ms").to_list(),
+            "rows": versions["rows"].to_list(),
+            "marks": marks[
+                "version", "schema_changed", "removed", "tags", "restored_from"
+            ].to_dicts(),
+            "page": self._first_page(),
+        }
+
+    def on_reload(self) -> State:
+        at_newest = self.version == self._newest()
+        self._versions = self._lab.versions(self.table)
+        if at_newest:
+            self.version = self._newest()
+        return self.state()
+
+    def on_select(self, version: int) -> None:
+        self.version = version
+
+    def on_page(self, version: int, offset: int = 0, **options: Any) -> cells.Grid:
+        """A sort or a filter is left out where this version lacks its column."""
+        reference = f"{self.table}@{version}"
+        if options.get("sort") or options.get("filters"):
+            schema = self._lab.schema(reference)
+            for option in ("sort", "filters"):
+                options[option] = [each for each in options.get(option, ()) if each[0] in schema]
+        page = self._lab.page(reference, offset, cells.PAGE_ROWS, **options)
+        return cells.grid(page.rows, page.total, offset)
+
+    def on_profile(self, version: int) -> State:
+        reference = f"{self.table}@{version}"
+        schema = self._lab.schema(reference)
+        columns = [
+            asdict(found)
+            | {
+                "dtype": cells.type_name(schema[found.name]),
+                "min": cells.clip(found.min),
+                "max": cells.clip(found.max),
+                "mean": None if found.mean is None else f"{found.mean:.6g}",
+                "top_values": [(cells.clip(value), count) for value, count in found.top_values],
+            }
+            for found in self._lab.profile(reference, schema.names()[: cells.MOST_COLUMNS])
+        ]
+        return {"columns": columns, "width": len(schema)}
+
+    def on_schema(self, version: int) -> list[State]:
+        """The columns, each with how it differs from the nearest earlier version that is kept."""
+        kept = self._versions.filter(pl.col("version") < version, ~pl.col("removed"))["version"]
+        now = self._lab.schema(f"{self.table}@{version}")
+        before = self._lab.schema(f"{self.table}@{kept[-1]}") if len(kept) else now
+        return [
+            {
+                "name": name,
+                "type": cells.clip(str(now[name])) if name in now else None,
+                "before": cells.clip(str(before[name])) if name in before else None,
+            }
+            for name in dict(now) | dict(before)
+        ]
+
+    def on_provenance(self, version: int) -> State:
+        steps = self._lab.provenance(f"{self.table}@{version}")
+        shown = steps.head(_MOST_STEPS).with_columns(pl.col("committed_at").dt.epoch("ms"))
+        return {"steps": shown.to_dicts(), "total": steps.height}
+
+    def on_diff(self, old: int, new: int, key: list[str] | None = None) -> State:
+        found = self._lab.diff(f"{self.table}@{old}", f"{self.table}@{new}", key)
+        return self._nest("diff", DiffView(found))
+
+    def on_shared_columns(self, old: int, new: int) -> list[str]:
+        before, after = (self._lab.schema(f"{self.table}@{version}") for version in (old, new))
+        return [name for name in after if name in before]
+
+    def _newest(self) -> int | None:
+        return self._versions["version"][-1] if self._versions.height else None
+
+    def _recent(self) -> list[State]:
+        return self._versions.tail(cells.STATIC_ROWS).reverse().to_dicts()
+
+    def _first_page(self) -> cells.Grid | None:
+        if self.version is None:
+            return None
+        removed = self._versions.filter(version=self.version)["removed"].any()
+        return None if removed else self.on_page(self.version)
+
+
+def _marks(version: State) -> list[str]:
+    marks = [f"tag {tag}" for tag in version["tags"]]
+    marks += ["schema changed"] * version["schema_changed"]
+    if version["restored_from"]:
+        marks.append(f"restored from @{version['restored_from']}")
+    return marks + ["removed by a vacuum"] * version["removed"]

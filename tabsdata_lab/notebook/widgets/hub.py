@@ -1,0 +1,99 @@
+"""The one widget model of a kernel. It carries the browser's code once, and every view's messages."""
+
+from __future__ import annotations
+
+import uuid
+from functools import cached_property
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import anywidget
+import traitlets
+
+from tabsdata_lab.exceptions import TabsdataError
+
+if TYPE_CHECKING:
+    from tabsdata_lab.notebook.widgets.view import State, View
+
+# A browser says when an output is cleared. With none attached, this bounds what is kept.
+MOST_OUTPUTS = 200
+
+_STATIC = files(__package__) / "static"
+
+
+class Hub(anywidget.AnyWidget):
+    token = traitlets.Unicode().tag(sync=True)
+    styles = traitlets.Unicode().tag(sync=True)
+    _esm = traitlets.Unicode().tag(sync=True)
+
+    _shared: ClassVar[Hub | None] = None
+
+    def __init__(self) -> None:
+        super().__init__(
+            token=uuid.uuid4().hex[:12],
+            _esm=(_STATIC / "index.js").read_text("utf-8"),
+            styles=(_STATIC / "index.css").read_text("utf-8"),
+        )
+        self.views: dict[str, View] = {}
+        self._outputs: dict[str, View] = {}
+        self.on_msg(lambda _widget, message, _buffers: self.receive(message))
+        self.comm.on_close(lambda _message: self.close())
+
+    @classmethod
+    def shared(cls) -> Hub:
+        if cls._shared is None or cls._shared.comm is None:
+            cls._shared = cls()
+        return cls._shared
+
+    @cached_property
+    def canvas(self) -> Any:
+        """The ipycytoscape model, of which each graph is a view.
+
+        The browser adds the nodes and edges: as widgets, each would be a model of its own.
+        """
+        from ipycytoscape import CytoscapeWidget
+
+        return CytoscapeWidget(
+            cytoscape_layout={"name": "preset", "fit": False},
+            cytoscape_style=[],
+            user_zooming_enabled=False,  # the wheel scrolls the notebook
+            auto_ungrabify=True,
+            min_zoom=0.02,
+            max_zoom=2,
+        )
+
+    def show(self, view: View) -> None:
+        """Send a view ahead of its output, since a busy kernel could not be asked for it."""
+        self._outputs[view.id] = view
+        if len(self._outputs) > MOST_OUTPUTS:
+            self._outputs.pop(next(iter(self._outputs))).close()
+        self.send({"type": "open", **view.connect(self)})
+
+    def update(self, view: View, change: State) -> None:
+        self.send({"type": "update", "view": view.id, "change": change})
+
+    def remember(self, view: View) -> None:
+        self.views[view.id] = view
+
+    def forget(self, view: View) -> None:
+        self.views.pop(view.id, None)
+        self._outputs.pop(view.id, None)
+        self.send({"type": "closed", "view": view.id})
+
+    def receive(self, message: State) -> None:
+        view, action = self.views.get(message["view"]), message["action"]
+        reply: State = {"type": "reply", "request": message["request"]}
+        try:
+            if view is None:
+                raise TabsdataError("This view is closed. Run its cell again.")
+            if action == "close":
+                view.close()
+            elif action == "open":
+                reply["result"] = view.opening()
+            else:
+                reply["result"] = getattr(view, f"on_{action}")(**message["arguments"])
+        except TabsdataError as error:
+            reply["error"] = str(error)
+        except Exception as error:  # Raised from here, it would reach nobody.
+            reply["error"] = f"{type(error).__name__}: {error}"
+        self.send(reply)

@@ -1,0 +1,287 @@
+"""A layered, left-to-right arrangement of a graph, with each collection in a box of its own."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import fmean
+
+NODE_HEIGHT = 42
+TEXT_INSET = 32  # from a node's left edge, past its icon
+LONGEST_LABEL = 26
+
+_COLUMN_GAP, _ROW_GAP, _MARGIN = 32, 18, 16
+_BOX_PADDING, _BOX_TITLE, _BOX_GAP = 12, 18, 14
+_LOOP_DEPTH = 15
+_SWEEPS = 4
+
+Point = tuple[float, float]
+
+
+@dataclass(eq=False)
+class Node:
+    """`id` is `f:` or `t:` and a name. `x` and `y` are its centre."""
+
+    id: str
+    kind: str
+    collection: str
+    detail: str = ""
+    status: str = ""
+    x: float = 0
+    y: float = 0
+    width: float = 0
+    height: float = NODE_HEIGHT
+
+    @property
+    def name(self) -> str:
+        return self.id[2:]
+
+    @property
+    def label(self) -> str:
+        name, half = self.name.rpartition("/")[2], LONGEST_LABEL // 2
+        return name if len(name) <= LONGEST_LABEL else f"{name[:half]}…{name[1 - half :]}"
+
+
+@dataclass
+class Edge:
+    """`points` are its start, the control points of a quadratic spline, and its end."""
+
+    source: str
+    target: str
+    kind: str
+    points: list[Point] = field(default_factory=list)
+
+
+@dataclass
+class Box:
+    name: str
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+@dataclass
+class Layout:
+    nodes: list[Node]
+    edges: list[Edge]
+    boxes: list[Box]
+    width: float
+    height: float
+
+
+def arrange(nodes: list[Node], edges: list[Edge]) -> Layout:
+    """Give these nodes and edges their places."""
+    if not nodes:
+        return Layout([], [], [], 0, 0)
+    grid = _Grid(nodes, edges)
+    boxes = grid.place()
+    for edge, route in zip(edges, grid.routes, strict=True):
+        edge.points = grid.points(route)
+    right = [node.x + node.width / 2 for node in nodes] + [b.x + b.width for b in boxes]
+    bottom = [node.y + node.height / 2 for node in grid.column] + [b.y + b.height for b in boxes]
+    return Layout(nodes, edges, boxes, max(right) + _MARGIN, max(bottom) + _MARGIN)
+
+
+def _columns(nodes: list[Node], edges: list[Edge]) -> dict[str, int]:
+    """The longest path to each node. Reads can form cycles, and one that would is left out."""
+    after: dict[str, list[str]] = {node.id: [] for node in nodes}
+    for edge in sorted(edges, key=lambda edge: edge.kind == "reads"):
+        if edge.kind != "reads" or edge.source not in _reachable([edge.target], after):
+            after[edge.source].append(edge.target)
+    waiting = dict.fromkeys(after, 0)
+    for target in (target for targets in after.values() for target in targets):
+        waiting[target] += 1
+    inputs, column = dict(waiting), dict.fromkeys(after, 0)
+    order = [name for name in after if not waiting[name]]
+    for name in order:
+        for target in after[name]:
+            column[target] = max(column[target], column[name] + 1)
+            waiting[target] -= 1
+            if not waiting[target]:
+                order.append(target)
+    # A source that is needed late moves up to its reader, with the tables that it writes.
+    for name in order:
+        if not inputs[name] and after[name]:
+            own = [target for target in after[name] if target.startswith("t:")]
+            readers = [t for each in own or [name] for t in after[each]]
+            slack = min((column[t] for t in readers), default=0) - (2 if own else 1)
+            for each in [name, *own]:
+                column[each] += max(slack, 0)
+    return column
+
+
+def _reachable(starts: Iterable[str], after: dict[str, list[str]]) -> dict[str, None]:
+    """In depth-first order."""
+    found: dict[str, None] = {}
+    stack = list(starts)
+    while stack:
+        if (name := stack.pop()) not in found:
+            found[name] = None
+            stack += reversed(after[name])
+    return found
+
+
+class _Grid:
+    """Nodes in columns. An edge that skips a column has a waypoint there, to keep its way clear."""
+
+    def __init__(self, nodes: list[Node], edges: list[Edge]) -> None:
+        columns = _columns(nodes, edges)
+        self.column = {node: columns[node.id] for node in nodes}
+        self.by_id = {node.id: node for node in nodes}
+        self.spans: dict[str, range] = {}
+        for node, column in self.column.items():
+            span = self.spans.get(node.collection, range(column, column + 1))
+            self.spans[node.collection] = range(min(span.start, column), max(span.stop, column + 1))
+        self.before: dict[Node, list[Node]] = defaultdict(list)
+        self.after: dict[Node, list[Node]] = defaultdict(list)
+        self.routes = [self._route(self.by_id[e.source], self.by_id[e.target]) for e in edges]
+        self.padding = _BOX_PADDING if len(self.spans) > 1 else 0
+
+    def _route(self, source: Node, target: Node) -> list[Node]:
+        left, right = sorted((source, target), key=self.column.__getitem__)
+        route = [left]
+        for column in range(self.column[left] + 1, self.column[right]):
+            ends = [end for end in (left, right) if column in self.spans[end.collection]]
+            if ends:
+                # The edges that leave one node share their waypoints.
+                name = f"w:{column}:{left is source}:{ends[0].collection}:{left.id}"
+                route.append(
+                    self.by_id.setdefault(name, Node(name, "", ends[0].collection, height=0))
+                )
+                self.column[route[-1]] = column
+        route.append(right)
+        for one, other in pairwise(route):
+            if one not in self.before[other]:
+                self.before[other].append(one)
+                self.after[one].append(other)
+        return route if left is source else route[::-1]
+
+    def place(self) -> list[Box]:
+        self._place_columns()
+        members: dict[str, list[Node]] = defaultdict(list)
+        for node in sorted(self.column, key=lambda node: (self.column[node], node.id)):
+            members[node.collection].append(node)
+        boxes: list[Box] = []
+        placed: set[Node] = set()
+        for name, nodes in members.items():
+            height = self._place_collection(nodes, placed)
+            title = _BOX_TITLE if self.padding else 0
+            left = min(node.x - node.width / 2 for node in nodes) - self.padding
+            right = max(node.x + node.width / 2 for node in nodes) + self.padding
+            pulls = [o.y - node.y for node in nodes for o in self.before[node] if o in placed]
+            top = max(round(fmean(pulls)) - self.padding - title, _MARGIN) if pulls else _MARGIN
+            box = Box(name, left, top, right - left, height + 2 * self.padding + title)
+            for other in sorted(boxes, key=lambda other: other.y):
+                beside = other.x >= right or left >= other.x + other.width
+                if not beside and other.y < box.y + box.height + _BOX_GAP:
+                    box.y = max(box.y, other.y + other.height + _BOX_GAP)
+            for node in nodes:
+                node.y += box.y + self.padding + title
+            boxes.append(box)
+            placed.update(nodes)
+        return boxes if self.padding else []
+
+    def _place_columns(self) -> None:
+        widths = [0.0] * (max(self.column.values()) + 1)
+        for node, column in self.column.items():
+            if node.height:
+                text = max(_text_width(node.label, 12), _text_width(node.detail, 10), 62)
+                widths[column] = max(widths[column], 2 * round((TEXT_INSET + text + 12) / 2))
+        borders = {end for span in self.spans.values() for end in (span.start, span.stop)}
+        centres, x = [], float(_MARGIN + self.padding)
+        for column, width in enumerate(widths):
+            centres.append(x + width / 2)
+            x += width + _COLUMN_GAP + (self.padding if column + 1 in borders else 0)
+        for node, column in self.column.items():
+            node.x, node.width = centres[column], widths[column]
+
+    def _place_collection(self, nodes: list[Node], placed: set[Node]) -> float:
+        """Stack its connected parts, from 0 down, and return their height."""
+        inside = set(nodes)
+        links = {
+            node.id: [o.id for o in self.after[node] + self.before[node] if o in inside]
+            for node in nodes
+        }
+        parts: list[list[Node]] = []
+        for node in nodes:
+            if node in inside:
+                parts.append([self.by_id[name] for name in _reachable([node.id], links)])
+                inside.difference_update(parts[-1])
+
+        def pull(part: list[Node]) -> float:
+            return fmean([o.y for node in part for o in self.before[node] if o in placed] or [0])
+
+        floor: dict[int, float] = defaultdict(float)
+        for part in sorted(parts, key=pull):
+            self._align(sorted(part, key=lambda node: pull([node])))
+            shift = max(floor[self.column[node]] - node.y + node.height / 2 for node in part)
+            for node in part:
+                node.y = round(node.y + shift)
+            for node in part:
+                bottom = node.y + node.height / 2 + _ROW_GAP
+                floor[self.column[node]] = max(floor[self.column[node]], bottom)
+        return max(floor.values()) - _ROW_GAP
+
+    def _align(self, part: list[Node]) -> None:
+        """Sweep right and left, moving each node towards its neighbours. That untangles edges too."""
+        inside, columns = set(part), defaultdict(list)
+        for node in part:
+            columns[self.column[node]].append(node)
+        layers = [columns[column] for column in sorted(columns)]
+        for layer in layers:
+            _spread(layer, dict.fromkeys(layer, 0.0))
+        sweeps = [(layers, self.before), (layers[::-1], self.after)] * _SWEEPS
+        for order, neighbours in [*sweeps, sweeps[0]]:
+            for layer in order:
+                wanted = {
+                    node: fmean([o.y for o in neighbours[node] if o in inside] or [node.y])
+                    for node in layer
+                }
+                layer.sort(key=wanted.__getitem__)
+                _spread(layer, wanted)
+
+    def points(self, route: list[Node]) -> list[Point]:
+        source, target = route[0], route[-1]
+        if target.x <= source.x and len(route) == 2:
+            # A read of the function's own output loops back underneath.
+            start, end = ((node.x, node.y + node.height / 2) for node in route)
+            depth = max(start[1], end[1]) + _LOOP_DEPTH
+            return [start, (start[0] - 6, depth), (end[0] + 6, depth), end]
+        way = 1 if target.x > source.x else -1
+        points: list[Point] = []
+        for one, other in pairwise(route):
+            x0, x1 = one.x + way * one.width / 2, other.x - way * other.width / 2
+            bend = round((x1 - x0) * 0.3)
+            points += [(x0, one.y), (x0 + bend, one.y), (x1 - bend, other.y), (x1, other.y)]
+        return points
+
+
+def _spread(layer: list[Node], wanted: dict[Node, float]) -> None:
+    """Put nodes as near as can be to where they are wanted, in order and without overlap."""
+    offsets = [0.0]
+    for above, below in pairwise(layer):
+        offsets.append(offsets[-1] + (above.height + below.height) / 2 + _ROW_GAP)
+    pools: list[tuple[float, int]] = []  # of nodes that touch: their mean start, and their count
+    for node, offset in zip(layer, offsets, strict=True):
+        start, count = wanted[node] - offset, 1
+        while pools and pools[-1][0] > start:
+            other, more = pools.pop()
+            start, count = (start * count + other * more) / (count + more), count + more
+        pools.append((start, count))
+    starts = [start for start, count in pools for _ in range(count)]
+    for node, offset, start in zip(layer, offsets, starts, strict=True):
+        node.y = start + offset
+
+
+def _text_width(text: str, size: float) -> float:
+    """An estimate that is wide enough for the common interface fonts."""
+
+    def ems(letter: str) -> float:
+        if letter in "ijlftr ,·":
+            return 0.38
+        return 1.0 if letter in "mwMW@" or letter > "\u2e7f" else 0.76 if letter.isupper() else 0.65
+
+    return size * sum(map(ems, text))

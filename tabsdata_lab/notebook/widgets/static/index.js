@@ -1,0 +1,1 @@
+var o={initialize(){}};export{o as default};

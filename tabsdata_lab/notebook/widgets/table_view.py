@@ -1,0 +1,37 @@
+"""A query's result, a page at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from tabsdata_lab.notebook.widgets.cells import PAGE_ROWS, Grid, grid, static_grid
+from tabsdata_lab.notebook.widgets.view import State, View
+
+
+class TableView(View):
+    kind = "table"
+
+    def __init__(self, frame: pl.DataFrame) -> None:
+        super().__init__()
+        self.frame = frame
+
+    def text(self) -> str:
+        return repr(self.frame)
+
+    def html(self) -> str:
+        return static_grid(self.on_page())
+
+    def state(self) -> State:
+        return {"page": self.on_page()}
+
+    def on_page(self, offset: int = 0, sort: Sequence[tuple[str, bool]] = ()) -> Grid:
+        rows = self.frame.lazy()
+        if sort:
+            # By position, since polars reads a name such as "*" or "^a$" as a pattern.
+            by = [pl.nth(self.frame.get_column_index(name)) for name, _ in sort]
+            descending = [down for _, down in sort]
+            rows = rows.sort(by, descending=descending, nulls_last=True, maintain_order=True)
+        page = rows.slice(offset, PAGE_ROWS).collect() if sort else self.frame[offset:][:PAGE_ROWS]
+        return grid(page, self.frame.height, offset)
