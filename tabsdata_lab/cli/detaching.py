@@ -1,0 +1,71 @@
+"""Running a plan in a process that outlives the command and its terminal."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+
+from tabsdata_lab.cli.program import terminate
+from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.operations import OPERATIONS
+from tabsdata_lab.operations.opening import open_lab
+from tabsdata_lab.operations.parsing import Invocation
+from tabsdata_lab.operations.waiting import stopping_on_interrupt
+
+_HOME = str(Path(__file__).parents[2])
+_START = f"import sys; sys.path.append(sys.argv.pop()); from {__name__} import serve; serve()"
+
+
+def start_detached(invocation: Invocation, address: str | None) -> int:
+    """Returns the plan's number once the lab has accepted it."""
+    request = {"lab": address, "operation": invocation.operation.name, "values": invocation.values}
+    # It holds none of our streams, or `$(tdlab trigger --detach ...)` would wait for it.
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-c", _START, _HOME],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
+    )
+    assert process.stdin is not None and process.stdout is not None
+    try:
+        with process.stdin:
+            process.stdin.write(json.dumps(request).encode())
+        with process.stdout:
+            answer = json.loads(process.stdout.readline() or "{}")
+    except KeyboardInterrupt:
+        process.terminate()
+        raise
+    if "plan" not in answer:
+        unexplained = "The plan's process ended at its start. Run it without --detach to see why."
+        process.wait()
+        raise TabsdataError(answer.get("error", unexplained))
+    process.returncode = 0  # nobody is to wait for it
+    return int(answer["plan"])
+
+
+def serve() -> None:
+    signal.signal(signal.SIGTERM, terminate)
+    request = json.load(sys.stdin)
+    try:
+        with redirect_stdout(sys.stderr):
+            lab = open_lab(request["lab"], create=False)
+            plan = OPERATIONS[request["operation"]].call(lab, **request["values"])
+    except TabsdataError as error:
+        _answer(error=str(error))
+        return
+    with lab, suppress(TabsdataError), stopping_on_interrupt(plan):
+        _answer(plan=plan.id)
+        plan.wait()
+
+
+def _answer(**answer: object) -> None:
+    with suppress(OSError):
+        print(json.dumps(answer), flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

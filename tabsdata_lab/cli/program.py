@@ -1,0 +1,136 @@
+"""From the command line to an exit code."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import NoReturn
+
+from tabsdata_lab.cli.terminal import say
+from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.operations.commands import asks_for_help, find_command, first_words, help_for
+from tabsdata_lab.operations.definition import Argument, flag
+from tabsdata_lab.operations.opening import open_lab
+from tabsdata_lab.operations.parsing import Invocation, Parser, UsageError, parse
+from tabsdata_lab.operations.waiting import require_success
+
+FAILED, MISUSED, SIGNALED, INTERRUPTED, PIPE_CLOSED = 1, 2, 128, 130, 141
+FORMATS = ("table", "csv", "json")
+
+_PREFIX = "tdlab "
+_OPTIONS = (
+    Argument("lab", "the lab's folder; by default $TDLAB_PATH, or else ./.tdlab", "option"),
+    Argument("format", "table (the default), csv or json", "option"),
+)
+
+
+class Terminated(KeyboardInterrupt):
+    """A request to end, which stops a plan as cleanly as Ctrl-C does."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+    earlier = signal.signal(signal.SIGTERM, terminate)
+    try:
+        try:
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        finally:
+            sys.stdout.flush()
+    except TabsdataError as error:
+        say(f"error: {error}")
+        return MISUSED if isinstance(error, UsageError) else FAILED
+    except KeyboardInterrupt as interrupt:
+        say(str(interrupt) or "Interrupted.")
+        return SIGNALED + signal.SIGTERM if isinstance(interrupt, Terminated) else INTERRUPTED
+    except OSError as error:
+        # Python flushes once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return PIPE_CLOSED
+        say(f"error: {error}")
+        return FAILED
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    return 0
+
+
+def terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
+def _dispatch(arguments: list[str]) -> None:
+    parser = _top_parser()
+    leading = parser.parse_args(arguments)
+    words = leading.words
+    if leading.version:
+        from importlib.metadata import version
+
+        print(f"tdlab {version('tabsdata-lab')}")
+    elif not words:
+        print(parser.format_help(), end="")
+    elif leading.help or asks_for_help(words):
+        print(help_for(words, _PREFIX, _OPTIONS))
+    else:
+        invocation = parse(*find_command(words, _PREFIX), _PREFIX, _OPTIONS)
+        format = invocation.options["format"] or leading.format or "table"
+        if format not in FORMATS:
+            raise UsageError(f"There is no format {format!r}. Choose table, csv or json.")
+        _read_input(invocation)
+        _run(invocation, invocation.options["lab"] or leading.lab, format)
+
+
+def _top_parser() -> Parser:
+    commands = [f"  {word:<11} {summary}" for word, summary in first_words().items()]
+    parser = Parser(
+        "tdlab",
+        (*_OPTIONS, flag("version", "show the version")),
+        usage="tdlab [--lab LAB] [--format FORMAT] COMMAND ...",
+        description="\n".join(["Pub/sub for tables.", "", "commands:", *commands]),
+        epilog="`tdlab COMMAND --help` explains a command, with examples.",
+    )
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _read_input(invocation: Invocation) -> None:
+    for argument in invocation.operation.arguments:
+        if argument.from_stdin and invocation.values[argument.name] == "-":
+            invocation.values[argument.name] = sys.stdin.read()
+    invocation.ask_secrets(_ask)
+
+
+def _ask(prompt: str) -> str:
+    from getpass import getpass
+
+    return getpass(prompt) if sys.stdin.isatty() else sys.stdin.read().removesuffix("\n")
+
+
+def _run(invocation: Invocation, address: str | None, format: str) -> None:
+    operation = invocation.operation
+    if invocation.options.get("detach"):
+        from tabsdata_lab.cli.detaching import start_detached
+
+        number = start_detached(invocation, address)
+        print({"table": "{}", "csv": "id\n{}", "json": '{{"id": {}}}'}[format].format(number))
+        return
+    from tabsdata_lab.cli.output import write_result
+
+    with open_lab(address, create=operation.creates_lab) as lab:
+        with redirect_stdout(sys.stderr):  # a file that is being registered may print
+            result = invocation.run(lab)
+        if operation.plan is None:
+            write_result(result, format)
+            return
+        from tabsdata_lab.cli.progress import follow
+
+        follow(result, started_here=operation.plan == "starts")
+        write_result(result, format)
+        require_success(result)

@@ -1,0 +1,14 @@
+"""Each command, defined once for every interface.
+
+To add commands, write a module of `operation`s and `Group`s and list it here. Such a module imports
+nothing heavy at its top, so that help appears at once.
+"""
+
+from tabsdata_lab.operations import functions, history, plans, tables
+from tabsdata_lab.operations.definition import Group, Operation
+
+_MODULES = (functions, plans, tables, history)
+
+_DEFINED = [value for module in _MODULES for value in vars(module).values()]
+OPERATIONS = {each.name: each for each in _DEFINED if isinstance(each, Operation)}
+GROUPS = {each.name: each for each in _DEFINED if isinstance(each, Group)}

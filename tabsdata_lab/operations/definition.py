@@ -1,0 +1,107 @@
+"""What a command is: its words, its arguments, what it needs and what it does."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Permission = Literal["read", "trigger", "develop", "admin"]
+Effect = Literal["reads", "writes", "destroys"]
+Noun = Literal["table", "reference", "function", "tag", "plan", "path"]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One parameter of an operation's call.
+
+    Attributes:
+        form: `required` and `optional` go by position, and an `option` by `--name`. A `secret` is
+            asked for without echo, so that it enters no shell history and no notebook.
+        type: An option of type bool is a flag.
+        many: It takes a list: several words, or an option given several times.
+        names: The kinds of thing that it names, for completion.
+        from_stdin: In a terminal, `-` stands for standard input.
+    """
+
+    name: str
+    help: str
+    form: Literal["required", "optional", "option", "secret"] = "required"
+    type: type[str | int | float | bool] = str
+    many: bool = False
+    default: Any = None
+    names: tuple[Noun, ...] = ()
+    from_stdin: bool = False
+
+    @property
+    def label(self) -> str:
+        """How it is written in help and in errors."""
+        return f"--{self.name.replace('_', '-')}" if self.form == "option" else self.name.upper()
+
+    @property
+    def is_positional(self) -> bool:
+        return self.form in ("required", "optional")
+
+
+def flag(name: str, help: str) -> Argument:
+    return Argument(name, help, "option", bool, default=False)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A command. `call` takes a lab, then each argument by keyword.
+
+    Attributes:
+        name: One word, or a group's word and one more.
+        examples: Each is what follows the name.
+        plan: `call` returns a plan that it `starts`, or one that it only `follows`. The interface
+            waits for it, and shows its progress.
+        creates_lab: It may be the first command in a folder.
+    """
+
+    name: str
+    help: str
+    arguments: tuple[Argument, ...]
+    permission: Permission
+    effect: Effect
+    examples: tuple[str, ...]
+    call: Callable[..., Any]
+    plan: Literal["starts", "follows"] | None = None
+    creates_lab: bool = False
+
+    @property
+    def summary(self) -> str:
+        return self.help.partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The first word of several commands.
+
+    Attributes:
+        alone: The second word that is meant where nothing follows.
+        otherwise: The second word that is meant where what follows is not one of them.
+    """
+
+    name: str
+    summary: str
+    alone: str | None = None
+    otherwise: str | None = None
+
+
+def operation(
+    name: str,
+    *arguments: Argument,
+    permission: Permission,
+    effect: Effect,
+    examples: tuple[str, ...] = ("",),
+    **traits: Any,
+) -> Callable[[Callable[..., Any]], Operation]:
+    """Make a command of a function, whose docstring is its help."""
+
+    def define(call: Callable[..., Any]) -> Operation:
+        help = inspect.getdoc(call) or ""
+        return Operation(name, help, arguments, permission, effect, examples, call, **traits)
+
+    return define

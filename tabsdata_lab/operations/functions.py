@@ -1,0 +1,102 @@
+"""Commands about functions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tabsdata_lab.exceptions import NotFound, RegistrationError
+from tabsdata_lab.operations.definition import Argument, flag, operation
+from tabsdata_lab.operations.parsing import UsageError
+from tabsdata_lab.operations.results import Code, Done, FunctionCode, Lineage
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from tabsdata_lab.execution.registration.registering import Registration
+    from tabsdata_lab.lab import Lab
+
+
+@operation(
+    "register",
+    Argument("file", "a Python file, or FILE::NAME for one of its functions", names=("path",)),
+    Argument("collection", "the collection to put them in", "option", default="main"),
+    flag("replace", "take tables over from their present writers, and keep their history"),
+    permission="admin",
+    effect="writes",
+    examples=("pipeline.py", "pipeline.py::load_orders --collection sales"),
+    creates_lab=True,
+)
+def register(lab: Lab, file: str, collection: str, replace: bool) -> list[Registration]:
+    """Register the decorated functions of a Python file. Nothing is triggered."""
+    try:
+        done = lab.register(file, collection, replace)
+    except RegistrationError as error:
+        raise RegistrationError(str(error).replace("replace=True", "--replace")) from None
+    return done if isinstance(done, list) else [done]
+
+
+@operation(
+    "functions",
+    Argument("name", "a function whose code to show", "optional", names=("function",)),
+    Argument("version", "the code version to show; the current one by default", "option", int),
+    permission="read",
+    effect="reads",
+    examples=("", "big_orders --version 1"),
+)
+def functions(lab: Lab, name: str | None, version: int | None) -> pl.DataFrame | FunctionCode:
+    """List the functions, or show the code and the versions of one."""
+    if name is None:
+        if version is not None:
+            raise UsageError("--version picks the code of one function. Name that function.")
+        return lab.functions()
+    code = lab.code(name, version)
+    current = _current_version(lab, name)
+    newest = current or 1
+    while _has_version(lab, name, newest + 1):  # going back to earlier code reuses its number
+        newest += 1
+    return FunctionCode(name, version or current or newest, current, [*range(1, newest + 1)], code)
+
+
+def _current_version(lab: Lab, name: str) -> int | None:
+    found: dict[str, int] = dict(lab.functions().select("function", "version").iter_rows())
+    elsewhere = (number for full, number in found.items() if full.partition("/")[2] == name)
+    return found.get(name.removeprefix("main/")) or next(elsewhere, None)
+
+
+def _has_version(lab: Lab, name: str, number: int) -> bool:
+    try:
+        lab.code(name, number)
+    except NotFound:
+        return False
+    return True
+
+
+@operation(
+    "dag",
+    Argument("name", "show only its lineage", "optional", names=("table", "function")),
+    permission="read",
+    effect="reads",
+    examples=("", "revenue"),
+)
+def dag(lab: Lab, name: str | None) -> Lineage:
+    """Show how functions and tables are wired together."""
+    return Lineage(**lab.graph(name))
+
+
+@operation(
+    "delete",
+    Argument("function", "the function to delete", names=("function",)),
+    permission="develop",
+    effect="destroys",
+    examples=("big_orders",),
+)
+def delete(lab: Lab, function: str) -> Done:
+    """Remove a function, and any work owed to it. Its tables stay."""
+    lab.delete(function)
+    return Done(f"Deleted the function {function}. Any tables that it wrote are kept.")
+
+
+@operation("export", permission="develop", effect="reads")
+def export(lab: Lab) -> Code:
+    """Write the functions as a Python module that `register` takes back."""
+    return Code(lab.export())
