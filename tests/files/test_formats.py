@@ -165,6 +165,18 @@ def test_an_error_cell_is_not_a_null(files):
     assert files.read("in.xlsx")["v"].to_list() == ["1", "2", "#DIV/0!"]
 
 
+def test_a_sheet_whose_cells_are_not_what_they_seem(files):
+    with xlsxwriter.Workbook("in.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["price", "sold_on", "twice"])
+        sheet.write_row(1, 0, ["19.9", 45670])
+        sheet.write_formula(1, 2, "=B2*2", value="")
+    assert files.read("in.xlsx").row(0)[:2] == ("19.9", 45670)
+    for cause in ("stored as text", "serial dates", "never calculated, as in cell C2"):
+        assert cause in files.said
+    assert files.read("in.xlsx", td.ExcelFormat(schema={"price": pl.Float64}))["price"][0] == 19.9
+
+
 def test_a_stray_far_cell_is_refused(files):
     with xlsxwriter.Workbook("in.xlsx") as book:
         sheet = book.add_worksheet()
@@ -205,7 +217,8 @@ def test_json_records_inside_an_object(files):
     assert "JSONFormat(records='items')" in files.said
     format = td.JSONFormat(records="order.items", schema={"n": pl.Int8})
     assert files.parse(f'{{"order": {order}}}', format).schema == {"n": pl.Int8}
-    assert files.parse("[]", name="in.json").shape == (0, 0)
+    for nothing in ("[]", '{"page": 2, "data": []}'):
+        assert files.parse(nothing, name="in.json").shape == (0, 0)
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,11 @@ def test_a_file_cut_short_is_pointed_out(files):
     assert "The last line of 'in.csv' has 1 of 2 fields" in files.said
 
 
+def test_a_row_of_totals_is_pointed_out(files):
+    assert files.csv("name,n\n" + "Ann,1\n" * 300 + '"Grand total",300\n,\n').height == 301
+    assert "The last row of 'in.csv' starts with 'Grand total'" in files.said
+
+
 def test_a_missing_header_is_pointed_out(files):
     files.csv("1,Ann\n2,Bob\n")
     assert "input_has_header=False" in files.said
@@ -134,8 +139,8 @@ def test_options(files, content, options, rows):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_an_accent_far_into_the_file(files, encoding):
-    content = "n,v\n" + "1,plain text\n" * 100_000 + "2,São Paulo\n"
-    assert files.csv(content.encode(encoding))["v"][-1] == "São Paulo"
+    content = "n,v\n" + "1,plain text\n" * 100_000 + "2,Größe\n"
+    assert files.csv(content.encode(encoding))["v"][-1] == "Größe"
 
 
 @pytest.mark.parametrize(
@@ -145,6 +150,7 @@ def test_an_accent_far_into_the_file(files, encoding):
         (b"\xef\xbb\xbf \n\n", {}, "'in.csv' is empty"),
         ("a\n", {"input_skip_rows": 3}, "empty after input_skip_rows=3"),
         (b"a\nb\n\xe9\n", {"input_encoding": "Utf8"}, "Line 3 of 'in.csv' is not valid Utf8"),
+        ('"a,b\n1,2\n3,4\n', {}, "Line 1 of 'in.csv' has a quoted field that is never closed"),
         (b"PK\x03\x04", {}, "it is a workbook or a zip archive"),
         (bytes(range(256)), {}, "holds bytes that are not text"),
         ("<!DOCTYPE html>\n<p>Sign in", {}, "it is a web page"),

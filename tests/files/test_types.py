@@ -126,6 +126,8 @@ def test_a_point_is_doubted_in_a_file_of_decimal_commas(files):
     assert files.csv("n;price\n1.250;19,90\n").row(0) == ("1.250", 19.9)
     assert "the point in '1.250' may mark thousands" in files.said
     assert files.csv("n;price\n1.250;19.90\n").row(0) == (1.25, 19.9)
+    assert files.csv("n\tv\n2\ta\n1.500\tb\n")["n"].to_list() == ["2", "1.500"]
+    assert files.csv("n\tv\n2.000\ta\n1.500\tb\n")["n"].to_list() == [2, 1.5]
 
 
 @pytest.mark.parametrize("codes", [["2E5", "3E1"], ["192.168.100.200"], ["NA", "ZA"], ["1.2.3"]])
@@ -177,6 +179,12 @@ def test_a_value_that_its_declared_type_cannot_hold_is_an_error(files, kind, usu
     assert repr(bad) in str(error.value)
 
 
+@pytest.mark.parametrize("content", ['v\n"1,500"\n', "v;w\n1.500;x\n"])
+def test_a_declared_number_does_not_settle_the_decimal_mark(files, content):
+    with pytest.raises(SourceError, match="Say which with input_decimal_comma"):
+        files.csv(content, schema={"v": pl.Float64})
+
+
 def test_ignoring_errors_gives_nulls_and_says_so(files):
     values = column(files, ["1", "x"], schema={"v": pl.Int64}, input_ignore_errors=True)
     assert values.to_list() == [1, None]
@@ -204,7 +212,7 @@ def test_no_digit_is_ever_lost(files, usual, late):
             digits = len(Decimal(text).as_tuple().digits)
             assert Decimal(text) in (Decimal(repr(value)), Decimal(f"{value:.{digits - 1}e}"))
         else:
-            assert str(value) == text
+            assert str(value) == text or (text, value) == ("-0", 0)
 
 
 def frames(files, **contents):

@@ -14,10 +14,13 @@ import polars as pl
 from tabsdata_lab.connectors.files.dates import date_readings
 from tabsdata_lab.connectors.files.declared import declared_readings, type_declared
 from tabsdata_lab.connectors.files.errors import shown
+from tabsdata_lab.connectors.files.hints import has_unit, serial_dates
 from tabsdata_lab.connectors.files.readings import (
     BOOLEANS,
+    COMMA_TWO_WAYS,
     EMPTY,
     INTEGER,
+    POINT_TWO_WAYS,
     Reading,
     number_readings,
 )
@@ -25,10 +28,6 @@ from tabsdata_lab.exceptions import SourceError
 
 PADDING = " \t"
 _MISSING_WORD = re.compile(r"(?i)n\.?/?a\.?|null|none|nil|missing|unknown|\\N|[-.?]+|#.+")
-_WITH_UNIT = re.compile(
-    r"[-(]?[$€£¥] ?-?[0-9][0-9.,]*\)?|-?[0-9][0-9.,]*(?: ?[%$€£¥]| [^0-9]{1,4})"
-)
-_DATE_NAME = re.compile(r"(?i)(?:^|[ _])(?:date|day)(?:$|[ _])|[ _](?:on|at)$")
 
 
 @dataclass(frozen=True)
@@ -104,6 +103,8 @@ class Column:
     def _readings(self, example: str) -> Iterator[Reading]:
         rules = self.conventions
         if self.declared is not None:
+            if rules.decimal_comma is None and type_declared(self.declared).is_numeric():
+                yield POINT_TWO_WAYS if rules.continental else COMMA_TWO_WAYS
             comma = rules.continental if rules.decimal_comma is None else rules.decimal_comma
             yield from declared_readings(self.declared, example, comma)
             return
@@ -134,9 +135,11 @@ class Column:
         """The reading that most values have the look of, and a value that does not fit it."""
         probe = values[:10] + values[-2:]
         readings = dict.fromkeys(r for value in probe for r in self._readings(value))
-        scores = Counter({r: sum(1 for value in probe if r.matches(value)) for r in readings})
+        if self.declared is not None:
+            readings = {reading: None for reading in readings if not reading.doubt}
+        scores = Counter({r: sum(map(bool, map(r.matches, probe))) for r in readings})
         for reading in self.refused:
-            scores[reading] += 1
+            scores[reading] += reading in readings
         for reading, score in scores.most_common(1):
             if score * 2 >= len(probe) or self.declared is not None or reading in self.refused:
                 misfit = next((value for value in values if not reading.matches(value)), values[0])
@@ -171,14 +174,7 @@ class Column:
                 f"{subject} {self.evidence[value]!r} starts as {guessed} and widens to "
                 f"{self.dtype} for {shown(value)}. Settle it with {self._option(self.dtype)}."
             )
-        serial = self.reading is INTEGER and _DATE_NAME.search(self.name)
-        if serial and all(25_000 < int(value) < 60_000 for value in values):
-            return (
-                f"{subject} {file!r} holds numbers such as {values[0]}, which may be a "
-                "spreadsheet's serial dates. Save them as dates, or confirm the numbers with "
-                f"{self._option(pl.Int64())}."
-            )
-        return None
+        return serial_dates(file, self.name, values) if self.dtype.is_numeric() else None
 
     def _why_text(self, values: list[str]) -> tuple[str, str | None]:
         as_text = f"Confirm it with {self._option(pl.String())}"
@@ -191,7 +187,7 @@ class Column:
                     value,
                     f"as a number, {shown(value)} would lose {lost or 'digits'}. {as_text}",
                 )
-            if all(map(_WITH_UNIT.fullmatch, islice(values, 20))):
+            if all(map(has_unit, islice(values, 20))):
                 return values[0], (
                     f"{shown(values[0])} has a unit beside its number. Remove the unit in the "
                     f"function. {as_text}"
@@ -202,12 +198,13 @@ class Column:
         if _MISSING_WORD.fullmatch(value) or not value:
             advice = f"If that means no value, give input_null_values=[{value!r}]"
             advice = advice if self.conventions.numbers else as_text
-        elif re.match("(?i)(grand |sub)?totals?|sum", value):
-            advice = f"If that is a row of totals, remove it. {as_text}"
         else:
             advice = f"Correct it, or settle the type with {self._option(pl.String())}"
-        if value == values[0] and self.conventions.numbers and re.fullmatch(r"\D{1,8}", value):
-            advice += ". If the first row holds units, give input_skip_rows_after_header=1"
+        if value == values[0] and self.conventions.numbers and re.fullmatch(r"\D{1,24}", value):
+            advice += (
+                ". If the first row holds units, give input_skip_rows_after_header=1; if it is the "
+                "true header, raise input_skip_rows"
+            )
         kind = "exactly as a number" if nearest.matches("1") else "like its other values"
         return value, f"{shown(value)} cannot be read {kind}. {advice}"
 

@@ -10,6 +10,7 @@ import polars as pl
 
 from tabsdata_lab.connectors.files.dates import date_readings, parse_moments
 from tabsdata_lab.connectors.files.readings import Reading, Step, ungrouped
+from tabsdata_lab.exceptions import SourceError
 
 _TRUTHS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1"], True),
@@ -45,6 +46,11 @@ def _only_reading(kind: pl.DataType | str, decimal_comma: bool) -> Reading:
     if kind == pl.Time:
         formats = ("%H:%M:%S%.f", "%H:%M", "%I:%M %p", "%I:%M:%S %p")
         return _any_text(kind, lambda t: pl.coalesce(parse_moments(t, f, kind) for f in formats))
+    if kind.is_nested() or kind == pl.Duration:
+        raise SourceError(
+            f"Text cannot be read as {kind}. Give pl.String in schema=, and convert the column in "
+            "the function."
+        )
     return _any_text(kind, lambda text: text.cast(kind, strict=False))
 
 

@@ -26,11 +26,8 @@ _SIGNATURES = {
     b"ARROW1\0": "Arrow. Give format='arrow'",
     b"Obj\x01": "Avro. Give format='avro'",
 }
-# What programs really save in. With rarer ones allowed, a short file is easily taken for one.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1252", "cp1251", "cp932", "gb18030", "cp949"),
-)
+# With other code pages allowed, a lone "Größe" is taken for Chinese. They need input_encoding.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 class TextFile(NamedTuple):
@@ -77,7 +74,7 @@ def decoded(
 
     telling, has_quote, line = b"", False, 0
     for block in blocks_of(file.path):
-        if not telling and (not block.isascii() or b"\0" in block):
+        if not telling and (not block.isascii() or b"\0" in start):
             telling = block
         has_quote = has_quote or (quote is not None and quote.encode() in block)
         line = 0 if b"\n" in block or b"\r" in block else line + len(block)
@@ -108,8 +105,8 @@ def _detect(file: InputFile, sample: bytes, staging: Staging) -> str:
         )
     if not encoding.startswith("utf"):
         staging.notice(
-            f"{file.name!r} is not UTF-8, and was read as {encoding}. Confirm or correct that with "
-            f"input_encoding={encoding!r}."
+            f"{file.name!r} is not UTF-8, and was read as Western European text. Confirm that with "
+            f"input_encoding={encoding!r}, or give the encoding that it has."
         )
     return encoding
 

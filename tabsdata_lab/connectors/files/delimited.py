@@ -28,6 +28,7 @@ from tabsdata_lab.connectors.files.header import (
     notice_titles,
     usual_width,
 )
+from tabsdata_lab.connectors.files.hints import totals_row
 from tabsdata_lab.connectors.files.inference import SAMPLE_ROWS, Draft
 from tabsdata_lab.connectors.files.readings import (
     COMMA_FLOAT,
@@ -104,11 +105,7 @@ class _Table:
                 if not is_blank(row):
                     yield row[: self.width]
         except csv.Error:
-            raise SourceError(
-                f"Line {self.skipped_lines + records.first_line:,} of {self.name!r} has a quoted "
-                "field that is never closed, or that has a lone quote inside. Double the quotes "
-                "inside a field, or give quote_char=None if quotes are plain text in this file."
-            ) from None
+            raise _broken_quote(self.name, self.skipped_lines + records.first_line) from None
         if cut:
             self.staging.notice(
                 f"{len(cut):,} line(s) of {self.name!r} lost their fields past the first "
@@ -123,6 +120,14 @@ class _Table:
             f"{self.dialect.separator!r}, check separator= and input_skip_rows=, or drop extra "
             "fields with CSVFormat(input_truncate_ragged_lines=True)."
         )
+
+
+def _broken_quote(name: str, line: int) -> SourceError:
+    return SourceError(
+        f"Line {line:,} of {name!r} has a quoted field that is never closed, or that has a lone "
+        "quote inside. Double the quotes inside a field, or give quote_char=None if quotes are "
+        "plain text in this file."
+    )
 
 
 def read_delimited(file: InputFile, format: CSVFormat, staging: Staging) -> Draft:
@@ -140,6 +145,8 @@ def read_delimited(file: InputFile, format: CSVFormat, staging: Staging) -> Draf
     if start >= len(rows):
         return _no_table(file.name, format)
     header_text = "".join(lines[ends[start] : ends[start + 1]])
+    if dialect.quote and header_text.count(dialect.quote) % 2 and ends[start + 1] > ends[start] + 1:
+        raise _broken_quote(file.name, ends[start] + 1)
     if len(rows[start]) > 1 and all(cell.startswith(" ") for cell in rows[start][1:] if cell):
         dialect = replace(dialect, spaced=f"{dialect.separator} " in header_text)
         rows, ends = _parse(dialect, lines)
@@ -153,7 +160,7 @@ def read_delimited(file: InputFile, format: CSVFormat, staging: Staging) -> Draf
     table = _Table(
         file.name, text.path, format, dialect, staging, ends[body], len(names), empty_is_missing
     )
-    _notice_gaps(table, rows[body:], ends[body + 1 :])
+    _notice_odd_lines(table, rows[body:], ends[body + 1 :])
     samples = _samples(rows[body:], len(names), format)
     unusual = (
         dialect.spaced
@@ -287,8 +294,8 @@ def _conventions(format: CSVFormat, dialect: Dialect, samples: dict[int, list[st
     )
 
 
-def _notice_gaps(table: _Table, rows: list[list[str]], ends: list[int]) -> None:
-    """Point out short lines among the first, and a short last one, as a cut-off file has."""
+def _notice_odd_lines(table: _Table, rows: list[list[str]], ends: list[int]) -> None:
+    """Point out short lines among the first, and a last one that is cut off or holds totals."""
     if table.width == 1:
         filled = [index for index, row in enumerate(rows) if row]
         if filled and len(filled) <= filled[-1]:
@@ -300,9 +307,13 @@ def _notice_gaps(table: _Table, rows: list[list[str]], ends: list[int]) -> None:
     lines = {f"Line {end:,}": row for end, row in zip(ends, rows, strict=True)}
     with table.path.open("rb") as file:
         file.seek(max(table.path.stat().st_size - 4096, 0))
-        ending = file.read().decode(errors="ignore").rstrip("\r\n").splitlines()
-    if len(ending) > 1 and not (table.dialect.quote and table.dialect.quote in ending[-1]):
-        lines["The last line"] = next(iter(table.dialect.records(ending[-1:])), [])
+        tail = file.read().decode(errors="ignore")
+    separator, quote = table.dialect.separator, table.dialect.quote
+    ending = [line for line in re.split("[\r\n]", tail)[1:] if line.strip(separator + PADDING)]
+    for last in table.dialect.records(ending[-1:]):
+        table.staging.notice(totals_row(table.name, last))
+        if not (quote and quote in ending[-1]):  # or it may be the end of a field of several lines
+            lines["The last line"] = last
     for line, row in lines.items():
         if len(row) < table.width and not is_blank(row):
             table.staging.notice(

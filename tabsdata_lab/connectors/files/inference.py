@@ -82,8 +82,7 @@ def write_typed(
                 )
 
     for column, guess in zip(columns.values(), guesses, strict=True):
-        if sentence := column.notice(guess):
-            staging.notice(sentence)
+        staging.notice(column.notice(guess))
     return paths
 
 

@@ -37,7 +37,7 @@ def read_json(file: InputFile, format: JSONFormat | NDJSONFormat, staging: Stagi
     def batches() -> Iterator[Batch]:
         for records in _records(file.name, path, format, staging):
             if not all(type(record) is dict for record in records):
-                records = [r if type(r) is dict else {"value": r} for r in records if r is not None]
+                records = [r if type(r) is dict else {"value": r} for r in records]
             yield Batch(len(records), columns_of(records, file.name))
 
     return draft_of_values(file.name, batches, format.schema, staging)
@@ -164,7 +164,11 @@ def _unwrapped(name: str, document: Any, staging: Staging) -> list[Any]:
     """The records of a file that is a single object, such as the reply of a web service."""
     if not isinstance(document, dict):
         return [document]
-    lists = [k for k, v in document.items() if isinstance(v, list) and v and type(v[0]) is dict]
+    lists = [
+        key
+        for key, items in document.items()
+        if isinstance(items, list) and (type(items[0]) is dict if items else key in _ENVELOPE_KEYS)
+    ]
     if not lists:
         return [document]
     key = lists[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from tabsdata_lab.connectors.files.formats import FileFormat, as_format, format_of
 from tabsdata_lab.exceptions import TabsdataError
@@ -36,7 +37,9 @@ class FilePaths:
     def _set_paths(self, given: PathArgument) -> None:
         several = isinstance(given, list | tuple)
         items = given if isinstance(given, list | tuple) else [given]
-        paths = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+        paths: list[Any] = [
+            os.fspath(item) if isinstance(item, os.PathLike) else item for item in items
+        ]
         if not paths or not all(
             isinstance(path, str) and path and "\0" not in path for path in paths
         ):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import decimal
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import polars as pl
@@ -23,7 +23,7 @@ class Reading:
     # A faster stand-in for the pattern, which need only refuse what `parse` wrongly accepts.
     quick_check: Step | None = None
     in_range: Callable[[pl.Expr, pl.Expr], pl.Expr] | None = None  # given the text and its value
-    needs: str | None = None  # a pattern that some value must hold, to rule out codes
+    needs: tuple[str, ...] = ()  # patterns that must each turn up in some value, to rule out codes
     doubt: str | None = None  # set when the values have two meanings, and so stay text
 
     def fits(self, text: pl.Expr, value: pl.Expr) -> pl.Expr:
@@ -39,8 +39,8 @@ class Reading:
         return re.compile(self.pattern).fullmatch
 
     def suits(self, values: Sequence[str]) -> bool:
-        return all(map(self.matches, values)) and (
-            self.needs is None or any(map(re.compile(self.needs).search, values))
+        return all(map(self.matches, values)) and all(
+            any(map(re.compile(needed).search, values)) for needed in self.needs
         )
 
 
@@ -132,12 +132,15 @@ def _two_ways(mark: str, name: str) -> Reading:
         pl.String(),
         f"-?(?:0|{_LEAD}(?:[{mark}][0-9]{{3}})?)",
         unchanged,
+        needs=(f"[{mark}]",),
         doubt=f"the {name} in {{value}} may mark thousands or decimals. Say which with "
         "input_decimal_comma=True or input_decimal_comma=False",
     )
 
 
-def _localised(dtype: pl.DataType, pattern: str, comma: bool, needs: str | None = None) -> Reading:
+def _localised(
+    dtype: pl.DataType, pattern: str, comma: bool, needs: tuple[str, ...] = ()
+) -> Reading:
     parse = _float if dtype.is_float() else _integer
     return Reading(dtype, pattern, lambda text: parse(ungrouped(text, comma)), needs=needs)
 
@@ -146,33 +149,40 @@ EMPTY = Reading(pl.Null(), "[^\\s\\S]", lambda text: pl.lit(None), lambda text: 
 # A plus sign is left out, since it starts a telephone number.
 INTEGER = Reading(pl.Int64(), "0|-?[1-9][0-9]{0,18}", _integer, _no_leading_zero)
 _SHORT_FLOAT = Reading(
-    pl.Float64(), f"-?{_WHOLE}(?:\\.[0-9]+)?", _short_float, _is_short_float, _in_range, needs="\\."
+    pl.Float64(),
+    f"-?{_WHOLE}(?:\\.[0-9]+)?",
+    _short_float,
+    _is_short_float,
+    _in_range,
+    needs=("\\.",),
 )
 FLOAT = Reading(
     pl.Float64(),
     f"-?{_WHOLE}|[+-]?(?:(?:{_WHOLE}\\.[0-9]*|\\.[0-9]+){_EXPONENT}?|{_WHOLE}{_EXPONENT}"
     "|[Ii]nf(?:inity)?|INF)|-?nan|NaN|NAN",
     _float,
-    needs="\\.|[eE][+-]|[0-9]e|[nN]",  # 2E5 alone may be a part number
+    needs=("\\.|[eE][+-]|[0-9]e|[nN]",),  # 2E5 alone may be a part number
 )
 BOOLEANS = (
     *(_truths(spell("true"), spell("false")) for spell in (str.lower, str.title, str.upper)),
     Reading(pl.Boolean(), "(?i:true|false)", lambda text: text.str.to_lowercase() == "true"),
 )
 _COMMA_NUMBER = f"-?{_grouped('.' + _SPACES)}(?:,[0-9]+{_EXPONENT}?)?"
-COMMA_FLOAT = _localised(pl.Float64(), _COMMA_NUMBER, True, needs=",")
+COMMA_FLOAT = _localised(pl.Float64(), _COMMA_NUMBER, True, needs=(",",))
 POINT_TWO_WAYS = _two_ways(".", "point")
+# Whoever writes decimals gives 2.000 beside 1.500, or 2 beside 1.5, and not 2 beside 1.500.
+_POINT_AMONG_WHOLES = replace(POINT_TWO_WAYS, needs=("^[^.]+$", "\\...0$"))
 COMMA_TWO_WAYS = _two_ways(",", "comma")
 _POINT_GROUPS = (
     _localised(pl.Int64(), f"-?{_grouped(',' + _SPACES[1:])}", False),
-    _localised(pl.Float64(), f"-?{_grouped(',' + _SPACES)}(?:\\.[0-9]+)?", False, needs="\\."),
+    _localised(pl.Float64(), f"-?{_grouped(',' + _SPACES)}(?:\\.[0-9]+)?", False, needs=("\\.",)),
 )
 # Between commas, a quoted "1,2" is as likely a list as a number.
 _COMMA_OR_LIST = Reading(
     pl.String(),
     _COMMA_NUMBER,
     unchanged,
-    needs=",",
+    needs=(",",),
     doubt="{value} may be a list or a number. For a number, give input_decimal_comma=True",
 )
 _POINT_GROUPED_INTEGER = _localised(pl.Int64(), f"-?{_grouped('.' + _SPACES)}", True)
@@ -186,9 +196,10 @@ def number_readings(
         return INTEGER, _POINT_GROUPED_INTEGER, COMMA_FLOAT
     if decimal_comma is False:
         return INTEGER, _SHORT_FLOAT, FLOAT, *_POINT_GROUPS
+    doubts = [POINT_TWO_WAYS] if continental else [] if comma_separated else [_POINT_AMONG_WHOLES]
     return (
         INTEGER,
-        *([POINT_TWO_WAYS] if continental else []),
+        *doubts,
         *(_SHORT_FLOAT, FLOAT, COMMA_TWO_WAYS, *_POINT_GROUPS),
         _COMMA_OR_LIST if comma_separated else COMMA_FLOAT,
     )

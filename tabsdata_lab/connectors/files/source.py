@@ -23,6 +23,7 @@ from tabsdata_lab.connectors.source import SourcePlugin
 from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
 
 _ATTEMPTS = 3
+_MOST_NOTICES = 100
 _HASH_ASIDE_FROM = 8 << 20
 
 
@@ -92,14 +93,13 @@ class FileSource(FilePaths, SourcePlugin):
         self._since = since
 
     def chunk(self, working_dir: str) -> list[Any]:
-        folder = Path(working_dir).absolute()
         try:
             for _ in range(_ATTEMPTS):
                 slots = [self._select(path, working_dir) for path in self._paths]
                 files = [file for slot in slots for file in slot]
-                notices: list[str] = []
+                staging = Staging(Path(working_dir).absolute())
                 try:
-                    staged = self._stage(slots, Staging(folder, notices.append))
+                    staged = self._stage(slots, staging)
                 except (SourceError, OSError):
                     if not (changed := self._changed(files)):
                         raise
@@ -117,8 +117,11 @@ class FileSource(FilePaths, SourcePlugin):
                 "Put that right, and trigger again."
             ) from None
 
-        for sentence in dict.fromkeys(notices):
+        notices = list(dict.fromkeys(staging.notices))
+        for sentence in notices[:_MOST_NOTICES]:
             self._context.notice(sentence)
+        if left := len(notices[_MOST_NOTICES:]):
+            self._context.notice(f"{left:,} more notices about {self._describe()} are not shown.")
         self._record(slots)
         return [
             slot if has_wildcard(path) else next(iter(slot), None)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +28,11 @@ class InputFile(NamedTuple):
 @dataclass
 class Staging:
     folder: Path
-    notice: Callable[[str], object]
+    notices: list[str] = field(default_factory=list)
+
+    def notice(self, sentence: str | None) -> None:
+        if sentence:
+            self.notices.append(sentence)
 
     def new_path(self, extension: str = "parquet") -> Path:
         return self.folder / f"{os.urandom(8).hex()}.{extension}"

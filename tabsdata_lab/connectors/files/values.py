@@ -62,7 +62,7 @@ class _Shape:
         for kind in kinds:
             if kind is NoneType:
                 continue
-            same = values if len(kinds) == 1 else [v for v in values if type(v) is kind]
+            same: Any = values if len(kinds) == 1 else [v for v in values if type(v) is kind]
             self.examples.setdefault(kind, same[0])
             self.counts[kind] = self.counts.get(kind, 0) + len(same)
             if kind is int:
@@ -78,7 +78,7 @@ class _Shape:
     def odd_one(self) -> Any:
         """A value that keeps the others from sharing a type, if there is one."""
         kinds = frozenset(self.examples)
-        if kinds not in _TYPES and kinds not in ({list}, {dict}):
+        if kinds not in _TYPES and not (len(kinds) == 1 and kinds <= {list, dict}):
             return self.examples[min(reversed(self.counts), key=self.counts.__getitem__)]
         if _magnitude(self.largest) >= 2 ** (53 if float in kinds else 63):
             return self.largest
@@ -151,7 +151,7 @@ def draft_of_values(
     batches: Callable[[], Iterable[Batch]],
     schema: Schema | None,
     staging: Staging,
-    advice: Callable[[str, Any], str] = lambda column, value: "",
+    advice: Callable[[str, Any], str] | None = None,
 ) -> Draft:
     """Read the batches once, or twice if a late one changes a type."""
     shapes: dict[str, _Shape] = {}
@@ -188,9 +188,10 @@ def draft_of_values(
     for name, shape in shapes.items():
         for place, value in shape.oddities(name) if declared_type(schema, name) is None else ():
             option = f" Confirm it with schema={{{name!r}: pl.String}}." if place == name else ""
+            option += advice(name, value) if advice else ""
             staging.notice(
                 f"Column {place!r} of {file!r} is read as text: no other type holds both "
-                f"{shown(as_text(value))} and its other values.{option}{advice(name, value)}"
+                f"{shown(as_text(value))} and its other values.{option}"
             )
     names = list(shapes)
     texts = {position: samples[name] for position, name in enumerate(names) if name in samples}
