@@ -7,7 +7,13 @@ import lazy_loader
 
 # The public names are listed in __init__.pyi, and load on first use: workers and `tdlab --help`
 # import only what they need.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__ or name.startswith("_"):
+        return _load(name)
+    raise import_module("tabsdata_lab.tableframe.unsupported").missing_name(name, __name__, __all__)
 
 
 def load_ipython_extension(shell: Any) -> None:

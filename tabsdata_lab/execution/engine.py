@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -64,7 +65,7 @@ class Engine:
         coordinator = Coordinator(resources, request, notices)
         with _stopping_on_interrupt(coordinator):
             coordinator.thread.start()
-            coordinator.accepted.wait()
+            _await(coordinator.accepted)
             if coordinator.plan is None:
                 assert coordinator.refusal is not None
                 raise coordinator.refusal
@@ -74,7 +75,7 @@ class Engine:
                 plan.id: coordinator,
             }
             if wait:
-                coordinator.finished.wait()
+                _await(coordinator.finished)
         if wait and coordinator.plan.status not in ("committed", "previewed"):
             raise PlanFailed(coordinator.plan.error or plan.error or "", plan)
         return plan
@@ -104,7 +105,7 @@ class Engine:
 
     def has_stopped(self, plan_id: int, within: float | None) -> bool:
         if coordinator := self._running.get(plan_id):
-            return coordinator.finished.wait(within)
+            return _await(coordinator.finished, within)
         deadline = time.monotonic() + (float("inf") if within is None else within)
         while True:
             with self._store.catalog.read() as db:
@@ -118,7 +119,7 @@ class Engine:
     def interrupt(self, plan_id: int) -> None:
         if coordinator := self._running.get(plan_id):
             coordinator.stop("interrupted")
-            coordinator.finished.wait()
+            _await(coordinator.finished)
 
     def cancel(self, plan_id: int) -> None:
         folder, was_running = self._store.folder, False
@@ -175,7 +176,16 @@ class Engine:
     def close(self) -> None:
         for coordinator in self._running.values():
             with _stopping_on_interrupt(coordinator):
-                coordinator.finished.wait()
+                _await(coordinator.finished)
+
+
+def _await(event: threading.Event, within: float | None = None) -> bool:
+    """Wait in slices: once polars has hooked SIGINT, Ctrl-C does not end an untimed wait."""
+    deadline = time.monotonic() + (float("inf") if within is None else within)
+    while not event.wait(min(POLL_SECONDS, max(deadline - time.monotonic(), 0))):
+        if time.monotonic() >= deadline:
+            return False
+    return True
 
 
 @contextmanager
@@ -185,5 +195,5 @@ def _stopping_on_interrupt(coordinator: Coordinator) -> Iterator[None]:
     except (KeyboardInterrupt, SystemExit):
         coordinator.stop("interrupted")
         if coordinator.thread.is_alive():
-            coordinator.finished.wait()
+            _await(coordinator.finished)
         raise

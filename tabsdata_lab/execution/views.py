@@ -8,6 +8,11 @@ from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 
 
 def plan_view(plan: PlanRecord, runs: list[RunRecord]) -> View:
+    # A function that ran only on what it was owed needs no second row to say so.
+    owed = {run.function for run in runs if run.owed_from is not None}
+    runs = [
+        run for run in runs if run.owed_from or run.status != "skipped" or run.function not in owed
+    ]
     ordered = sorted(runs, key=lambda run: (run.stage, run.owed_from or plan.id, run.number))
     groups: dict[tuple[int, int | None], list[RunRecord]] = {}
     for run in ordered:

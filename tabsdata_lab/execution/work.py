@@ -47,7 +47,6 @@ class SourceRead:
     # Added by the planner.
     connector_digest: str = ""
     plan: int = 0
-    after: int = 0  # the commit of the publisher's memory when this was read
     committed: int | None = None
     replaceable: bool = False  # the next run would read the same again, or it was nothing new
 
@@ -97,7 +96,7 @@ class Task:
 
     plan: int
     transaction: str
-    run: str  # unique in the lab; also starts the names of the files that it stages
+    run: str  # unique in the lab
     triggered_at: datetime
     scheduled_at: datetime
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from tabsdata_lab.exceptions import StorageError
@@ -45,6 +47,37 @@ def _copy_over(source: str | Path, target: str | Path) -> None:
     shutil.copyfile(source, draft)
     make_durable(draft)
     draft.replace(target)
+
+
+def seal(path: str | Path, digest: str) -> None:
+    """Set the microseconds of a part's modification time from its digest.
+
+    Any later write breaks this seal, so a reader can trust a sealed part without hashing it.
+    """
+    with suppress(OSError):
+        stat = os.stat(path)  # noqa: PTH116
+        second = stat.st_mtime_ns // 10**9 * 10**9
+        os.utime(path, ns=(stat.st_atime_ns, second + _seal_of(digest)))
+
+
+def _seal_of(digest: str) -> int:
+    return (int(digest[:8], 16) % 999_999 + 1) * 1000
+
+
+def _is_intact(path: str, part: Part) -> bool:
+    stat = os.stat(path)  # noqa: PTH116
+    return stat.st_size == part.size and (
+        stat.st_mtime_ns % 10**9 == _seal_of(part.digest)
+        or _has_digest(path, part.digest, stat.st_mtime_ns)
+    )
+
+
+@lru_cache(maxsize=16_384)  # for labs that cannot be sealed: read-only, or with coarse times
+def _has_digest(path: str, digest: str, modified: int) -> bool:
+    if digest_of(path) != digest:
+        return False
+    seal(path, digest)
+    return True
 
 
 class Folder:
@@ -91,11 +124,11 @@ class Folder:
         )
 
     def check_present(self, version: Version) -> None:
-        """Catch a missing or cut file before it can be read as something else."""
+        """Catch a missing or altered file before it can be read as something else."""
         for part in version.parts:
             path = self.locate(part.path)
             try:
-                problem = "" if os.stat(path).st_size == part.size else "has changed"  # noqa: PTH116
+                problem = "" if _is_intact(path, part) else "has changed"
             except OSError:
                 problem = "is missing"
             if problem:

@@ -156,10 +156,9 @@ class _Decision:
         return Skip(reason, memory=memory, notice=notice)
 
     def _seen(self) -> dict[str, Seen]:
-        # After a late batch, HEAD goes back to today's, and that is what staleness compares with.
-        heads = self.state.heads if self.cause.late else {}
-        seen = {table: heads.get(table, head) for table, head in self.heads.items()}
-        return {table: Seen(head.number, head.identity) for table, head in seen.items()}
+        seen = {table: Seen(head.number, head.identity) for table, head in self.heads.items()}
+        # After a late batch, each HEAD goes back to the one that it had already read.
+        return seen | self.memory.read if self.cause.late else seen
 
     def _memory_after(self, redo: bool, rewinds: bool) -> Memory:
         memory, numbers = self.memory, {table: head.number for table, head in self.heads.items()}

@@ -81,8 +81,7 @@ class Planner:
 
     def source_read(self, start: Start, read: SourceRead) -> None:
         function, memory = start.work.function, self.state.memory(start.run.function)
-        read.connector_digest, read.after = function.connector_digest, memory.commit
-        read.plan = self.plan.id
+        read.connector_digest, read.plan = function.connector_digest, self.plan.id
         moves_on = not read.files and read.state is not None and read.state != memory.state
         repeats = read.fingerprint is not None and read.fingerprint == memory.fingerprint
         read.replaceable = moves_on or not read.paths() or (repeats and not read.files)
@@ -283,10 +282,14 @@ class Planner:
         read = self.kept.reads.get(function.name)
         if read is None or function.name in self._succeeded:
             return None
-        if read.committed is not None:
-            return None if is_new_run else read
-        overtaken = read.after != self.state.memory(function.name).commit
-        return read if overtaken or read.connector_digest == function.connector_digest else None
+        if read.committed is not None and is_new_run:
+            return None
+        if read.connector_digest != function.connector_digest:
+            self.notice(
+                f"The source of {short(function.name)} has changed, but this plan used what the "
+                f"earlier one gave in plan {read.plan}. Trigger it to read the new one."
+            )
+        return read
 
     def _start(self, start: Start) -> None:
         work, run = start.work, start.run

@@ -125,9 +125,8 @@ def _admit(
     declared, name = candidate.declared, function.name
     earlier = graph.functions.get(name)
     rules.check_alone(function, names_its_triggers=declared.trigger_tables is not None)
-    passes_through = declared.original_function is None and not (
-        earlier and earlier.digest == function.digest
-    )
+    same_connector = earlier and earlier.connector_digest == function.connector_digest
+    passes_through = declared.original_function is None and not same_connector
     rules.check_claims(function, graph, replace=take_over, passes_through=passes_through)
 
     notices, functions = [], graph.functions | {name: function}

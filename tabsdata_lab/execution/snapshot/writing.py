@@ -138,7 +138,7 @@ class Writer:
         if isinstance(value, TabsdataFunction) and value.original_function:
             statement.decorated, value = True, value.original_function
         address = address_of(value)
-        if address and address[0] != "builtins" and "." not in address[1]:
+        if address and (address[0] != "builtins" or not address[1]) and "." not in address[1]:
             statement.form, statement.text = "import", import_line(address, name)
             return
         is_callable = callable(value) and not address and id(value) not in self._script.holders

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import shutil
+import uuid
 from collections.abc import Iterable, Sequence
-from itertools import count, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import polars as pl
 
 from tabsdata_lab.execution.slots import Slot
 from tabsdata_lab.execution.work import Task
-from tabsdata_lab.storage.folder import SCRATCH, Folder
+from tabsdata_lab.storage.folder import SCRATCH, Folder, seal
 from tabsdata_lab.storage.parquet import count_rows, digest_of, is_ours, read_schema, write_parquet
 from tabsdata_lab.storage.records import Part
 from tabsdata_lab.tableframe.frame import Piece, TableFrame, pieces_of, scan
@@ -23,7 +24,6 @@ class Stager:
     def __init__(self, task: Task) -> None:
         self.folder = Folder(Path(task.root))
         self._task = task
-        self._serial = count(1)
         self._staging = self.folder.locate(task.staging)
         given = [version for argument in task.arguments for version in argument.versions]
         versions = list(filter(None, [*given, *(target.base for target in task.targets.values())]))
@@ -79,10 +79,12 @@ class Stager:
     def _describe(self, path: str, rows: int) -> Part:
         file = Path(self.folder.locate(path))
         part = self._known[str(file)] = Part(path, digest_of(file), rows, file.stat().st_size)
+        seal(file, part.digest)
         return part
 
     def _new_file(self) -> str:
-        return f"{self._task.staging}/{self._task.run}-{next(self._serial)}.parquet"
+        # Random, since warm workers remember schemas by path, and a lab may be deleted and remade.
+        return f"{self._task.staging}/{uuid.uuid4().hex}.parquet"
 
     def keep_source(self, value: Any, working_dir: Path) -> Slot:
         """Move what a source gave into staging, where a retry or a recovery finds it."""

@@ -24,6 +24,11 @@ def check_storable(table: str, schema: pl.Schema) -> None:
                 f"Column {name!r} of {table} holds Python objects, which cannot be stored. "
                 "Convert them to text, numbers, lists or structs."
             )
+        if dtype == pl.Struct({}):
+            raise ResultError(
+                f"Column {name!r} of {table} is a struct with no fields, which Parquet cannot "
+                "hold. Drop the column."
+            )
 
 
 def check_survived(table: str, returned: pl.Schema, stored: pl.Schema) -> None:

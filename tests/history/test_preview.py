@@ -1,0 +1,114 @@
+from pathlib import Path
+
+import polars as pl
+import pytest
+from support import Api, Outbox, appended, delivered, gated, ids, marks, passing, put, staged_files
+
+import tabsdata_lab as td
+from tabsdata_lab.exceptions import Conflict
+
+
+@pytest.fixture
+def lab(lab):
+    lab.register(passing("pub", Api(), td.Table("t", key="id"), "load"))
+    lab.register(gated("main/t", appended("log"), "keep"), collection="b")
+    lab.register(passing("sub", "t", Outbox(), "send"))
+    put(1, 2)
+    lab.trigger("load")
+    marks()
+    put(2, 3)
+    return lab
+
+
+def test_a_preview_changes_nothing_and_its_commit_publishes_those_results_once(lab):
+    preview = lab.preview("load")
+    assert (preview.status, marks()) == ("previewed", ["source", "keep"])
+    diff = preview.diffs["t"]
+    assert (diff.added["id"].to_list(), diff.removed["id"].to_list()) == ([3], [1])
+    assert sorted(preview.diffs["b/log"].added["id"]) == [2, 3]
+    assert (ids(lab, "t"), delivered()) == ([1, 2], [[1, 2]])
+
+    put(9)
+    lab.vacuum(keep_last=1)
+    assert preview.commit().status == "committed"
+    assert (marks(), ids(lab, "log"), delivered()[1:]) == ([], [1, 2, 2, 3], [[2, 3]])
+    assert staged_files(lab) == []
+    with pytest.raises(Conflict, match="committed by plan 3"):
+        preview.commit()
+
+
+def test_the_diffs_of_a_preview_outlive_its_commit(lab):
+    preview = lab.preview("load")
+    diffs = preview.diffs
+    preview.commit()
+    assert diffs["t"].added["id"].to_list() == [3]
+    assert lab.plan(preview.id).diffs["t"].removed["id"].to_list() == [1]
+
+
+def test_another_process_can_commit_the_newest_preview(lab):
+    lab.preview("load")
+    with td.Lab(lab.path) as other:
+        other.commit()
+    assert ids(lab, "t") == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        (lambda lab: lab.trigger("load"), "the table b/log"),
+        (lambda lab: lab.register(passing("pub", Api(), "t", "load")), "the code of load"),
+        (lambda lab: lab.register(gated("t", "more", "more")), "the code of more"),
+        (lambda lab: lab.delete("keep"), "the code of b/keep"),
+    ],
+)
+def test_commit_refuses_once_anything_has_moved_on(lab, change, says):
+    preview = lab.preview("load")
+    change(lab)
+    before = lab.tables()
+    with pytest.raises(Conflict, match=f"{says} has changed"):
+        preview.commit()
+    assert lab.tables().equals(before)
+    lab.vacuum()
+    assert staged_files(lab) == []
+
+
+def test_commit_refuses_once_an_input_or_the_state_has_moved_on(lab):
+    class Ticks(td.SourcePlugin):
+        def stream(self, working_dir):
+            self.initial_values = {"n": self.initial_values.get("n", 0) + 1}
+            return [None if Path("quiet").exists() else pl.DataFrame({"id": [1]})]
+
+    lab.register(passing("pub", Ticks(), "ticks", "tick"))
+    lab.register(passing("tr", "t", "copy", "copy", trigger_by=None))
+    of_input, of_state = lab.preview("copy"), lab.preview("tick")
+    Path("quiet").touch()
+    lab.trigger("load", "tick")
+    with pytest.raises(Conflict, match="the table t has changed"):
+        of_input.commit()
+    with pytest.raises(Conflict, match="the state of tick has changed"):
+        of_state.commit()
+
+
+def test_a_preview_includes_the_runs_that_are_owed(lab):
+    Path("keep").touch()
+    with pytest.raises(td.PlanFailed):
+        lab.trigger("load")
+    Path("keep").unlink()
+    put(4)
+    preview = lab.preview("load")
+    assert sorted(preview.diffs["b/log"].added["id"]) == [2, 3, 4]
+    marks()
+    preview.commit()
+    assert (ids(lab, "log"), marks()) == ([1, 2, 2, 3, 4], [])
+
+
+def test_a_failed_or_canceled_preview_leaves_nothing(lab):
+    assert lab.preview("load").cancel().status == "canceled"
+    put(5, 5)
+    with pytest.raises(td.PlanFailed, match="preview again"):
+        lab.preview("load")
+    assert staged_files(lab) == []
+    with pytest.raises(Conflict, match="no failed plan"):
+        lab.recover()
+    with pytest.raises(Conflict, match="a preview runs none"):
+        lab.preview("send")

@@ -1,0 +1,162 @@
+from datetime import UTC, datetime
+from pathlib import Path
+
+import polars as pl
+import pytest
+from support import Api, Outbox, appended, delivered, gated, ids, passing, put, wait_for
+
+import tabsdata_lab as td
+from tabsdata_lab.exceptions import Conflict, NotFound
+
+
+@pytest.fixture
+def lab(lab):
+    lab.register(passing("pub", Api(), "t", "load"))
+    lab.register(gated("t", appended("log"), "keep"))
+    lab.register(passing("tr", "log@NEW", appended("copy"), "copy"))
+    lab.register(passing("pub", Api(), "apart", "apart"))
+    return lab
+
+
+def publish(lab, id):
+    put(id)
+    return lab.trigger("load", "apart")
+
+
+def state(lab):
+    return [ids(lab, table) for table in ("t", "log", "copy", "apart")]
+
+
+@pytest.mark.parametrize("by", ["tag", "plan", "number", "time", "text"])
+def test_restore_copies_no_data_and_can_be_undone(lab, by):
+    good = publish(lab, 1)
+    lab.tag("good")
+    moment = datetime.now(UTC)
+    bad = publish(lab, 2)
+    parts = set((lab.path / "parts").iterdir())
+    to = {"tag": "good", "plan": good, "number": 1, "time": moment, "text": moment.isoformat()}[by]
+    assert f"restore plan {bad.id}" in lab.restore(to).notices[0]
+    assert state(lab) == [[1], [1], [1], [1]]
+    assert lab.versions("log")["restored_from"].to_list() == [None, None, 1]
+    assert set((lab.path / "parts").iterdir()) == parts
+    assert lab.refresh().runs.is_empty()
+    lab.restore(bad)
+    lab.trigger("keep")
+    publish(lab, 3)
+    assert state(lab) == [[3], [1, 2, 3], [1, 2, 3], [3]]
+
+
+def test_chosen_tables_go_back_with_all_that_is_downstream(lab):
+    publish(lab, 1)
+    publish(lab, 2)
+    lab.restore(1, tables=["log"])
+    assert state(lab) == [[2], [1], [1], [2]]
+    lab.refresh()
+    assert state(lab) == [[2], [1, 2], [1, 2], [2]]
+
+
+def test_a_table_that_did_not_exist_yet_starts_over(lab):
+    lab.tag("empty")
+    publish(lab, 1)
+    lab.restore("empty")
+    assert state(lab) == [[], [], [], []]
+    publish(lab, 2)
+    assert state(lab) == [[2], [2], [2], [2]]
+
+
+def test_schema_and_loaded_files_come_back(lab):
+    lab.register(td.publisher("day*.csv", appended("days"), name="days")(lambda f: td.concat(f)))
+    put(1, path="day1.csv")
+    first = lab.trigger("days")
+    Path("day2.csv").write_text("id,extra\n2,x\n")
+    second = lab.trigger("days")
+    lab.restore(first)
+    assert lab.schema("days") == {"id": pl.Int64}
+    lab.trigger("days")
+    assert ids(lab, "days") == [1, 2]
+    lab.restore(second)
+    lab.trigger("days")
+    assert ids(lab, "days") == [1, 2]
+
+
+def test_incremental_state_comes_back(lab):
+    class Cursor(td.SourcePlugin):
+        def stream(self, working_dir):
+            self.initial_values = {"id": self.initial_values.get("id", 0) + 1}
+            return [pl.DataFrame([self.initial_values])]
+
+    lab.register(passing("pub", Cursor(), appended("rows"), "rows"))
+    first = lab.trigger("rows")
+    lab.trigger("rows")
+    lab.restore(first, "rows")
+    lab.trigger("rows")
+    assert ids(lab, "rows") == [1, 2]
+
+
+def test_restore_cancels_owed_work_and_lists_destinations_ahead(lab):
+    lab.register(passing("sub", "copy@NEW", Outbox("append"), "send"))
+    publish(lab, 1)
+    publish(lab, 2)
+    Path("down").touch()
+    with pytest.raises(td.PlanFailed):
+        publish(lab, 3)
+    Path("down").unlink()
+    notices = "\n".join(lab.restore(1).notices)
+    assert "plan 3 owed to send is canceled" in notices
+    assert "destination of send (Outbox) is now ahead" in notices
+    assert delivered() == [[1], [2]]
+    with pytest.raises(Conflict, match="no failed plan"):
+        lab.recover()
+    publish(lab, 4)
+    assert delivered() == [[1], [2], [4]]
+
+
+def test_restore_waits_for_a_plan_on_its_tables(lab):
+    from concurrent.futures import ThreadPoolExecutor
+
+    publish(lab, 1)
+    lab.register(td.transformer("t", "slow", name="slow")(lambda t: wait_for("go") or t))
+    put(2)
+    running = lab.trigger("load", wait=False)
+    with ThreadPoolExecutor() as threads:
+        restoring = threads.submit(lab.restore, 1)
+        wait_for(lambda: lab.plans().height == 3)
+        assert not restoring.done()
+        Path("go").touch()
+        assert (running.wait().status, restoring.result().status) == ("committed", "committed")
+    assert (ids(lab, "log"), ids(lab, "log@HEAD^")) == ([1], [1, 2])
+
+
+def test_a_point_that_cannot_come_back_changes_nothing(lab):
+    for id in (1, 2, 3):
+        publish(lab, id)
+    lab.vacuum(keep_last=1)
+    before = lab.tables()
+    for to, says in [
+        (1, "removed by a vacuum"),
+        (99, "no plan 99"),
+        ("nope", "no tag 'nope'"),
+        ("2001-01-01", "Nothing had been committed"),
+        ("HEAD^", "version of one table"),
+        (lab.refresh(), "committed nothing"),
+    ]:
+        with pytest.raises(td.TabsdataError, match=says):
+            lab.restore(to)
+    assert lab.tables().equals(before)
+
+
+def test_a_tag_moves_only_on_request(lab):
+    publish(lab, 1)
+    lab.tag("v1.0")
+    lab.tag("v1.0")
+    publish(lab, 2)
+    with pytest.raises(Conflict, match="replace=True"):
+        lab.tag("v1.0")
+    assert lab.versions("t")["tags"].to_list() == [["v1.0"], []]
+    lab.tag("v1.0", replace=True)
+    assert lab.tags().select("tag", "plan").rows() == [("v1.0", 2)]
+    lab.untag("v1.0")
+    with pytest.raises(NotFound):
+        lab.read("t@v1.0")
+    with pytest.raises(td.TabsdataError, match="cannot name a tag"):
+        lab.tag("head")
