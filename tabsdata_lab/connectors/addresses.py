@@ -1,29 +1,92 @@
-"""Picking the connector for a path or a URL."""
+"""Picking the connector for a path or a URL.
+
+Each scheme belongs to a module, loaded on first use, with any of three callables:
+`source(address)` and `destination(address)` take a URL or a list of URLs and return a plugin, and
+`check(resolved)` tries a resolved endpoint and says in a sentence what answered.
+
+Another package adds a scheme by naming such a module in the `tabsdata_lab.connectors` entry point.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from tabsdata_lab.connectors.plugin import Plugin
-from tabsdata_lab.exceptions import DestinationConfigurationError, SourceConfigurationError
+from tabsdata_lab.exceptions import (
+    DestinationConfigurationError,
+    SourceConfigurationError,
+    TabsdataError,
+)
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+ENTRY_POINT = "tabsdata_lab.connectors"
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)://")
+_BUILT_IN = {
+    **dict.fromkeys(["s3", "az", "gs", "http", "https"], "tabsdata_lab.connectors.cloud.addresses"),
+    **dict.fromkeys(
+        ["postgres", "postgresql", "mysql", "mariadb", "sqlite", "oracle", "mssql"],
+        "tabsdata_lab.connectors.databases.addresses",
+    ),
+}
 
 
 def connector_for(role: str, address: Any) -> Plugin:
     """`role` is "source" or "destination". A plugin stands for itself."""
     if isinstance(address, Plugin):
         return address
-    for path in address if isinstance(address, list) else [address]:
-        found = _SCHEME.match(os.fspath(path))
-        if found and found[1].lower() != "file":
-            error = SourceConfigurationError if role == "source" else DestinationConfigurationError
-            # Only the scheme is quoted: the rest may hold a password.
-            raise error(
-                f"No connector serves {found[1]}:// as a {role}. Give a file's path, or a plugin."
-            )
-    from tabsdata_lab.connectors.files.local import LocalFileDestination, LocalFileSource
+    error = SourceConfigurationError if role == "source" else DestinationConfigurationError
+    # Errors quote only the scheme: the rest may hold a password.
+    schemes = {_scheme_of(path) for path in (address if isinstance(address, list) else [address])}
+    if schemes <= {"file"}:
+        from tabsdata_lab.connectors.files.local import LocalFileDestination, LocalFileSource
 
-    return LocalFileSource(address) if role == "source" else LocalFileDestination(address)
+        return LocalFileSource(address) if role == "source" else LocalFileDestination(address)
+    if len({_BUILT_IN.get(name) if name.startswith("http") else name for name in schemes}) > 1:
+        raise error(
+            f"One {role} cannot mix {' and '.join(f'{name}://' for name in sorted(schemes))}. "
+            "Give each its own function."
+        )
+    scheme = min(schemes)
+    build = _callable(scheme, role)
+    if build is None:
+        raise error(
+            f"No connector serves {scheme}:// as a {role}. Give a file's path, or a plugin."
+        )
+    plugin = build(address)
+    if not isinstance(plugin, Plugin):
+        raise error(
+            f"The package that serves {scheme}:// gave {type(plugin).__name__} for a {role}. "
+            f"Its {role} function must return a plugin."
+        )
+    return plugin
+
+
+def check_endpoint(resolved: Any) -> str:
+    """Connect to what `Endpoint.resolve` gave, and say in a sentence what answered."""
+    scheme = _scheme_of(resolved.url)
+    check = _callable(scheme, "check")
+    if check is None:
+        raise TabsdataError(
+            f"No connector can test a {scheme}:// connection. Run a function that uses it instead."
+        )
+    return str(check(resolved))
+
+
+def _scheme_of(path: Any) -> str:
+    found = _SCHEME.match(os.fspath(path))
+    return found[1].lower() if found else "file"
+
+
+def _callable(scheme: str, name: str) -> Callable[[Any], Any] | None:
+    scheme = scheme.partition("+")[0]  # what follows names a driver
+    if scheme in _BUILT_IN:
+        return getattr(import_module(_BUILT_IN[scheme]), name, None)
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT, name=scheme):
+        return getattr(entry.load(), name, None)
+    return None
