@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -32,6 +33,12 @@ class RunContext:
     # Merges values into the run's live status: phase, done, total, note, chunks, rows, bytes.
     report: Callable[..., Any] = lambda **status: None
     notice: Callable[[str], Any] = lambda sentence: None
+
+    # The same for every attempt at one delivery to a destination, even after a crash.
+    delivery: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    # Set by a source whose function is not to be called when there is nothing new.
+    skips_when_empty: bool = False
 
     # Given to a file source.
     feeds_append: bool = False

@@ -174,6 +174,7 @@ class Coordinator:
             plan=plan.id,
             transaction=f"{start.transaction.origin}-{run.stage + 1}",
             run=f"{plan.id}-{run.number}-{run.attempts}",
+            delivery=work.delivery(self._store.lab_id) if function.kind == "subscriber" else "",
             triggered_at=plan.started_at,
             scheduled_at=now(),
             root=str(self._store.folder.root),

@@ -43,6 +43,7 @@ class SourceRead:
     fingerprint: str | None = None
     files: list[Any] = field(default_factory=list)  # newly loaded by an incremental file source
     notices: list[str] = field(default_factory=list)
+    skips_when_empty: bool = False
 
     # Added by the planner.
     connector_digest: str = ""
@@ -97,6 +98,7 @@ class Task:
     plan: int
     transaction: str
     run: str  # unique in the lab
+    delivery: str
     triggered_at: datetime
     scheduled_at: datetime
 

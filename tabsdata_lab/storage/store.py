@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from tabsdata_lab.resources.graph import Graph
-from tabsdata_lab.storage import registry
+from tabsdata_lab.storage import registry, schema
 from tabsdata_lab.storage.catalog import Catalog
 from tabsdata_lab.storage.folder import CATALOG, Folder
 
@@ -19,6 +20,11 @@ class Store:
         self.folder.prepare()
         self.catalog = Catalog(root / CATALOG)
         self._cached: tuple[str, Graph] | None = None
+
+    @cached_property
+    def lab_id(self) -> str:
+        with self.catalog.read() as db:
+            return str(db.scalar(sa.select(schema.lab.c.id)))
 
     def graph(self, db: sa.Connection) -> Graph:
         revision = registry.revision(db)

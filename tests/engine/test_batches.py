@@ -12,6 +12,7 @@ from support import (
     fail_if,
     gated,
     ids,
+    mark,
     marks,
     passing,
     put,
@@ -339,3 +340,18 @@ def test_files_loaded_since_are_never_recovered_again(lab):
     put(1, path="day1.csv")
     assert lab.trigger("load").notices == []
     assert ids(lab, "log") == [2, 1]
+
+
+def test_a_delivery_has_one_name_however_often_it_is_tried(lab):
+    class Named(td.DestinationPlugin):
+        def write(self, files):
+            mark(self._context.delivery)
+            fail_if("down")
+
+    from_file(lab, passing("sub", "t", Named(), "send"))
+    publish(lab, 1, fails="down")
+    publish(lab, 1, fails="down")
+    publish(lab, 2)
+    lab.trigger("send")
+    *tries, second, by_name = marks()
+    assert (len(tries), len({*tries}), len({*tries, second, by_name})) == (3, 1, 3)

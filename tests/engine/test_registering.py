@@ -44,7 +44,7 @@ def test_registering_runs_nothing(lab):
     put(1)
     lab.register(passing("pub", "in.csv", "orders", "load"))
     assert lab.plans().is_empty()
-    with pytest.raises(NotFound, match="no version yet. Trigger load"):
+    with pytest.raises(NotFound, match=r"no version yet\. Trigger load"):
         lab.read("orders")
 
 
@@ -115,7 +115,7 @@ def test_an_unwritten_input_is_a_notice_with_the_nearest_name(lab, orders):
     notice = "typo reads ordrs, which no function writes. Did you mean 'orders'?"
     assert lab.register(passing("tr", "ordrs", "out", "typo")).notices == [notice]
     assert lab.trigger("load").notices == [notice]
-    with pytest.raises(td.PlanFailed, match="No function writes ordrs. Did you mean 'orders'"):
+    with pytest.raises(td.PlanFailed, match=r"No function writes ordrs\. Did you mean 'orders'"):
         lab.trigger("typo")
 
 
@@ -263,7 +263,7 @@ def test_a_lab_of_a_newer_format_is_refused(lab):
 
 def test_parts_without_their_catalog_are_not_taken_for_a_new_lab(lab, orders):
     shutil.copytree(lab.path / "parts", Path("orphan/parts"))
-    with pytest.raises(StorageError, match="no catalog.db"):
+    with pytest.raises(StorageError, match=r"no catalog\.db"):
         td.Lab("orphan")
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tabsdata_lab.exceptions import Conflict, NotFound, did_you_mean
-from tabsdata_lab.execution.planning.state import NO_MEMORY, View, is_newer, merge_stems
+from tabsdata_lab.execution.planning.state import View, is_newer, merge_stems
 from tabsdata_lab.execution.work import Argument, SourceRead, Target
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.selection import select_numbers
@@ -45,6 +46,11 @@ class Work:
     memory: Memory  # to keep if it succeeds, apart from what the run itself adds
     notices: list[str] = field(default_factory=list)
 
+    def delivery(self, lab_id: str) -> str:
+        """Names a batch on its way to a destination, until the lab has recorded its arrival."""
+        facts = (lab_id, self.function.name, self.memory.commit, sorted(self.stem.items()))
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
 
 def decide(function: Function, cause: Cause, heads: dict[str, Version], view: View) -> Work | Skip:
     """`heads` are its upstream tables as this run sees them. Raises where it cannot run."""
@@ -62,7 +68,7 @@ class _Decision:
         self.view = view
         self.state = view.state
         self.last = self.state.memory(function.name)
-        self.memory = NO_MEMORY if cause.reset else self.last
+        self.memory = Memory(commit=self.last.commit) if cause.reset else self.last
         sources = (
             () if function.kind == "publisher" else function.spec.triggers or function.other_inputs
         )

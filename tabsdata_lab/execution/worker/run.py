@@ -109,6 +109,7 @@ class _Run:
             task.scheduled_at,
             self.channel.report,
             notices.append,
+            delivery=task.delivery,
             feeds_append=any(to.output.mode == "append" for to in task.targets.values()),
             loaded_before=[LoadedFile(*file) for file in task.loaded_before],
         )
@@ -118,9 +119,8 @@ class _Run:
         read = self.task.source or self._read(source)
         if read.state is not None:
             source.initial_values = incremental_state.decode(read.state)
-        loads_once = read.fingerprint is not None and self._context([]).feeds_append
-        if loads_once and not read.paths():
-            return Result({}, self.task.state, remark="every file has been loaded before")
+        if read.skips_when_empty and not read.paths():
+            return Result({}, read.state or self.task.state, remark="its source has nothing new")
         self.channel.report(phase="running")
         value = self._call(frames_of(read.slots, self.stager.folder))
         if self.code.body is not None:
@@ -137,6 +137,8 @@ class _Run:
         slots = self.stager.keep_source(source._run(working_dir, context), Path(working_dir))
         state = incremental_state.encode(source.initial_values)
         read = SourceRead(slots, state, context.fingerprint, list(context.loaded_now), notices)
+        loads_once = context.feeds_append and context.fingerprint is not None
+        read.skips_when_empty = context.skips_when_empty or loads_once
         self.channel.send("read", read=vars(read))
         return read
 
