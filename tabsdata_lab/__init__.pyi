@@ -31,6 +31,16 @@ from .resources.functions import transformer as transformer
 from .resources.tables import Table as Table
 from .resources.tables import TableInput as TableInput
 from .resources.tables import TableOutput as TableOutput
+from .security.connections import Connection as Connection
+from .security.connections import Endpoint as Endpoint
+from .security.credentials import AzureAccountKeyCredentials as AzureAccountKeyCredentials
+from .security.credentials import GCPServiceAccountKeyCredentials as GCPServiceAccountKeyCredentials
+from .security.credentials import S3AccessKeyCredentials as S3AccessKeyCredentials
+from .security.credentials import SalesforceTokenCredentials as SalesforceTokenCredentials
+from .security.credentials import UserPasswordCredentials as UserPasswordCredentials
+from .security.secrets import EnvironmentSecret as EnvironmentSecret
+from .security.secrets import HashiCorpSecret as HashiCorpSecret
+from .security.secrets import Secret as Secret
 from .tableframe import FLOAT_DTYPES as FLOAT_DTYPES
 from .tableframe import INTEGER_DTYPES as INTEGER_DTYPES
 from .tableframe import NUMERIC_DTYPES as NUMERIC_DTYPES

@@ -1,1 +1,1 @@
-"""The key that protects what a lab stores of its functions."""
+"""Secrets, Connections, and the keys that protect what a lab stores."""

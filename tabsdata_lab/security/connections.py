@@ -1,0 +1,177 @@
+"""Where a connector connects to, and as whom: a URL, a secret that holds one, or a Connection."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from tabsdata_lab.security import revealing, urls
+from tabsdata_lab.security.credentials import Credentials, UserPasswordCredentials
+from tabsdata_lab.security.revealing import CredentialError
+from tabsdata_lab.security.secrets import (
+    EnvironmentSecret,
+    HashiCorpSecret,
+    Identifier,
+    InlineSecret,
+    Secret,
+    check_name,
+    reveal,
+)
+
+_KINDS: dict[str, type[Secret]] = {
+    kind.__name__: kind
+    for kind in (Secret, EnvironmentSecret, HashiCorpSecret, InlineSecret, Identifier)
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Resolved:
+    """An endpoint with its credentials in clear. It is for the driver, and is never kept.
+
+    Attributes:
+        url: Complete, with the user and the password escaped.
+        options: A Connection's further keywords, and the fields of the credentials.
+    """
+
+    url: str
+    user: str | None = None
+    password: str | None = None
+    options: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def scheme(self) -> str:
+        return urls.scheme_of(self.url)
+
+    @property
+    def label(self) -> str:
+        return urls.masked(self.url)
+
+    def __repr__(self) -> str:
+        return f"<Resolved {self.label}>"
+
+
+@dataclass(frozen=True)
+class Connection:
+    """An address and its credentials in the lab's store, put there by `tdlab connection add`.
+
+    It is looked up by each run, so changing it changes no function.
+    """
+
+    name: str
+
+    def __post_init__(self) -> None:
+        check_name("connection", self.name)
+
+    def resolve(self) -> Resolved:
+        """For a plugin of your own: its `url`, `user`, `password` and `options`, in clear."""
+        return Endpoint(self).resolve()
+
+    def __repr__(self) -> str:
+        return f"Connection({self.name!r})"
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What the store keeps of a Connection. Its fields may refer to secrets kept elsewhere."""
+
+    url: str | Secret = field(repr=False)
+    user: Secret | None = None
+    password: Secret | None = None
+    options: dict[str, Secret] = field(default_factory=dict)
+
+    def to_text(self) -> str:
+        return json.dumps(
+            vars(self), default=lambda secret: [type(secret).__name__, *secret._fields()]
+        )
+
+    @classmethod
+    def from_text(cls, text: str) -> Definition:
+        def built(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: built(item) for name, item in value.items()}
+            return _KINDS[value[0]](*value[1:]) if isinstance(value, list) else value
+
+        return cls(**built(json.loads(text)))
+
+    def signed_in(self, credentials: Credentials | None) -> Definition:
+        """With these credentials in place of its own."""
+        options = self.options | (credentials._fields() if credentials else {})
+        if isinstance(credentials, UserPasswordCredentials):
+            return Definition(self.url, credentials.user, credentials.password, options)
+        return Definition(self.url, self.user, self.password, options)
+
+    def resolve(self) -> Resolved:
+        url = reveal(self.url).strip()
+        user, password = urls.login_of(url)
+        user = reveal(self.user) if self.user else user
+        password = reveal(self.password) if self.password else password
+        for value in (*(url[start:end] for start, end, _ in urls.find_credentials(url)), password):
+            revealing.keeper().note(value or "")
+        options = {name: reveal(value) for name, value in self.options.items()}
+        return Resolved(urls.with_login(url, user, password), user, password, options)
+
+
+class Endpoint:
+    """What a connector keeps in place of its URL and credentials. It shows no credential."""
+
+    def __init__(
+        self, address: str | Connection | Secret, credentials: Credentials | None = None
+    ) -> None:
+        if not isinstance(address, str | Connection | Secret):
+            raise CredentialError(
+                f"An address cannot be of type {type(address).__name__}. Give a URL, a "
+                "td.Connection, or a secret that holds a URL."
+            )
+        self.credentials = check_credentials(credentials)
+        self._address = split(address) if isinstance(address, str) else address
+
+    @property
+    def label(self) -> str:
+        """Safe to store and to show."""
+        address = self._address
+        if isinstance(address, Connection):
+            return f"connection {address.name}"
+        if isinstance(address, Secret):
+            return repr(address)
+        return "".join(piece if isinstance(piece, str) else urls.MASK for piece in address)
+
+    @property
+    def scheme(self) -> str | None:
+        """In lower case, and empty for text that is no URL. None until a run looks it up."""
+        return urls.scheme_of(self.label) if isinstance(self._address, tuple) else None
+
+    def resolve(self) -> Resolved:
+        """Call it when the run needs the address, and keep the result in a local variable."""
+        address = self._address
+        if isinstance(address, Connection):
+            definition = Definition.from_text(revealing.look_up("connection", address.name))
+        else:
+            definition = Definition(address if isinstance(address, Secret) else join(*address))
+        return definition.signed_in(self.credentials).resolve()
+
+    def __repr__(self) -> str:
+        return f"<Endpoint {self.label}>"
+
+
+def check_credentials(credentials: object) -> Credentials | None:
+    if credentials is not None and not isinstance(credentials, Credentials):
+        raise CredentialError(
+            f"credentials cannot be of type {type(credentials).__name__}. Give an object such as "
+            "td.UserPasswordCredentials(user, password)."
+        )
+    return credentials
+
+
+def split(text: str) -> tuple[str | Secret, ...]:
+    """The pieces of a URL, with each credential as a secret."""
+    pieces: list[str | Secret] = []
+    done = 0
+    for start, end, label in urls.find_credentials(text):
+        pieces += [text[done:start], InlineSecret(text[start:end], label)]
+        done = end
+    return tuple(piece for piece in (*pieces, text[done:]) if piece)
+
+
+def join(*pieces: str | Secret) -> str:
+    return "".join(map(reveal, pieces))

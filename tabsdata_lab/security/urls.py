@@ -1,0 +1,125 @@
+"""Finding the credentials in a URL or a connection string, even where they are not escaped."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+MASK = "***"
+
+_SCHEME = re.compile(r"\s*(?:jdbc:)?([A-Za-z][A-Za-z0-9+._-]*)://")
+# Their paths may hold an "@". A database's name hardly does, so there it ends a password.
+_WITH_PATHS = re.compile(r"https?|s?ftps?|s3a?|gc?s|az(ure)?|a(bfss?|dl)|wasbs?|file")
+_AUTHORITY = re.compile(r"[^/?#]*")
+_HOSTS = re.compile(r"((\[[^\]]*\]|[^:,;\[\]]*)(:\d*)?(,|$))+|[^:;]*(:\d+)?;.*")
+_QUERY = re.compile(r"[?;][\w.-]+=")
+_CREDENTIAL = re.compile(
+    r"(?i).*(password|passwd|passphrase|secret|token|signature|credentials?"
+    r"|(api|access|account|private|secret|subscription)[_-]?key([_-]?id)?)"
+    r"|pwd|pass|sig|key|auth|sas|jwt"
+)
+_PARAMETER = re.compile(r"[?&#]([\w.-]+)=([^&]+)")
+_KEYWORD = re.compile(r"(?<![\w.-])([\w.-]+) *= *")
+_ODBC_VALUE = re.compile(r"\{(?:[^}]|\}\})*\}|[^;]+")
+_LIBPQ_VALUE = re.compile(r"'(?:[^'\\]|\\.)*'|\S+")
+_ESCAPED_KEYWORD = re.compile(
+    r"(?i)(?:(?<=%3B)|(?<=[=+]))(pwd|password)%3D"
+    r"(%7B(?:(?!%7D)[^&]|%7D%7D)*%7D|(?:(?!%3B)[^&])+)"
+)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    label: str
+
+
+def scheme_of(text: str) -> str:
+    """In lower case. Empty where the text is not a URL."""
+    found = _SCHEME.match(text)
+    return found[1].lower() if found else ""
+
+
+def names_parameter_credential(name: str) -> bool:
+    return _CREDENTIAL.fullmatch(name) is not None
+
+
+def find_credentials(text: str) -> list[Span]:
+    """Where the credentials are, in order."""
+    spans, (start, end) = [], _user_info(text)
+    colon = text.find(":", start, end)
+    if colon >= 0:
+        # Some services take a token as the user, with no password.
+        is_token = colon == end - 1 and _is_web(text)
+        spans.append(Span(start, colon, "token") if is_token else Span(colon + 1, end, "password"))
+    elif _is_web(text):
+        spans.append(Span(start, end, "token"))
+    for found in _PARAMETER.finditer(text, end):
+        if names_parameter_credential(found[1]):
+            spans.append(Span(*found.span(2), found[1].lower()))
+    spans += [Span(*found.span(2), "password") for found in _ESCAPED_KEYWORD.finditer(text, end)]
+    if ";" in text or not start:
+        value = _ODBC_VALUE if ";" in text or " " not in text else _LIBPQ_VALUE
+        for found in _KEYWORD.finditer(text, end):
+            is_keyword = text[found.start() - 1 : found.start()] in ("", ";", " ", "=")
+            given = is_keyword and value.match(text, found.end())
+            if given and names_parameter_credential(found[1]):
+                spans.append(Span(*given.span(), found[1].lower()))
+    apart: list[Span] = []
+    for span in sorted(spans):
+        if span.end > span.start >= (apart[-1].end if apart else 0):
+            apart.append(span)
+    return apart
+
+
+def masked(text: str) -> str:
+    for span in reversed(find_credentials(text)):
+        text = text[: span.start] + MASK + text[span.end :]
+    return text
+
+
+def login_of(url: str) -> tuple[str | None, str | None]:
+    """The user and the password before the host, unescaped."""
+    start, end = _user_info(url)
+    user, colon, password = url[start:end].partition(":")
+    return _unescaped(user) or None, _unescaped(password) if colon else None
+
+
+def with_login(url: str, user: str | None, password: str | None) -> str:
+    """The URL with these before its host, escaped, in place of any that it has."""
+    start, end = _user_info(url)
+    if not start or (user is None and password is None):
+        return url
+    login = quote(user or "", safe="") + (
+        "" if password is None else f":{quote(password, safe='')}"
+    )
+    return f"{url[:start]}{login}@{url[end:].removeprefix('@')}"
+
+
+def _is_web(url: str) -> bool:
+    return scheme_of(url) in ("http", "https")
+
+
+def _unescaped(text: str) -> str:
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        return text  # its "%" is no escape
+
+
+def _user_info(url: str) -> tuple[int, int]:
+    """The span between "://" and the "@" before the host. (0, 0) where the text is not a URL."""
+    found = _SCHEME.match(url)
+    if not found:
+        return 0, 0
+    start, rest = found.end(), url[found.end() :]
+    authority = rest[: len(_AUTHORITY.findall(rest)[0])]
+    if (query := _QUERY.search(authority)) and _HOSTS.fullmatch(authority[: query.start()]):
+        authority = authority[: query.start()]
+    at = authority.rfind("@")
+    is_sound = _HOSTS.fullmatch(authority[at + 1 :]) is not None
+    if ":" in authority and not (is_sound and _WITH_PATHS.fullmatch(found[1].lower())):
+        query = _QUERY.search(rest, max(at, 0) if is_sound else rest.find("@", at + 1) + 1)
+        at = max(at, rest.rfind("@", 0, query.start() if query else len(rest)))
+    return start, start + max(at, 0)
