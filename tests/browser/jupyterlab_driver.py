@@ -108,15 +108,12 @@ def _environment(folder):
         (_EXTENSION / "labextension", "data/labextensions/tabsdata-lab"),
         (Path(__file__).parents[2] / "notebooks", "data/tabsdata-lab/tutorials"),
     ]:
-        if source.exists():
-            shutil.copytree(source, folder / target, dirs_exist_ok=True)
+        shutil.copytree(source, folder / target, dirs_exist_ok=True)
     # JupyterLab's debugger logs errors of its own whenever a kernel restarts under it.
     page = {"disabledExtensions": {"@jupyterlab/debugger-extension": True}}
     (folder / "config" / "labconfig").mkdir(parents=True, exist_ok=True)
     (folder / "config" / "labconfig" / "page_config.json").write_text(json.dumps(page))
-    if (_EXTENSION / "__init__.py").exists():
-        config = folder / "config" / "jupyter_server_config.json"
-        shutil.copy(_EXTENSION / "server_config.json", config)
+    shutil.copy(_EXTENSION / "server_config.json", folder / "config" / "jupyter_server_config.json")
     places = {
         "JUPYTER_CONFIG_DIR": "config",
         "JUPYTER_DATA_DIR": "data",

@@ -1,0 +1,138 @@
+/** The server extension's answers, and the calls that fetch them. */
+import { URLExt } from '@jupyterlab/coreutils';
+import { ServerConnection } from '@jupyterlab/services';
+
+/** A notebook's path under the server's root, and what it gave to `%td_open`, if anything. */
+export type Place = { notebook: string; opened?: string };
+
+export interface Table {
+  table: string;
+  collection: string;
+  version: number | null;
+  rows: number | null;
+  mode: string | null;
+  writer: string | null;
+  committed_at: string | null;
+}
+
+export interface LabFunction {
+  function: string;
+  collection: string;
+  kind: 'publisher' | 'transformer' | 'subscriber';
+  status: 'fresh' | 'stale' | 'failed';
+  reason: string | null;
+  inputs: string[];
+  outputs: string[];
+  connector: string | null;
+}
+
+export interface Run {
+  number: number;
+  function: string;
+  status: string;
+  reason: string | null;
+  rows: number[];
+  progress: { phase?: string; done?: number; total?: number | null; rows?: number };
+}
+
+export interface PlanDetail {
+  waiting: boolean;
+  open: boolean;
+  error: string | null;
+  notices: string[];
+  runs: Run[];
+}
+
+export interface Plan {
+  plan: number;
+  kind: string;
+  status: string;
+  named: string[];
+  started_at: string;
+  stopped_at: string | null;
+  note: string | null;
+  /** Present while it runs. */
+  live?: PlanDetail;
+}
+
+export interface Version {
+  version: number;
+  committed_at: string;
+  rows: number;
+  plan: number | null;
+  schema_changed: boolean;
+  tags: string[];
+  removed: boolean;
+}
+
+export interface TableDetail {
+  columns: { name: string; type: string; full_type: string }[];
+  /** The newest few, newest first. */
+  versions: Version[];
+}
+
+export interface Lab {
+  state: 'ready';
+  path: string;
+  revision: string;
+  tables: Table[];
+  functions: LabFunction[];
+  /** Newest first. */
+  plans: Plan[];
+}
+
+export type Overview =
+  | Lab
+  | { state: 'absent'; path: string }
+  | { state: 'unreachable' | 'error'; message: string };
+
+type Query = Record<string, string | number | undefined>;
+
+export class Api {
+  constructor(private readonly settings: ServerConnection.ISettings) {}
+
+  overview(place: Place, since?: string): Promise<Overview | { state: 'unchanged' }> {
+    return this.request('GET', 'lab', { ...place, since });
+  }
+
+  table(place: Place, table: string): Promise<TableDetail> {
+    return this.request('GET', 'table', { ...place, table });
+  }
+
+  plan(place: Place, plan: number): Promise<PlanDetail> {
+    return this.request('GET', 'plan', { ...place, plan });
+  }
+
+  cancel(place: Place, plan: number): Promise<PlanDetail> {
+    return this.request('POST', 'cancel', { ...place, plan });
+  }
+
+  copyTutorials(folder: string): Promise<{ first: string }> {
+    return this.request('POST', 'tutorials', { folder });
+  }
+
+  private async request<T>(method: string, name: string, query: Query): Promise<T> {
+    const given = Object.entries(query).filter(([, value]) => value !== undefined);
+    const url =
+      URLExt.join(this.settings.baseUrl, 'tabsdata-lab', name) +
+      URLExt.objectToQueryString(Object.fromEntries(given));
+    const response = await ServerConnection.makeRequest(url, { method }, this.settings);
+    if (response.ok) {
+      return response.json();
+    }
+    if (response.status === 404 && !response.headers.get('Content-Type')?.includes('json')) {
+      throw new Error(
+        'The server has not loaded Tabsdata Lab. Restart JupyterLab after installing it; ' +
+          '`jupyter server extension list` should show tabsdata_lab.jupyter.'
+      );
+    }
+    throw await ServerConnection.ResponseError.create(response);
+  }
+}
+
+export function messageOf(error: unknown): string {
+  if (error instanceof ServerConnection.NetworkError) {
+    return 'The Jupyter server does not answer. Check that it is still running.';
+  }
+  return error instanceof Error ? error.message : String(error);
+}

@@ -1,0 +1,158 @@
+/** The active notebook's lab, read from the server and so without the kernel. */
+import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
+import { Poll, Throttler } from '@lumino/polling';
+import { type ISignal, Signal } from '@lumino/signaling';
+
+import { type Api, type Lab, messageOf, type Overview, type Place, type Plan } from './api';
+import { placeOf } from './place';
+
+const RUNNING_MS = 700;
+const RESTING_MS = 2500;
+const LONGEST_RETRY_MS = 30_000;
+const AGES_MS = 30_000;
+
+export type State = Overview | { state: 'no-notebook' | 'loading' };
+
+export class LabModel {
+  readonly changed = new Signal<this, void>(this);
+  state: State = { state: 'no-notebook' };
+  place: Place | null = null;
+
+  private notebook: NotebookPanel | null = null;
+  private shown = false;
+  private announcedAt = 0;
+  private requests = 0;
+  private readonly canceling = new Set<number>();
+  // Widgets make a kernel busy and idle many times a second.
+  private readonly soon = new Throttler(() => this.refresh(), { limit: 300, edge: 'trailing' });
+  private readonly poll: Poll = new Poll({
+    auto: false,
+    name: 'tabsdata-lab:overview',
+    factory: () => this.tick(),
+    frequency: { interval: RESTING_MS, max: LONGEST_RETRY_MS },
+    standby: 'when-hidden'
+  });
+
+  constructor(
+    readonly api: Api,
+    notebooks: INotebookTracker
+  ) {
+    notebooks.currentChanged.connect((_, notebook) => this.follow(notebook));
+    this.follow(notebooks.currentWidget);
+  }
+
+  get lab(): Lab | null {
+    return this.state.state === 'ready' ? this.state : null;
+  }
+
+  get running(): Plan[] {
+    return this.lab?.plans.filter(plan => plan.status === 'running') ?? [];
+  }
+
+  /** Say whether the sidebar is on the screen. */
+  setShown(shown: boolean): void {
+    this.shown = shown;
+    if (shown) {
+      this.refresh();
+    }
+  }
+
+  refresh(): void {
+    void this.poll.refresh();
+  }
+
+  isCanceling(plan: number): boolean {
+    return this.canceling.has(plan);
+  }
+
+  async cancel(plan: number): Promise<void> {
+    if (!this.place || this.isCanceling(plan)) {
+      return;
+    }
+    this.canceling.add(plan);
+    this.changed.emit();
+    try {
+      await this.api.cancel(this.place, plan);
+    } finally {
+      await this.load().catch(() => undefined);
+      this.canceling.delete(plan);
+      this.changed.emit();
+    }
+  }
+
+  private follow(notebook: NotebookPanel | null): void {
+    for (const signal of triggersOf(this.notebook)) {
+      signal.disconnect(this.onActivity, this);
+    }
+    this.notebook = notebook;
+    for (const signal of triggersOf(notebook)) {
+      signal.connect(this.onActivity, this);
+    }
+    void notebook?.context.ready.then(() => this.refresh());
+    // A click must never put the last notebook's tables into this one.
+    this.requests++;
+    this.place = null;
+    this.announce({ state: notebook ? 'loading' : 'no-notebook' });
+  }
+
+  private onActivity(): void {
+    void this.soon.invoke();
+  }
+
+  /** With the sidebar closed, only a plan that is running, or may be about to, is worth polling. */
+  private async tick(): Promise<void> {
+    try {
+      await this.load();
+    } finally {
+      const kernel = this.notebook?.sessionContext.session?.kernel;
+      const active = this.running.length > 0 || (kernel?.status === 'busy' && this.lab !== null);
+      const wanted = active || (this.place !== null && (this.shown || kernel?.status === 'busy'));
+      const interval = active ? RUNNING_MS : wanted ? RESTING_MS : Poll.NEVER;
+      this.poll.frequency = { interval, backoff: true, max: Math.max(interval, LONGEST_RETRY_MS) };
+    }
+  }
+
+  private async load(): Promise<void> {
+    const notebook = this.notebook;
+    if (!notebook || notebook.isDisposed || !notebook.context.isReady) {
+      return;
+    }
+    const request = ++this.requests;
+    const place = placeOf(notebook);
+    if ('state' in place) {
+      this.place = null;
+      return this.announce(place);
+    }
+    try {
+      const answer = await this.api.overview(place, this.lab?.revision);
+      if (request !== this.requests) {
+        return;
+      }
+      this.place = place;
+      if (answer.state !== 'unchanged') {
+        this.announce(answer);
+      } else if (Date.now() - this.announcedAt > AGES_MS) {
+        this.announce(this.state); // "2m ago" has moved on
+      }
+    } catch (error) {
+      if (request === this.requests) {
+        this.place = place;
+        this.announce({ state: 'error', message: messageOf(error) });
+      }
+      throw error; // the poll backs off
+    }
+  }
+
+  private announce(state: State): void {
+    this.state = state;
+    this.announcedAt = Date.now();
+    this.changed.emit();
+  }
+}
+
+/** What may mean that a notebook has another lab, or that its lab has changed. */
+function triggersOf(notebook: NotebookPanel | null): ISignal<unknown, unknown>[] {
+  return notebook && !notebook.isDisposed
+    ? [notebook.sessionContext.statusChanged, notebook.context.pathChanged]
+    : [];
+}

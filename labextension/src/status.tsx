@@ -1,0 +1,41 @@
+/** The running plan, in the status bar. */
+import { ReactWidget } from '@jupyterlab/ui-components';
+import React from 'react';
+
+import { statusIcon } from './icons';
+import type { LabModel } from './model';
+import { Bar } from './sidebar/tree';
+import { planFraction, planProgress, subject } from './wording';
+
+export class PlanStatus extends ReactWidget {
+  constructor(
+    private readonly model: LabModel,
+    private readonly onClick: () => void
+  ) {
+    super();
+    this.addClass('jp-mod-highlighted');
+    model.changed.connect(() => this.update());
+  }
+
+  protected render(): React.ReactElement | null {
+    // The oldest: newer ones may be waiting for it.
+    const [plan, ...others] = this.model.running.reverse();
+    if (!plan) {
+      return null;
+    }
+    const icon = statusIcon('running');
+    return (
+      <button
+        className="td-Status"
+        data-status="running"
+        title={`Tabsdata Lab is running ${subject(plan)}. Click to see or cancel it.`}
+        onClick={this.onClick}
+      >
+        <icon.react tag="span" className="td-Row-icon" />
+        Plan {plan.plan}: {planProgress(plan)}
+        <Bar fraction={planFraction(plan)} label={`Plan ${plan.plan}`} />
+        {others.length > 0 && `+${others.length} more`}
+      </button>
+    );
+  }
+}

@@ -1,0 +1,46 @@
+/** Counts, times and plans, as the sidebar and the status bar say them. */
+import { Time } from '@jupyterlab/coreutils';
+
+import type { Plan, Run } from './api';
+
+const COMPACT = new Intl.NumberFormat('en', { notation: 'compact', maximumFractionDigits: 1 });
+
+export function counted(count: number, noun: string): string {
+  return `${count.toLocaleString('en')} ${noun}${count === 1 ? '' : 's'}`;
+}
+
+export function rowCount(count: number): string {
+  return count < 10_000 ? counted(count, 'row') : `${COMPACT.format(count)} rows`;
+}
+
+export function age(moment: string): string {
+  return Date.now() - Date.parse(moment) < 60_000 ? 'just now' : Time.formatHuman(moment, 'narrow');
+}
+
+/** What a plan is about: the functions that it names, unless its kind says more. */
+export function subject(plan: Plan): string {
+  const kind = plan.kind === 'trigger' ? '' : plan.kind;
+  return `${kind} ${plan.named.join(', ')}`.trim();
+}
+
+const isOver = (run: Run) => run.status !== 'waiting' && run.status !== 'running';
+
+/** From 0 to 1, where its plugin knows how much there is to do. */
+export function runFraction(run: Run): number | undefined {
+  const { done, total } = run.progress;
+  return run.status === 'running' && total ? Math.min((done ?? 0) / total, 1) : undefined;
+}
+
+export function planFraction(plan: Plan): number {
+  const runs = plan.live?.runs ?? [];
+  const sum = runs.reduce((so, run) => so + (isOver(run) ? 1 : (runFraction(run) ?? 0)), 0);
+  return sum / (runs.length || 1);
+}
+
+export function planProgress(plan: Plan): string {
+  const runs = plan.live?.runs ?? [];
+  if (runs.length === 0) {
+    return plan.live?.waiting ? 'waiting its turn' : 'starting';
+  }
+  return `${runs.filter(isOver).length} of ${runs.length} done`;
+}
