@@ -1,1 +1,33 @@
-import "./styles/index.css"; export default {initialize(){}};
+import './styles/index.css';
+
+import type { AnyModel } from '@anywidget/types';
+
+import { card } from './card';
+import { Connection } from './connection';
+import { diff } from './diff';
+import { addIcons } from './dom';
+import { explorer } from './explorer';
+import { graph } from './graph';
+import { table } from './grid';
+import { mountOutputs } from './outputs';
+import { plan } from './plan';
+
+const STARTED = 'tabsdata-lab:widgets-started';
+
+export default {
+  initialize({ model }: { model: AnyModel }): () => void {
+    const life = new AbortController();
+    const token: string = model.get('token');
+
+    // A notebook that is closed and opened again gets a new model, which takes over from this one.
+    document.dispatchEvent(new Event(`${STARTED}:${token}`));
+    document.addEventListener(`${STARTED}:${token}`, () => life.abort(), { signal: life.signal });
+    // The kernel has stopped or restarted.
+    model.on('comm_live_update', () => life.abort());
+
+    addIcons(model.get('icons'));
+    const connection = new Connection(model, { card, diff, explorer, graph, plan, table }, life.signal);
+    mountOutputs(connection, token, model.get('styles'), life.signal);
+    return () => life.abort();
+  }
+};

@@ -71,6 +71,6 @@ class DiffView(View):
 
 def _pair(old: str | None, new: str | None) -> tuple[str | None, str | None]:
     """Both values, cut so that where they first differ is in sight."""
-    shared = len(commonprefix([old or "", new or ""]))
+    shared = len(commonprefix([old or "", new or ""]))  # noqa: RUF071
     start = shared - _CONTEXT if shared > 2 * _CONTEXT else 0
     return cells.clip(old, start), cells.clip(new, start)

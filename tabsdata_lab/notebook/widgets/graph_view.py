@@ -67,6 +67,11 @@ class GraphView(Launcher):
         self._load()
         return self.state()
 
+    def on_focus(self, name: str | None) -> State:
+        self._lab.graph(name)  # refuses a name that has gone, before it is kept
+        self._name = name
+        return self.on_reload()
+
     def on_table(self, name: str) -> State:
         return self._nest("table", ExplorerView(self._lab, name))
 

@@ -11,6 +11,7 @@ import anywidget
 import traitlets
 
 from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.notebook.widgets.picture import ICONS
 
 if TYPE_CHECKING:
     from tabsdata_lab.notebook.widgets.view import State, View
@@ -24,6 +25,7 @@ _STATIC = files(__package__) / "static"
 class Hub(anywidget.AnyWidget):
     token = traitlets.Unicode().tag(sync=True)
     styles = traitlets.Unicode().tag(sync=True)
+    icons = traitlets.Dict(ICONS).tag(sync=True)
     _esm = traitlets.Unicode().tag(sync=True)
 
     _shared: ClassVar[Hub | None] = None
@@ -70,7 +72,8 @@ class Hub(anywidget.AnyWidget):
         self.send({"type": "open", **view.connect(self)})
 
     def update(self, view: View, change: State) -> None:
-        self.send({"type": "update", "view": view.id, "change": change})
+        view.serial += 1
+        self.send({"type": "update", "view": view.id, "serial": view.serial, "change": change})
 
     def remember(self, view: View) -> None:
         self.views[view.id] = view

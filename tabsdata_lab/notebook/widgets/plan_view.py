@@ -6,6 +6,7 @@ import math
 import re
 import threading
 import time
+from collections.abc import Callable
 from datetime import datetime
 from html import escape
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from tabsdata_lab.execution.plan import describe
 from tabsdata_lab.notebook.widgets import cells, picture
 from tabsdata_lab.notebook.widgets.diff_view import DiffView
 from tabsdata_lab.notebook.widgets.layout import Edge, Layout, Node, arrange
-from tabsdata_lab.notebook.widgets.view import State, View
+from tabsdata_lab.notebook.widgets.view import State, View, current_shell
 from tabsdata_lab.resources.names import DEFAULT_COLLECTION
 
 if TYPE_CHECKING:
@@ -64,15 +65,12 @@ class PlanView(View):
 
     def finish(self) -> None:
         """Bring the view and its saved output to the plan's final state."""
-        from IPython.display import publish_display_data
-
         self._advance(self.plan, self.plan.view())
-        if self._owes_text:
-            self._owes_text = False
-            # The empty HTML keeps the text out of sight wherever the view itself shows.
-            publish_display_data({"text/plain": self.text(), "text/html": ""})  # type: ignore[no-untyped-call]
+        self._add_text(self.text)
 
     def text(self) -> str:
+        if self._view["status"] == "running":
+            return self._started()
         return "\n".join([describe(self._view), *self._diff_summaries()])
 
     def html(self) -> str:
@@ -182,18 +180,30 @@ class PlanView(View):
         with self._lock:
             self._go_live()
             self._displayed = True
-            # A running plan has no text that is the same on every run. `finish` adds it.
+            # Whether it is waited for decides its text, so that comes at `finish` or the cell's end.
             self._owes_text = self._view["status"] == "running"
             self._has_text = not self._owes_text
             self._publish(update=False)
+        if self._owes_text and (shell := current_shell()):
+
+            def cell_ended(_: object) -> None:
+                shell.events.unregister("post_run_cell", cell_ended)
+                self._add_text(self._started)
+
+            shell.events.register("post_run_cell", cell_ended)
+
+    def _started(self) -> str:
+        return f"Plan {self.plan.id} started."
+
+    def _add_text(self, text: Callable[[], str]) -> None:
+        if self._owes_text:
+            self._owes_text = False
+            # The empty HTML keeps the text out of sight wherever the view itself shows.
+            _display({"text/plain": text(), "text/html": ""})
 
     def _publish(self, update: bool) -> None:
-        from IPython.display import display
-
-        bundle = {"text/html": self._static_output()}
-        if self._has_text:
-            bundle["text/plain"] = self.text()
-        display(bundle, raw=True, display_id=self.id, update=update)  # type: ignore[no-untyped-call]
+        text = {"text/plain": self.text()} if self._has_text else {}
+        _display({"text/html": self._static_output(), **text}, display_id=self.id, update=update)
 
     def _layout(self) -> Layout:
         """The plan's functions, each with the status of its latest run."""
@@ -226,6 +236,12 @@ class PlanView(View):
         if self._view["status"] != "previewed" or not self._view["open"]:
             return []
         return [diff.summary() for diff in self.plan.diffs.values()]
+
+
+def _display(bundle: dict[str, str], **options: Any) -> None:
+    from IPython.display import display
+
+    display(bundle, raw=True, **options)  # type: ignore[no-untyped-call]
 
 
 def log_tail(log: str) -> State:

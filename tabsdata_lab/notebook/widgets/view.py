@@ -26,6 +26,7 @@ class View(ABC):
     def __init__(self) -> None:
         self.id = uuid.uuid4().hex
         self.hub: Hub | None = None
+        self.serial = 0  # of its last update, which may overtake its opening on the way
         self._children: dict[str, View] = {}
 
     @abstractmethod
@@ -48,7 +49,7 @@ class View(ABC):
             hub.forget(self)
 
     def opening(self) -> State:
-        return {"view": self.id, "kind": self.kind, "state": self.state()}
+        return {"view": self.id, "kind": self.kind, "serial": self.serial, "state": self.state()}
 
     def connect(self, hub: Hub) -> State:
         """Start answering the browser, and return what it needs to draw this view."""
@@ -65,7 +66,7 @@ class View(ABC):
         return child.connect(self.hub)
 
     def _go_live(self) -> None:
-        if _in_kernel():
+        if hasattr(current_shell(), "kernel"):
             from tabsdata_lab.notebook.widgets.hub import Hub
 
             Hub.shared().show(self)
@@ -83,6 +84,6 @@ class View(ABC):
         return self.text()
 
 
-def _in_kernel() -> bool:
+def current_shell() -> Any:
     ipython = sys.modules.get("IPython")
-    return getattr(ipython and ipython.get_ipython(), "kernel", None) is not None
+    return ipython and ipython.get_ipython()

@@ -1,0 +1,172 @@
+import { traceback } from './code';
+import type { Link } from './connection';
+import { badge, button, type Child, div, empty, failure, fill, h, icon, note, picture, Region, span, tabs } from './dom';
+import { counted, duration, words } from './format';
+import { type Run, RunRow, statusIcon, toneOf } from './runs';
+
+interface Plan {
+  id: number;
+  kind: string;
+  status: string;
+  named: string[];
+  continues: number | null;
+  started_at: number;
+  stopped_at: number | null;
+  waiting: boolean;
+  open: boolean;
+  error: string | null;
+  note: string | null;
+  notices: string[];
+}
+
+interface State {
+  plan: Plan;
+  runs: Run[];
+  picture: string;
+  now: number;
+  recovers: boolean;
+}
+
+type Change = Partial<State> & { changed?: (Partial<Run> & { number: number })[] };
+
+/** Sent up from a plan's element whenever it stops. */
+export const STOPPED = 'plan-stopped';
+
+const TICK_MILLISECONDS = 200;
+const BUSY_TICKS = 3;
+const SMALLEST_SCALE = 0.75;
+
+export function plan(link: Link, state: State): HTMLElement {
+  const heading = span('heading-group');
+  const elapsed = span('muted elapsed');
+  const actions = span('actions');
+  const graph = h('div', { class: 'plan-graph' });
+  const list = div('runs');
+  const ending = div('ending');
+  const problem = div('');
+  const diffs = new Region(div('previewed'));
+  const rows = new Map<number, RunRow>();
+  const runs = new Map<number, Run>();
+  let current = state.plan;
+  let skew = 0;
+  let busyFor = 0;
+  let timer = 0;
+
+  const act = (label: string, symbol: string | null, action: string, style = '') =>
+    button(label, symbol, () => link.call(action).then(() => fill(problem), error => fill(problem, failure(error))), style);
+  const cancel = act('Cancel', 'stop', 'cancel');
+  const interrupt = span('muted', 'Interrupt the kernel to stop');
+
+  function apply(change: Change): void {
+    skew = change.now ? change.now - Date.now() / 1000 : skew;
+    if (change.runs) {
+      rows.clear();
+      runs.clear();
+      for (const run of change.runs) {
+        rows.set(run.number, new RunRow(link, run));
+        runs.set(run.number, run);
+      }
+      fill(list, ...[...rows.values()].map(row => row.element));
+    }
+    for (const run of change.changed ?? []) {
+      runs.set(run.number, (rows.get(run.number) as RunRow).update(run));
+    }
+    if (change.picture) {
+      drawGraph(change.picture);
+    }
+    markGraph();
+    if (change.plan) {
+      current = change.plan;
+      drawPlan();
+    }
+    tick();
+  }
+
+  function drawGraph(source: string): void {
+    const drawing = picture(source);
+    drawing.style.minWidth = `${SMALLEST_SCALE * drawing.width.baseVal.value}px`;
+    fill(graph, drawing).hidden = drawing.querySelectorAll('.td-node').length < 2;
+  }
+
+  function markGraph(): void {
+    const latest = new Map([...runs.values()].map(run => [`f:${run.function}`, run]));
+    for (const node of graph.querySelectorAll<SVGElement>('.td-node')) {
+      const status = latest.get(node.dataset.id ?? '')?.status;
+      if (status && status !== node.dataset.status) {
+        node.dataset.status = status;
+        fill(node.querySelector('.td-detail') as Element, words(status));
+      }
+    }
+  }
+
+  function drawPlan(): void {
+    const { id, status, kind, named, continues, open } = current;
+    const running = status === 'running';
+    const what = continues ? `${kind} of plan ${continues}` : `${kind} ${named.join(', ')}`;
+    link.element.dataset.status = status;
+    fill(heading, statusIcon(status), span('title', `Plan ${id}`), h('span', { role: 'status' }, badge(status, toneOf(status))), span('muted clip', what));
+    fill(
+      actions,
+      ...(running ? [cancel, interrupt] : []),
+      open && status === 'failed' && state.recovers && act('Recover', 'reload', 'recover', 'primary'),
+      ...(open && status === 'previewed' ? [act('Discard', null, 'discard'), act('Commit', 'check', 'commit', 'primary')] : [])
+    );
+    fill(ending, ...current.notices.map(text => note(text)), ...conclusion());
+    void diffs.load(async () => (open && status === 'previewed' ? previews() : []));
+    window.clearInterval(timer);
+    if (running) {
+      timer = window.setInterval(() => tick(true), TICK_MILLISECONDS);
+    } else {
+      link.element.dispatchEvent(new Event(STOPPED));
+    }
+  }
+
+  function conclusion(): Child[] {
+    const all = [...runs.values()];
+    const made = all.filter(run => run.status === 'committed').flatMap(run => run.wrote);
+    const committed = made.length > 0 && div('note good', icon('check'), span('', `Committed ${counted(made.length, 'version')}`));
+    if (current.status === 'running') {
+      return [current.waiting && note('Waiting for another plan that runs some of the same functions.'), current.error && note(current.error, 'bad')];
+    }
+    return [
+      !all.length && !current.error && current.kind !== 'restore' && empty('check', 'Nothing to run', 'Every function is up to date.'),
+      committed,
+      current.status === 'canceled' && !current.error && note(committed ? 'The rest was canceled.' : 'Canceled. Nothing was committed.'),
+      current.error && (current.status === 'failed' ? h('div', { class: 'failure', role: 'alert' }, traceback(current.error)) : note(current.error)),
+      current.note && note(`${current.note[0].toUpperCase()}${current.note.slice(1)}`)
+    ];
+  }
+
+  async function previews(): Promise<Child[]> {
+    const names = await link.call<string[]>('tables');
+    if (!names.length) {
+      return [empty('check', 'No table would change')];
+    }
+    const shown = new Region(div(''));
+    const show = (table: string) => shown.load(async () => [(await link.nest('diff', { table })).element]);
+    void show(names[0]);
+    const picker = tabs(names.map(name => [name, name]), show);
+    return [div('tab-bar', span('muted', 'Would change'), picker.element), shown.element];
+  }
+
+  function tick(timed = false): void {
+    const now = current.stopped_at ?? Date.now() / 1000 + skew;
+    const all = [...runs.values()];
+    const over = all.filter(run => run.status !== 'waiting' && run.status !== 'running').length;
+    const count = current.status === 'running' ? `${over} of ${counted(all.length, 'run')}` : counted(all.length, 'run');
+    elapsed.textContent = `${count} · ${duration(now - current.started_at)}`;
+    rows.forEach(row => row.tick(current.started_at, now));
+    if (timed) {
+      // While a cell runs, the kernel takes no clicks.
+      busyFor = link.connection.kernelIsBusy && cancel.ariaDisabled !== 'true' ? busyFor + 1 : 0;
+    }
+    cancel.hidden = busyFor >= BUSY_TICKS;
+    interrupt.hidden = !cancel.hidden;
+  }
+
+  link.onUpdate = apply;
+  link.signal.addEventListener('abort', () => window.clearInterval(timer));
+  link.watchSize(elapsed, () => current.status === 'running' || rows.forEach(row => row.scrollLog()));
+  apply(state);
+  return div('', div('bar', heading, span('grow'), elapsed, actions), problem, graph, list, ending, diffs.element);
+}
