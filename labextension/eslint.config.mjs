@@ -14,7 +14,10 @@ export default typescript.config(
       eqeqeq: ['error', 'smart'],
       'no-restricted-properties': [
         'error',
-        ...['innerHTML', 'outerHTML', 'insertAdjacentHTML'].map(property => ({ property, message: MARKUP }))
+        ...['innerHTML', 'outerHTML', 'insertAdjacentHTML'].map(property => ({
+          property,
+          message: MARKUP
+        }))
       ],
       'no-restricted-syntax': [
         'error',

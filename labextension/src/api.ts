@@ -82,9 +82,7 @@ export interface Lab {
 }
 
 export type Overview =
-  | Lab
-  | { state: 'absent'; path: string }
-  | { state: 'unreachable' | 'error'; message: string };
+  Lab | { state: 'absent'; path: string } | { state: 'unreachable' | 'error'; message: string };
 
 type Query = Record<string, string | number | undefined>;
 

@@ -27,7 +27,10 @@ export const columnIcon = drawn(
   'column',
   '<rect x="5.5" y="3.5" width="5" height="9" rx="1"/><path d="M5.5 6.5h5"/>'
 );
-export const versionIcon = drawn('version', '<circle cx="8" cy="8" r="2.3"/><path d="M8 2v3.5M8 10.5V14"/>');
+export const versionIcon = drawn(
+  'version',
+  '<circle cx="8" cy="8" r="2.3"/><path d="M8 2v3.5M8 10.5V14"/>'
+);
 export const exploreIcon = drawn(
   'explore',
   '<path d="M2.7 9.4A5.5 5.5 0 1 0 3.2 5.3M2.7 2.7v2.8h2.8M8 5.2V8l2 1.4"/>'
@@ -36,7 +39,10 @@ export const playIcon = drawn('play', '<path d="M5 3.3v9.4L12.5 8z"/>');
 
 export const KIND_ICONS = {
   publisher: drawn('publisher', '<path d="M2 8h8M7.5 5.5 10 8l-2.5 2.5M9 3h4.5v10H9"/>'),
-  transformer: drawn('transformer', '<path d="M11.5 2.8C9 2.3 8.6 4 8 8s-1 5.7-3.5 5.2M5.3 6.7h5.4"/>'),
+  transformer: drawn(
+    'transformer',
+    '<path d="M11.5 2.8C9 2.3 8.6 4 8 8s-1 5.7-3.5 5.2M5.3 6.7h5.4"/>'
+  ),
   subscriber: drawn('subscriber', '<path d="M6 8h8m-2.5-2.5L14 8l-2.5 2.5M7 3H2.5v10H7"/>')
 };
 
@@ -45,14 +51,20 @@ const waiting = drawn('waiting', '<circle cx="8" cy="8" r="5.5" stroke-dasharray
 
 /** Each status has a shape of its own, so that colour is never the only sign. */
 const STATUS_ICONS: Record<string, LabIcon> = {
-  running: drawn('running', '<circle cx="8" cy="8" r="5.5" opacity=".25"/><path d="M8 2.5A5.5 5.5 0 0 1 13.5 8"/>'),
+  running: drawn(
+    'running',
+    '<circle cx="8" cy="8" r="5.5" opacity=".25"/><path d="M8 2.5A5.5 5.5 0 0 1 13.5 8"/>'
+  ),
   committed: done,
   done,
   failed: drawn('failed', `${RING}<path d="m6 6 4 4m0-4-4 4"/>`),
   canceled: drawn('canceled', `${RING}<path d="m4.2 11.8 7.6-7.6"/>`),
   skipped: drawn('skipped', `${RING}<path d="M5.7 8h4.6"/>`),
   on_hold: drawn('on-hold', `${RING}<path d="M6.7 6v4M9.3 6v4"/>`),
-  previewed: drawn('previewed', '<path d="M1.8 8c3-5.3 9.4-5.3 12.4 0-3 5.3-9.4 5.3-12.4 0z"/><circle cx="8" cy="8" r="1.6"/>')
+  previewed: drawn(
+    'previewed',
+    '<path d="M1.8 8c3-5.3 9.4-5.3 12.4 0-3 5.3-9.4 5.3-12.4 0z"/><circle cx="8" cy="8" r="1.6"/>'
+  )
 };
 
 export const statusIcon = (status: string) => STATUS_ICONS[status] ?? waiting;

@@ -24,7 +24,8 @@ function report(error: unknown): void {
 
 const sidebar: JupyterFrontEndPlugin<void> = {
   id: 'tabsdata-lab:sidebar',
-  description: "Shows the active notebook's lab in a sidebar, and its running plan in the status bar.",
+  description:
+    "Shows the active notebook's lab in a sidebar, and its running plan in the status bar.",
   autoStart: true,
   requires: [INotebookTracker],
   optional: [ICommandPalette, ILayoutRestorer, IStatusBar],
@@ -103,7 +104,12 @@ const tutorials: JupyterFrontEndPlugin<void> = {
   description: "Copies the tutorials into the user's folder, and opens the first.",
   autoStart: true,
   optional: [ILauncher, ICommandPalette, IDefaultFileBrowser],
-  activate(app, launcher: ILauncher | null, palette: ICommandPalette | null, files: IDefaultFileBrowser | null) {
+  activate(
+    app,
+    launcher: ILauncher | null,
+    palette: ICommandPalette | null,
+    files: IDefaultFileBrowser | null
+  ) {
     const command = COMMANDS.tutorials;
     app.commands.addCommand(command, {
       label: args => (args.isPalette ? 'Open the Tabsdata Lab Tutorials' : 'Tabsdata Tutorials'),
@@ -121,7 +127,8 @@ const tutorials: JupyterFrontEndPlugin<void> = {
         }
       }
     });
-    launcher?.add({ command, category: 'Other', rank: 0 });
+    // A category takes its icon from its first entry, so this one goes last.
+    launcher?.add({ command, category: 'Other', rank: 1000 });
     palette?.addItem({ command, category, args: { isPalette: true } });
   }
 };

@@ -52,9 +52,7 @@ export class LabModel {
   /** Say whether the sidebar is on the screen. */
   setShown(shown: boolean): void {
     this.shown = shown;
-    if (shown) {
-      this.refresh();
-    }
+    this.refresh();
   }
 
   refresh(): void {

@@ -4,12 +4,14 @@ import type { NotebookPanel } from '@jupyterlab/notebook';
 
 import type { Overview, Place } from './api';
 
-const OPEN = /^[ \t]*(?:\w+[ \t]*=[ \t]*)?%td_open[ \t]+(?:"([^"\n]*)"|'([^'\n]*)'|([^\s#-]\S*))/gm;
-const ANY_MAGIC = /^[ \t]*%%?td_/m;
+const OPEN =
+  /^[ \t]*(?:\w+[ \t]*=[ \t]*)?%td_open[ \t]+(?![#-])((?:[^\s'"]|'[^'\n]*'|"[^"\n]*")+)/gm;
+const QUOTED = /'([^']*)'|"([^"]*)"/g;
+const ANY_MAGIC = /^[ \t]*(?:\w+[ \t]*=[ \t]*)?%%?td_/m;
 
-function openedBy(cell: ICodeCellModel): string | undefined {
-  const last = [...cell.sharedModel.getSource().matchAll(OPEN)].at(-1);
-  return last && (last[1] ?? last[2] ?? last[3]);
+/** The word after a cell's last `%td_open`, as written. */
+function wordIn(cell: ICodeCellModel): string | undefined {
+  return [...cell.sharedModel.getSource().matchAll(OPEN)].at(-1)?.[1];
 }
 
 /** The `%td_open` that ran last, or else one that stands before every other use of a lab. */
@@ -17,26 +19,44 @@ function openingCell(notebook: NotebookPanel): ICodeCellModel | undefined {
   const using = [...(notebook.model?.cells ?? [])]
     .filter(isCodeCellModel)
     .filter(cell => ANY_MAGIC.test(cell.sharedModel.getSource()));
-  const opening = using.filter(cell => openedBy(cell) !== undefined);
+  const opening = using.filter(wordIn);
   const order = (cell: ICodeCellModel) =>
     cell.executionState === 'running' ? Number.MAX_SAFE_INTEGER : (cell.executionCount ?? 0);
-  const latest = opening.filter(order).sort((a, b) => order(a) - order(b));
-  return latest.at(-1) ?? opening.find(cell => cell === using[0]);
+  const ran = opening.filter(order).sort((a, b) => order(a) - order(b));
+  return ran.at(-1) ?? opening.find(cell => cell === using[0]);
+}
+
+/** The folder that a cell's output names in its metadata, as `{tabsdata_lab: {path}}`. */
+function reportedBy(cell: ICodeCellModel): string | undefined {
+  const paths = Array.from({ length: cell.outputs.length }, (_, at) => {
+    const { path } = (cell.outputs.get(at).metadata.tabsdata_lab ?? {}) as { path?: unknown };
+    return path;
+  });
+  return paths.findLast(path => typeof path === 'string');
 }
 
 export function placeOf(panel: NotebookPanel): Place | Overview {
   const notebook = panel.context.localPath;
   const cell = openingCell(panel);
-  const opened = cell && openedBy(cell);
-  if (opened?.includes('://')) {
+  const word = cell && wordIn(cell);
+  if (!cell || !word) {
+    return { notebook };
+  }
+  if (word.includes('://')) {
     // It is not sent or shown, as an address may hold a token.
-    return { state: 'unreachable', message: 'The notebook opens a lab by its address. The sidebar reads only folders.' };
+    return unreachable('The notebook opens a lab by its address. The sidebar reads only folders.');
   }
-  if (opened?.includes('$')) {
-    return {
-      state: 'unreachable',
-      message: `The notebook opens ${opened}, which only its kernel knows. Write the path itself after %td_open.`
-    };
+  if (!word.replace(QUOTED, '').includes('$')) {
+    return { notebook, opened: word.replace(QUOTED, '$1$2') };
   }
-  return { notebook, opened };
+  const opened = reportedBy(cell);
+  return opened
+    ? { notebook, opened }
+    : unreachable(
+        `The notebook opens ${word}, which only its kernel knows. Write the path itself after %td_open.`
+      );
+}
+
+function unreachable(message: string): Overview {
+  return { state: 'unreachable', message };
 }

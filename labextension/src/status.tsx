@@ -28,11 +28,13 @@ export class PlanStatus extends ReactWidget {
       <button
         className="td-Status"
         data-status="running"
-        title={`Tabsdata Lab is running ${subject(plan)}. Click to see or cancel it.`}
+        title={`Tabsdata Lab plan ${plan.plan}: ${planProgress(plan)}. Click to see or cancel it.`}
         onClick={this.onClick}
       >
         <icon.react tag="span" className="td-Row-icon" />
-        Plan {plan.plan}: {planProgress(plan)}
+        <span className="td-Status-text">
+          Plan {plan.plan}: {subject(plan)}
+        </span>
         <Bar fraction={planFraction(plan)} label={`Plan ${plan.plan}`} />
         {others.length > 0 && `+${others.length} more`}
       </button>

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from browser.jupyterlab_driver import CHROMIUM, JupyterLab, chromium, running_server
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=20_000)
 
 
 # Playwright keeps an event loop running in this thread, so it must not outlast these tests.

@@ -266,8 +266,14 @@ class JupyterLab:
         self.page.evaluate(
             """async () => {
                 const open = [...jupyterapp.shell.widgets('main')].filter(each => each.context);
-                await Promise.all(open.map(each => each.sessionContext?.shutdown()));
-                open.forEach(each => each.dispose());
+                const pause = () => new Promise(done => setTimeout(done, 50));
+                // JupyterLab throws if one goes while its kernel starts, or just as it is shown.
+                for (const each of open.sort((a, b) => a.isVisible - b.isVisible)) {
+                    await each.sessionContext?.initialize();
+                    await each.sessionContext?.shutdown();
+                    await pause();
+                    each.dispose();
+                }
                 await jupyterapp.serviceManager.sessions.shutdownAll();
             }"""
         )

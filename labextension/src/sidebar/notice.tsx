@@ -16,7 +16,11 @@ function wordsFor(state: State): Words | null {
     case 'loading':
       return null;
     case 'no-notebook':
-      return ['No notebook is open', 'Open one to see the tables, functions and plans of its lab.', TUTORIALS];
+      return [
+        'No notebook is open',
+        'Open one to see the tables, functions and plans of its lab.',
+        TUTORIALS
+      ];
     case 'absent':
     case 'ready':
       return [
@@ -32,7 +36,10 @@ function wordsFor(state: State): Words | null {
   }
 }
 
-export function Notice(props: { state: State; execute: (command: string) => void }): React.ReactElement {
+export function Notice(props: {
+  state: State;
+  execute: (command: string) => void;
+}): React.ReactElement {
   const words = wordsFor(props.state);
   if (!words) {
     return <div className="td-Notice td-mod-loading">Reading the lab…</div>;

@@ -20,8 +20,16 @@ import { Tree } from './tree';
 
 const SECTIONS = [
   { title: 'Tables', rows: tableRows, empty: 'No function writes a table yet.' },
-  { title: 'Functions', rows: functionRows, empty: 'Run a publisher or transformer cell to register one.' },
-  { title: 'Plans', rows: planRows, empty: 'Nothing has run yet. Trigger a function to start a plan.' }
+  {
+    title: 'Functions',
+    rows: functionRows,
+    empty: 'Run a publisher or transformer cell to register one.'
+  },
+  {
+    title: 'Plans',
+    rows: planRows,
+    empty: 'Nothing has run yet. Trigger a function to start a plan.'
+  }
 ];
 
 export interface Host {
@@ -44,12 +52,19 @@ export class Sidebar extends SidePanel {
   private readonly details = new Details(() => this.redraw());
   private readonly heading = new View('td-Heading', () => this.renderHeading());
   private readonly filter = new View('td-Filter', () => (
-    <FilterBox placeholder="Filter by name" showIcon useFuzzyFilter={false} updateFilter={this.onFilter} />
+    <FilterBox
+      placeholder="Filter by name"
+      showIcon
+      useFuzzyFilter={false}
+      updateFilter={this.onFilter}
+    />
   ));
   private readonly notice = new View('td-NoticeArea', () => (
     <Notice state={this.model.state} execute={this.host.execute} />
   ));
-  private readonly sections = SECTIONS.map(each => new View('td-Section', () => this.renderSection(each)));
+  private readonly sections = SECTIONS.map(
+    each => new View('td-Section', () => this.renderSection(each))
+  );
   private query = '';
   private path?: string;
   private restingRevision = '';
@@ -152,7 +167,9 @@ export class Sidebar extends SidePanel {
     return rows.length > 0 ? (
       <Tree key={context.lab.path} label={section.title} rows={rows} />
     ) : (
-      <p className="td-Empty">{this.query ? `No ${section.title.toLowerCase()} match.` : section.empty}</p>
+      <p className="td-Empty">
+        {this.query ? `No ${section.title.toLowerCase()} match.` : section.empty}
+      </p>
     );
   }
 
@@ -168,9 +185,13 @@ export class Sidebar extends SidePanel {
       cancel: this.host.cancel,
       isCanceling: plan => this.model.isCanceling(plan),
       table: ({ table, version }) =>
-        this.details.get(`table ${table}`, `${version} ${this.restingRevision}`, () => api.table(place, table)),
+        this.details.get(`table ${table}`, `${version} ${this.restingRevision}`, () =>
+          api.table(place, table)
+        ),
       plan: ({ plan, status }) =>
-        this.details.get(`plan ${plan}`, `${status} ${this.restingRevision}`, () => api.plan(place, plan))
+        this.details.get(`plan ${plan}`, `${status} ${this.restingRevision}`, () =>
+          api.plan(place, plan)
+        )
     };
   }
 }

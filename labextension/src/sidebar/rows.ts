@@ -4,7 +4,15 @@ import { Time } from '@jupyterlab/coreutils';
 import type { Lab, LabFunction, Plan, PlanDetail, Run, Table, TableDetail, Version } from '../api';
 import { magicCell, rowsCell, valuesCell } from '../cells';
 import * as icons from '../icons';
-import { age, counted, planFraction, planProgress, rowCount, runFraction, subject } from '../wording';
+import {
+  age,
+  counted,
+  planFraction,
+  planProgress,
+  rowCount,
+  runFraction,
+  subject
+} from '../wording';
 import type { Detail } from './details';
 import type { Action, Row } from './tree';
 
@@ -24,7 +32,11 @@ const bare = (name: string) => name.slice(name.indexOf('/') + 1);
 const lines = (...texts: (string | false | null)[]) => texts.filter(Boolean).join('\n');
 
 /** A lab that uses only the default collection is spared a level. */
-function byCollection<T extends { collection: string }>(lab: Lab, items: T[], row: (item: T) => Row): Row[] {
+function byCollection<T extends { collection: string }>(
+  lab: Lab,
+  items: T[],
+  row: (item: T) => Row
+): Row[] {
   if ([...lab.tables, ...lab.functions].every(item => item.collection === 'main')) {
     return items.map(row);
   }
@@ -43,7 +55,14 @@ function loaded<T>(detail: Detail<T>, rows: (value: T) => Row[]): Row[] {
   if (detail.value) {
     return rows(detail.value);
   }
-  return [{ key: 'note', look: 'note', label: detail.error ?? 'Loading…', status: detail.error && 'failed' }];
+  return [
+    {
+      key: 'note',
+      look: 'note',
+      label: detail.error ?? 'Loading…',
+      status: detail.error && 'failed'
+    }
+  ];
 }
 
 export function tableRows(context: Context): Row[] {
@@ -78,18 +97,32 @@ function tableRow(context: Context, table: Table): Row {
       loaded(context.table(table), ({ columns, versions }) => {
         const more = (count: number, noun: string): Row[] =>
           count > 0
-            ? [{ key: 'more', look: 'muted', icon: icons.exploreIcon, label: counted(count, noun), run: explore }]
+            ? [
+                {
+                  key: 'more',
+                  look: 'muted',
+                  icon: icons.exploreIcon,
+                  label: counted(count, noun),
+                  run: explore
+                }
+              ]
             : [];
         const columnRows = columns.slice(0, MOST_COLUMNS).map(column => ({
           key: `column ${column.name}`,
           label: column.name,
           icon: icons.columnIcon,
           detail: column.type,
-          tooltip: lines(`${column.name}: ${column.full_type}`, 'Click to insert a count of its values'),
+          tooltip: lines(
+            `${column.name}: ${column.full_type}`,
+            'Click to insert a count of its values'
+          ),
           run: () => context.insert(valuesCell(name, column.name))
         }));
         return [
-          heading('Columns', [...columnRows, ...more(columns.length - MOST_COLUMNS, 'more column')]),
+          heading('Columns', [
+            ...columnRows,
+            ...more(columns.length - MOST_COLUMNS, 'more column')
+          ]),
           heading('Versions', [
             ...versions.map(each => versionRow(context, name, each)),
             ...more((versions.at(-1)?.version ?? 1) - 1, 'earlier version')
@@ -134,7 +167,9 @@ export function functionRows(context: Context): Row[] {
       .filter(run => run.status === 'running')
       .map(run => run.function)
   );
-  return byCollection(context.lab, found, each => functionRow(context, each, running.has(each.function)));
+  return byCollection(context.lab, found, each =>
+    functionRow(context, each, running.has(each.function))
+  );
 }
 
 function functionRow(context: Context, described: LabFunction, running: boolean): Row {
@@ -196,20 +231,30 @@ function planRow(context: Context, plan: Plan): Row {
     run: () => context.insert(magicCell('plans', id)),
     actions: live && [cancel],
     startsOpen: Boolean(live),
-    children: () => loaded(live ? { value: live } : context.plan(plan), detail => planChildren(context, plan, detail))
+    children: () =>
+      loaded(live ? { value: live } : context.plan(plan), detail =>
+        planChildren(context, plan, detail)
+      )
   };
 }
 
 function planChildren(context: Context, plan: Plan, detail: PlanDetail): Row[] {
   const rows = detail.runs.map(run => runRow(context, plan, run));
-  const note = (label: string, status?: string) => rows.push({ key: `note ${rows.length}`, look: 'note', label, status });
+  const note = (label: string, status?: string) =>
+    rows.push({ key: `note ${rows.length}`, look: 'note', label, status });
   if (plan.status === 'failed') {
     const reasons = detail.runs.filter(run => run.status === 'failed').map(run => run.reason);
     note(reasons[0] ?? detail.error ?? 'It failed.', 'failed');
   }
   detail.notices.forEach(notice => note(notice));
   if (rows.length === 0) {
-    note(detail.waiting ? 'Waiting for another plan to finish.' : plan.live ? 'Starting…' : 'It ran no function.');
+    note(
+      detail.waiting
+        ? 'Waiting for another plan to finish.'
+        : plan.live
+          ? 'Starting…'
+          : 'It ran no function.'
+    );
   }
   if (detail.open && !plan.live) {
     const command = plan.status === 'previewed' ? 'commit' : 'recover';

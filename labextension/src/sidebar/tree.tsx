@@ -53,22 +53,26 @@ export function Tree({ label, rows }: { label: string; rows: Row[] }): React.Rea
   const items = flatten(rows, toggled);
   const current = items.find(item => item.id === focused) ?? items[0];
   const toggle = (item: Placed) => setToggled(new Map(toggled).set(item.id, !item.open));
-  const activate = (item: Placed) => (item.row.run ? item.row.run() : item.row.children && toggle(item));
+  const activate = (item: Placed) =>
+    item.row.run ? item.row.run() : item.row.children && toggle(item);
 
   function onKeyDown(event: React.KeyboardEvent<HTMLElement>): void {
     const at = items.indexOf(current);
-    const move = (to: number) => (event.currentTarget.children[to] as HTMLElement | undefined)?.focus();
+    const move = (to: number) =>
+      (event.currentTarget.children[to] as HTMLElement | undefined)?.focus();
     const keys: Record<string, () => void> = {
       ArrowDown: () => move(at + 1),
       ArrowUp: () => move(at - 1),
       Home: () => move(0),
       End: () => move(items.length - 1),
       ArrowRight: () => (current.open ? move(at + 1) : current.open === false && toggle(current)),
-      ArrowLeft: () => (current.open ? toggle(current) : move(items.indexOf(current.parent ?? current))),
+      ArrowLeft: () =>
+        current.open ? toggle(current) : move(items.indexOf(current.parent ?? current)),
       Enter: () => activate(current),
       ' ': () => activate(current)
     };
-    const forButton = event.target instanceof HTMLButtonElement && ['Enter', ' '].includes(event.key);
+    const forButton =
+      event.target instanceof HTMLButtonElement && ['Enter', ' '].includes(event.key);
     if (event.key in keys && !forButton && !(event.altKey || event.ctrlKey || event.metaKey)) {
       event.preventDefault();
       keys[event.key]();
@@ -110,12 +114,9 @@ function Content({ row, tabIndex }: { row: Row; tabIndex: number }): React.React
       {row.icon && <row.icon.react tag="span" className="td-Row-icon" />}
       {row.prefix && <span className="td-Row-prefix">{row.prefix}</span>}
       <span className="td-Row-label">{row.label}</span>
-      {row.badges?.map((badge, at) => (
-        <span key={at} className="td-Row-badge">
-          {badge}
-        </span>
-      ))}
-      <span className="td-Row-detail">{row.detail}</span>
+      <span className={classes('td-Row-detail', { 'td-mod-status': row.detail === row.status })}>
+        {row.detail}
+      </span>
       {row.actions?.map(action => (
         <button
           key={action.label}
@@ -126,9 +127,16 @@ function Content({ row, tabIndex }: { row: Row; tabIndex: number }): React.React
           tabIndex={tabIndex}
           onClick={only(action.run)}
         >
-          {action.icon ? <action.icon.react tag={null} /> : action.text}
+          {action.icon ? <action.icon.react tag="span" /> : action.text}
         </button>
       ))}
+      {row.badges && row.badges.length > 0 && (
+        <span className="td-Row-badges">
+          {row.badges.map((badge, at) => (
+            <span key={at}>{badge}</span>
+          ))}
+        </span>
+      )}
       {row.fraction !== undefined && <Bar fraction={row.fraction} label={row.label} />}
     </>
   );
