@@ -86,6 +86,8 @@ def parse(
     and `options` are the interface's own."""
     options = (*options_of(operation), *options)
     parser = Parser(prefix + operation.name, (*operation.arguments, *options))
+    # argparse would work this out itself, and then trip over the % of a magic's name.
+    parser.usage = parser.format_usage().partition(" ")[2].rstrip().replace("%", "%%")
     # Intermixed parsing lets options stand between positions, but loses a "--".
     read = parser.parse_args if "--" in words else parser.parse_intermixed_args
     found = vars(read(list(words)))

@@ -1,0 +1,123 @@
+"""The magics that are `tdlab` commands."""
+
+from __future__ import annotations
+
+import getpass
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from tabsdata_lab.notebook import widgets, words
+from tabsdata_lab.notebook.workspace import Workspace
+from tabsdata_lab.operations.commands import asks_for_help, find_command, help_for
+from tabsdata_lab.operations.definition import Argument, Operation, operation
+from tabsdata_lab.operations.parsing import Invocation, UsageError, parse
+from tabsdata_lab.operations.results import Done, Text
+from tabsdata_lab.operations.waiting import require_success, stopping_on_interrupt
+
+if TYPE_CHECKING:
+    from tabsdata_lab.execution.plan import Plan
+    from tabsdata_lab.lab import Lab
+
+PREFIX = "%td_"
+
+
+def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]) -> Any:
+    written = [word, *words.split(line)]
+    if asks_for_help(written):
+        return Text(help_for(written, PREFIX))
+    invocation = _parse(*find_command(written, PREFIX), variables)
+    # A kernel replaces getpass while a cell runs, with one that asks in the browser.
+    invocation.ask_secrets(getpass.getpass)
+    if special := _SPECIAL.get(invocation.operation.name):
+        return special(workspace, invocation)
+    result = invocation.run(workspace.lab)
+    if invocation.operation.plan and not invocation.options.get("detach"):
+        return follow(workspace, result, started_here=invocation.operation.plan == "starts")
+    if isinstance(result, pl.LazyFrame):
+        result = result.collect()
+    view = partial(_view, workspace.lab)
+    if invocation.operation.effect == "reads":
+        return workspace.shown_as(result, view)
+    # What a command changed is shown even where it is not the cell's last line.
+    for each in result if isinstance(result, list) else [result]:
+        workspace.display(view(each))
+    return workspace.shown_as(result, None)
+
+
+def _parse(command: Operation, rest: list[str], variables: Mapping[str, Any]) -> Invocation:
+    try:
+        return parse(command, rest, PREFIX, expand=partial(words.expand, variables))
+    except UsageError as error:
+        raise UsageError(words.as_written(str(error))) from None
+
+
+def _view(lab: Lab, result: Any) -> object:
+    from tabsdata_lab.execution.plan import Plan
+
+    if isinstance(result, pl.DataFrame):
+        return widgets.table(result)
+    if isinstance(result, Plan):
+        return widgets.plan(lab, result)
+    # Importing this class would load all that takes snapshots.
+    return widgets.card(lab, result) if type(result).__name__ == "Registration" else result
+
+
+def follow(workspace: Workspace, plan: Plan, started_here: bool = True) -> Plan:
+    """Show a plan live until it stops. Unless it succeeds, the cell fails."""
+    view = None
+    try:
+        with stopping_on_interrupt(plan, started_here):
+            view = widgets.plan(workspace.lab, plan)
+            workspace.display(view)
+            # Short waits, because on Windows an interrupt cannot break into one.
+            for _ in plan.watch(every=0.5):
+                pass
+    finally:
+        if view is not None:
+            view.finish()
+    require_success(plan)
+    return workspace.shown_as(plan, None)
+
+
+def _debug(workspace: Workspace, invocation: Invocation) -> Any:
+    inputs, variables = invocation.run(workspace.lab), workspace.shell.user_ns
+    names = [f"{name} (replaced)" if name in variables else name for name in inputs]
+    variables.update(inputs)
+    workspace.display(Done(f"The failed run's inputs are now variables: {', '.join(names)}."))
+    return workspace.shown_as(inputs, None)
+
+
+# Commands that have more to offer in a notebook than their plain result.
+_SPECIAL: dict[str, Callable[[Workspace, Invocation], Any]] = {
+    "dag": lambda workspace, it: widgets.graph(workspace.lab, it.values["name"]),
+    "versions": lambda workspace, it: widgets.explorer(workspace.lab, it.values["table"]),
+    "debug": _debug,
+}
+
+
+@operation(
+    "open",
+    Argument("path", "a lab's folder, which is made if need be", "optional", names=("path",)),
+    permission="read",
+    effect="reads",
+)
+def _open(workspace: Workspace, path: str | None) -> Lab:
+    return workspace.lab if path is None else workspace.open(path)
+
+
+def open_lab(workspace: Workspace, line: str, variables: Mapping[str, Any]) -> Any:
+    """Switch the magics to the lab in a folder, which is made if need be, and return that Lab.
+
+    With no folder, return the present one: at first $TDLAB_PATH, or else ./.tdlab.
+
+    examples:
+      %td_open ~/labs/sales
+      lab = %td_open
+    """
+    written = words.split(line)
+    if asks_for_help(written):
+        return Text(workspace.shell.find_line_magic("td_open").__doc__)
+    return _open.call(workspace, **_parse(_open, written, variables).values)

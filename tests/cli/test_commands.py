@@ -1,0 +1,152 @@
+import csv
+import io
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tabsdata_lab.operations import OPERATIONS
+from tabsdata_lab.operations.commands import find_command
+from tabsdata_lab.operations.definition import Argument, operation
+from tabsdata_lab.operations.parsing import parse
+from tabsdata_lab.operations.results import Text
+
+MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_each_command_is_in_the_manual_and_its_examples_parse(name, tdlab):
+    command = OPERATIONS[name]
+    rows = MANUAL.read_text(encoding="utf-8").splitlines()
+    (row,) = (row for row in rows if row.startswith((f"| `{name}`", f"| `{name} ")))
+    assert all(each.label in row for each in command.arguments if each.form != "secret")
+    assert row.endswith(f"| {command.permission} |")
+    assert command.permission != "read" or command.effect == "reads"
+    assert command.summary in tdlab(*name.split(), "--help").out
+    for example in command.examples:
+        found, words = find_command(shlex.split(f"{name} {example}"), "")
+        assert parse(found, words, "").operation is command
+
+
+@pytest.mark.parametrize("words", [["tables"], ["sql", "SELECT 1"], ["trigger", "a"], ["tag"]])
+def test_only_registering_makes_a_lab(words, tdlab, tmp_path):
+    outcome = tdlab(*words, code=1)
+    assert f"There is no lab at {tmp_path / '.tdlab'}" in outcome.err
+    assert not outcome.out and not list(tmp_path.iterdir())
+
+
+def test_choosing_the_lab(pipeline, tdlab, tmp_path, monkeypatch):
+    monkeypatch.setenv("TDLAB_PATH", "other")
+    tdlab("tables", code=1)
+    assert tdlab("--lab", ".tdlab", "tables").out == tdlab("tables", "--lab", ".tdlab").out
+    assert f"Open {tmp_path / '.tdlab'}" in tdlab("--lab", ".", "tables", code=1).err
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("triger load", "Did you mean 'trigger'?"),
+        ("trigger", "required: FUNCTIONS"),
+        ("tables --format xml", "Choose table, csv or json"),
+        ("cancel seven", "PLAN takes a whole number, not 'seven'"),
+        ("plans 99999999999999999999", "PLAN takes a whole number"),
+        ("logs big load", "'big' is not a plan's number"),
+        ("sql 1 --param a", "Write --param NAME=VALUE"),
+        ("diff orders --key id --keyless", "contradict"),
+        ("diff --code big@1 load@2", "versions of one function"),
+        ("functions --version 1", "Name that function"),
+    ],
+)
+def test_misuse_exits_with_2(line, expected, pipeline, tdlab):
+    outcome = tdlab(*line.split(), code=2)
+    assert expected in outcome.err and not outcome.out
+
+
+def test_a_failure_and_its_recovery(pipeline, tdlab):
+    assert pipeline.err == "importing\n"
+    Path("break").touch()
+    failed = tdlab("trigger", "load", "--format", "json", code=1)
+    assert json.loads(failed.out)["status"] == "failed"
+    assert 'raise ValueError("asked to break")' in failed.err
+    assert "tabsdata_lab" not in failed.err
+    tdlab("wait", 1, code=1)
+    assert tdlab("logs", "big").out.startswith("filtering \\u001b[2J\n")
+    assert tdlab("debug").out.startswith("orders: 2 rows\nid  amount\n")
+    assert tdlab("debug", 1, "big", "--format", "csv").out == "id,amount\n1,10\n2,200\n"
+    Path("break").unlink()
+    assert "big@1 (1 row)" in tdlab("recover").out
+    assert "Nothing is stale" in tdlab("refresh").out
+
+
+def test_previewing_comparing_and_going_back(pipeline, tdlab, lab):
+    tdlab("trigger", "load")
+    assert tdlab("tag", "good").out == ""
+    Path("orders.csv").write_text("id,amount\n2,201\n3,5\n")
+    assert "1 row added, 1 removed, 1 changed" in tdlab("preview", "load").out
+    tdlab("commit")
+    assert tdlab("diff", "orders").out == tdlab("diff", "orders@good..2").out
+    assert tdlab("diff", "orders", "--format", "csv").out.splitlines() == [
+        "change,id,amount,changed_columns,amount_old,amount_new",
+        "added,3,5,,,",
+        "removed,1,10,,,",
+        'changed,2,,"[""amount""]",200,201',
+    ]
+    keyless = json.loads(tdlab("diff", "orders@1", "--keyless", "--format", "json").out)
+    assert keyless["added"] == [{"id": 2, "amount": 201}, {"id": 3, "amount": 5}]
+    tdlab("restore", "good", "orders")
+    assert lab.sql("SELECT amount FROM big").item() == 200
+    tdlab("tag", "set", "good", code=1)
+    tdlab("tag", "move", "good")
+    assert lab.tags()["plan"].to_list() == [4]
+    tdlab("tag", "remove", "good")
+    assert tdlab("vacuum", "--keep-last", 1, "--dry-run").out.startswith("Would remove 4 version")
+    tdlab("delete", "big")
+    tdlab("drop", "big")
+    assert lab.tables()["table"].to_list() == ["orders"]
+
+
+def test_code_versions_and_export(pipeline, tdlab):
+    source = Path("pipeline.py").read_text()
+    for least in ("150", "100"):
+        Path("pipeline.py").write_text(source.replace("100", least))
+        tdlab("register", "pipeline.py::big")
+    assert tdlab("functions", "big").out.startswith("# big, version 1 of 1 (current), 2.\ndef big")
+    assert "> 150" in tdlab("functions", "big", "--version", 2).out
+    assert "+    return orders.filter" in tdlab("diff", "--code", "big@1", "big@2").out
+    Path("exported.py").write_text(tdlab("export").out)
+    assert tdlab("register", "exported.py", "--lab", "copy").out.count("(new, version 1)") == 2
+    Path("rival.py").write_text(source.replace("def load", "def rival"))
+    assert "register with --replace" in tdlab("register", "rival.py", code=1).err
+
+
+def test_every_result_is_valid_json_and_csv(pipeline, tdlab):
+    lines = "register pipeline.py, trigger load, preview load, commit, tables, functions, dag, "
+    lines += "functions big, versions big, diff big, plans, plans 1, logs 1, tag, provenance big, "
+    lines += "restore 1, vacuum, verify, export"
+    for line in lines.split(", "):
+        if line != "commit":
+            header, *rows = csv.reader(io.StringIO(tdlab(*line.split(), "--format", "csv").out))
+            assert all(len(row) == len(header) for row in rows), line
+        assert isinstance(json.loads(tdlab(*line.split(), "--format", "json").out), list | dict)
+    assert [line.split()[2] for line in tdlab("dag").out.splitlines()[2:]] == ["load", "big"]
+
+
+def test_damage_fails_verify(pipeline, tdlab, lab):
+    tdlab("trigger", "load")
+    next((lab.path / "parts").iterdir()).unlink()
+    assert "@1" in tdlab("verify", code=1).err
+
+
+def test_a_secret_is_never_a_word_of_the_command(pipeline, tdlab, monkeypatch):
+    arguments = Argument("name", "its name"), Argument("value", "its value", "secret")
+
+    @operation("vault set", *arguments, permission="admin", effect="writes")
+    def measure(lab, name, value):
+        return Text(f"{name} {len(value)}")
+
+    monkeypatch.setitem(OPERATIONS, measure.name, measure)
+    monkeypatch.setattr("sys.stdin", io.StringIO("hunter2\n"))
+    assert tdlab("vault", "set", "db").out == "db 7\n"
+    tdlab("vault", "set", "db", "hunter2", code=2)
+    assert "goes on with one of: set" in tdlab("vault", code=2).err

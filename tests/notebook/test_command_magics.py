@@ -1,0 +1,178 @@
+import re
+from pathlib import Path
+
+import polars as pl
+import pytest
+from IPython.core.completer import provisionalcompleter
+
+from tabsdata_lab.operations import OPERATIONS
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_sql_returns_a_polars_frame_and_shows_it_once(orders):
+    cell = orders.run("%%td_sql\nSELECT id FROM orders ORDER BY id")
+    assert len(cell.shown) == 1
+    assert type(orders.variables["_"]) is pl.DataFrame
+    assert orders.variables["_"]["id"].to_list() == [1, 2]
+
+
+def test_sql_binds_variables_and_joins_frames_though_a_table_wins(orders):
+    orders.run("city = \"Li'; --\"\nleast = 100\norders = pl.DataFrame({'id': [9]})")
+    orders.run("names = pl.DataFrame({'id': [2, 9], 'name': ['two', 'nine']})")
+    orders.run(
+        '%%td_sql into="df"\nSELECT name, $city AS c FROM orders JOIN names USING (id)\n'
+        "WHERE amount > $least"
+    )
+    assert orders.variables["df"].rows() == [("two", "Li'; --")]
+    orders.run(
+        "def count(n):\n    x = %td_sql SELECT count(*) FROM orders WHERE id >= $n\n    return x"
+    )
+    assert orders.run("count(2).item()").value == 1
+    assert orders.run('%td_sql "SELECT max(id) FROM orders"').value.item() == 2
+
+
+def test_sql_literals_are_left_alone(shell):
+    shell.run("n = 1")
+    cell = shell.run("%%td_sql\nselect '{\"n\":4}', '$5', 'depot'[:3], 'x@HEAD~1', '$n {n}'")
+    assert cell.value.row(0) == ('{"n":4}', "$5", "dep", "x@HEAD~1", "$n {n}")
+
+
+def test_sql_registers_a_transformer(orders, lab):
+    orders.run('%%td_sql output_tables="total",\n  run=True\nSELECT sum(amount) FROM orders')
+    assert lab.sql("FROM total").item() == 210
+    assert lab.code("total").strip() == "SELECT sum(amount) FROM orders"
+
+
+def test_variables_are_bound_after_splitting(orders, lab):
+    orders.run("both, odd, n = ['load'], '--reset two words', 1")
+    cell = orders.run("plan = %td_trigger $both  # it's a comment")
+    assert cell.shown == ["Plan 2 committed\n  load  committed  orders@2 (2 rows)"]
+    assert "no function '--reset two words'" in orders.fail("%td_trigger $odd")
+    assert "no function '$both'" in orders.fail("%td_trigger '$both'")
+    assert orders.run("%td_plans $plan").value.id == 2
+    assert orders.run("%td_diff orders@$n").value.old == "orders@1"
+    orders.run("import datetime as dt\nage = dt.timedelta(days=30)\nnone = []")
+    assert orders.run("%td_vacuum --older-than=$age").value.versions == {}
+    assert "TABLES was given an empty list" in orders.fail("%td_restore 1 $none")
+
+
+def test_from_a_preview_to_a_restore(orders, lab):
+    orders.run("%td_tag good")
+    Path("orders.csv").write_text("id,city,amount\n1,Oslo,11\n")
+    assert "1 row removed, 1 changed" in orders.run("%td_preview load").text
+    assert lab.versions("orders").height == 1
+    orders.run("%td_commit")
+    assert orders.run("%td_diff orders").value.counts["changed"] == 1
+    assert "`tag move good`" in orders.fail("%td_tag good")
+    assert len(orders.run("%td_restore good").shown) == 1
+    assert orders.run("%td_versions orders").value.reference == "orders@3"
+    assert orders.run("%td_provenance orders").value["restored_from"][0] == 1
+    assert orders.run("listed = %td_tables").shown == []
+    assert orders.variables["listed"]["rows"].to_list() == [2]
+    assert "load" in orders.run("%td_dag orders").text
+    assert "are sound" in orders.run("%td_verify").text
+
+
+def test_debug_logs_and_recover(orders, lab):
+    cell = "%%td_transformer\ndef share(orders):\n    print('about to')\n    return {}"
+    orders.run(cell.format("orders.select('nope')"))
+    assert "Plan 2 committed nothing" in orders.fail("%td_trigger load\nreached = True")
+    assert "reached" not in orders.variables
+    assert orders.run("%td_logs share").text.startswith("about to\n")
+    assert orders.run("%td_debug").shown == ["The failed run's inputs are now variables: orders."]
+    assert orders.variables["orders"].collect().height == 2
+    orders.run(cell.format("orders"))
+    orders.run("%td_recover")
+    assert lab.versions("share").height == 1
+    assert "+    return orders\n" in orders.run("%td_diff --code share").value + "\n"
+
+
+def test_a_detached_plan_can_be_canceled(orders, lab):
+    orders.run("%%td_transformer\ndef slow(orders):\n    import time\n    time.sleep(60)")
+    orders.run("plan = %td_trigger load --detach")
+    assert orders.variables["plan"].status == "running"
+    assert orders.run("%td_cancel $plan").value.status == "canceled"
+    assert "Plan 2 was canceled" in orders.fail("%td_wait")
+    assert lab.versions("orders").height == 1
+
+
+def test_open_switches_lab_and_returns_it(orders, tmp_path):
+    orders.run("first = %td_open")
+    assert orders.run('%td_open "other lab"').value.path == tmp_path / "other lab"
+    assert orders.run("%td_tables").value.is_empty()
+    assert "cannot be opened over https://" in orders.fail("%td_open https://127.0.0.1/lab")
+    orders.run("first.close()")
+    assert orders.variables["first"].path == tmp_path / ".tdlab"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("%td_trigger", "%td_trigger: the following arguments are required: FUNCTIONS"),
+        ("%td_trigger a --resett", "unrecognized arguments: --resett"),
+        ("%td_tables $extra", "unrecognized arguments: $extra"),
+        ("%td_trigger 'a", "A ' on this line is never closed"),
+        ("%td_trigger $nobody", "There is no variable 'nobody'"),
+        ("%td_trigger $pl", "$pl holds a module"),
+        ("%%td_sql\nSELECT $nobody", "There is no variable 'nobody'"),
+        ("%%td_sql\nFROM nowhere", "There is no table 'nowhere'"),
+        ("%%td_sql into='a b'\nSELECT 1", "into= takes the name of a variable"),
+        ("%%td_sql int='a'\nSELECT 1", "Did you mean 'into'?"),
+        ("%%td_sql run=True\nSELECT 1", "run= is for a transformer"),
+        ("%%td_sql into='a', output_tables='b'\nSELECT 1", "nothing for into="),
+        ("%%td_sql output_tables='b'\nSELECT $n", "$n"),
+    ],
+)
+def test_bad_input_is_explained_without_our_frames(shell, code, expected):
+    error = shell.fail(code)
+    assert expected in error
+    assert "tabsdata_lab" not in error
+
+
+def completions(shell, code):
+    with provisionalcompleter():
+        found = shell.ipython.Completer.completions(code, len(code))
+        return [code[: each.start] + each.text for each in found]
+
+
+def test_completion(orders):
+    orders.run("%td_tag month_end\nleast = 1")
+    for before, added in [
+        ("%td_trigger lo", "ad"),
+        ("x = 1\nplan = %td_trigger load --de", "tach"),
+        ("%td_versions ", "orders"),
+        ("%td_diff --key id orders@mo", "nth_end"),
+        ("%td_diff --code l", "oad"),
+        ("%td_tag rem", "ove"),
+        ("%td_tag remove ", "month_end"),
+        ("%td_restore month_end o", "rders"),
+        ("%td_cancel ", "1"),
+        ("%%td_sql\nSELECT *\nFROM ord", "ers"),
+        ("%%td_sql\nFROM orders WHERE id > $lea", "st"),
+        ("%%td_transformer\ndef big(ord", "ers"),
+    ]:
+        assert completions(orders, before) == [before + added]
+    for before, added in [
+        ("%%td_sql outp", "ut_tables="),
+        ("%%td_publisher 'a.csv',\n  ret", "ries="),
+        ('%td_subscriber tables="or', "ders"),
+    ]:
+        assert before + added in completions(orders, before)
+
+
+def test_completion_makes_no_lab(shell, tmp_path):
+    assert "%td_versions orders" not in completions(shell, "%td_versions or")
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_magic_has_help_with_an_example_and_is_in_the_manual(shell):
+    manual = (DOCS / "magics.md").read_text(encoding="utf-8")
+    magics = shell.ipython.magics_manager.magics
+    for form, sign in (("line", "%"), ("cell", "%%")):
+        for name in (name for name in magics[form] if name.startswith("td_")):
+            help = shell.ipython.object_inspect(sign + name)["docstring"]
+            assert sign + name in help.partition("examples:")[2], name
+            assert re.search(rf"(?<!%){sign}{name}\b", manual), f"{sign}{name} is undocumented"
+    assert {f"td_{name.split()[0]}" for name in OPERATIONS} <= magics["line"].keys()
+    assert "--detach" in shell.run("%td_trigger --help").text

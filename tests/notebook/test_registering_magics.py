@@ -1,0 +1,154 @@
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from tabsdata_lab.notebook.continuation import argument_lines
+
+
+def test_loading_makes_no_file_and_takes_only_free_names(shell, tmp_path):
+    assert shell.variables["pl"] is pl
+    assert shell.variables["td"].__name__ == "tabsdata_lab"
+    shell.run("td = 7")
+    shell.run("%reload_ext tabsdata_lab")
+    assert shell.variables["td"] == 7
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_cell_only_registers_and_its_function_stays_callable(orders, lab):
+    code = "%%td_transformer\ndef helper(x):\n    return x\ndef big(orders, least=100):\n"
+    cell = orders.run(code + "    return helper(orders).filter(pl.col('amount') > least)")
+    assert cell.shown == ["transformer orders -> big -> big (new, version 1)"]
+    assert lab.versions("big").is_empty()
+    assert orders.run("len(big(pl.DataFrame({'amount': [1, 500]})))").value == 1
+    assert "def helper(x):" in lab.code("big")
+    orders.run("%td_trigger $big")
+    assert lab.sql("SELECT id FROM big").item() == 2
+
+
+def test_the_line_is_python_with_no_expansion_and_may_continue(shell, lab):
+    Path("$price {x}.csv").write_text("n\n1\n")
+    shell.run("price, x, least = 'no', 'no', 0")
+    shell.run(
+        '%%td_publisher source="$price {x}.csv",  # a comment\n'
+        "    tables=td.Table('numbers',\n"
+        "        checks={'positive': pl.col('n') > least}),\n"
+        "    collection='sales', run=True\n"
+        "def load(raw):\n    return raw"
+    )
+    assert lab.sql('SELECT n FROM "sales/numbers"').item() == 1
+    assert '"positive": pl.col(' in lab.export()
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("\ndef f(a): ...", 1),
+        ("a=1\nb=2", 1),
+        ("a=1,\ndef f(): ...", 1),
+        ("a=1,\n\n# why\n@decorated\ndef f(): ...", 1),
+        ("a=1,\n\n  b=2,\nimport os", 3),
+        ("a=[1,\n2],\nb=3\nc=4", 3),
+        ("a=1 \\\n + 2\nx = 1", 2),
+        ("a=\n 2\nx = 1", 2),
+        ("a='''(\n'''\nx = 1", 2),
+        ("a='('  # (\nx = 1", 1),
+        ("into='df',\nSELECT 'a' FROM t", 1),
+    ],
+)
+def test_where_an_argument_list_ends(text, count):
+    assert argument_lines(text.split("\n")) == count
+
+
+def test_the_line_may_use_a_plugin_that_its_cell_defines(shell, lab):
+    shell.run(
+        "%%td_publisher Ones(3), run=True\n"
+        "class Ones(td.SourcePlugin):\n"
+        "    def __init__(self, n):\n        self.n = n\n"
+        "    def stream(self, working_dir):\n        return [pl.DataFrame({'n': [1] * self.n})]\n"
+        "def ones(raw):\n    return raw"
+    )
+    assert lab.sql("SELECT sum(n) FROM ones").item() == 3
+
+
+def test_line_forms_pass_data_through_and_never_displace_an_export(shell):
+    Path("a1.csv").write_text("n\n1\n")
+    Path("a2.csv").write_text("n\n2\n")
+    cell = shell.run(
+        '%td_publisher "a*.csv",\n    "a"\n'
+        'made = %td_subscriber tables="a", destination="out/a.csv"\n'
+        "%td_trigger publish_a"
+    )
+    assert [text.split()[0] for text in cell.shown] == ["publisher", "subscriber", "Plan"]
+    assert shell.variables["made"].name == "subscribe_a"
+    assert Path("out/a.csv").read_text() == "n\n1\n2\n"
+    assert "subscribe_a already exports to" in shell.fail('%td_subscriber "a", "b.csv"')
+    shell.run('%td_subscriber "a", "b.csv", name="second"')
+    assert "updated" in shell.run('%td_subscriber "a", "c.csv", replace=True').text
+
+
+def test_a_changed_constant_helper_or_default_is_never_stale(orders, lab):
+    def total():
+        return lab.sql("SELECT amount FROM fees WHERE id = 1").item()
+
+    cell = "%%td_transformer\ndef fees(orders, extra={}):\n"
+    cell += "    return orders.with_columns(fee(pl.col('amount')) + extra)"
+    orders.run("RATE = 2\ndef fee(x):\n    return x * RATE")
+    orders.run(cell.format(0))
+    orders.run("%td_trigger fees")
+    assert total() == 20
+    orders.run("RATE = 3")
+    assert "because RATE changed" in orders.run("%td_trigger fees").text
+    assert total() == 30
+    orders.run("def fee(x):\n    return x * RATE + 1")
+    assert "because fee changed" in orders.run("%td_refresh").text
+    assert total() == 31
+    assert "updated, version 4" in orders.run(cell.format(100)).text
+    orders.run("%td_refresh")
+    assert total() == 131
+
+
+def test_a_connection_is_refused_by_name_and_a_token_stays_off_the_disk(orders, lab):
+    orders.run("import sqlite3\nconn = sqlite3.connect(':memory:')\nTOKEN = 'tok-' + 'zq81xw'")
+    error = orders.fail("%%td_transformer\ndef a(orders):\n    return conn.execute('')")
+    orders.run("conn.close()")
+    assert error.startswith("RegistrationError") and "conn" in error.split(":", 1)[1]
+    orders.run("%%td_transformer run=True\ndef b(orders):\n    return orders.head(len(TOKEN))")
+    files = [path for path in lab.path.rglob("*") if path.is_file()]
+    assert files and not any(b"zq81xw" in path.read_bytes() for path in files)
+
+
+def test_a_failed_run_shows_the_line_that_the_user_sees(orders):
+    error = orders.fail(
+        "%%td_transformer output_tables='x',\n  run=True\n\ndef broken(orders):\n    return 1 / 0"
+    )
+    assert error.startswith("PlanFailed: broken failed")
+    assert "line 5, in broken\n    return 1 / 0" in error
+    assert "tabsdata_lab" not in error
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("%%td_transformer\nx = 1\ny = missing\ndef f(a): ...", "----> 3 y = missing"),
+        ("%%td_transformer name=missing\ndef f(a): ...", "name 'missing' is not defined"),
+        ("%td_publisher 'a.csv', 1 / 0", "ZeroDivisionError"),
+        ("%%td_transformer\n\ndef f(a:\n    return", "SyntaxError in line 3"),
+        ("%%td_transformer\ndef f(a):\nreturn a", "IndentationError in line 3"),
+        ("%%td_transformer name='a' 'b' c\ndef f(a): ...", "SyntaxError in line 1"),
+        ("%%td_transformer name=['a'\ndef f(a): ...", "SyntaxError in line"),
+        ("%%td_transformer 'a') + ('b'\ndef f(a): ...", "closes a bracket that it did not open"),
+        ("%%td_publisher 'a.csv'\nx = 1", "no def at its margin"),
+        ("%%td_publisher 'a.csv', tabels='a'\ndef f(a): ...", "Did you mean 'tables'?"),
+        ("%%td_publisher tables='a'\ndef f(a): ...", "missing a required argument: 'source'"),
+        ("%%td_transformer run='no'\ndef f(a): ...", "run is 'no'. Give True or False."),
+        ("%td_publisher 'a.csv'", "Give tables=."),
+        ("%td_subscriber 'a'", "destination= takes a file path"),
+        ("%td_publisher 'a.csv', '../a'", "cannot name a table"),
+    ],
+)
+def test_bad_input_is_explained_without_our_frames(shell, code, expected):
+    error = shell.fail(code)
+    assert expected in error
+    assert "tabsdata_lab" not in error and "get_ipython" not in error
+    assert shell.run("%td_functions").value.is_empty()
