@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import polars as pl
 import sqlalchemy as sa
 
+from tabsdata_lab.connectors.addresses import check_endpoint
 from tabsdata_lab.exceptions import RegistrationError, TabsdataError
 from tabsdata_lab.execution.plan import Plan, runs_frame
 from tabsdata_lab.execution.views import run_view
@@ -21,6 +22,7 @@ from tabsdata_lab.resources.functions import TabsdataFunction
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import DEFAULT_COLLECTION
 from tabsdata_lab.resources.references import parse_reference
+from tabsdata_lab.security.managing import Connections, Secrets
 from tabsdata_lab.storage import plans
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.store import Store
@@ -61,6 +63,8 @@ class Lab:
         self.path = Path(path or os.environ.get("TDLAB_PATH") or ".tdlab").expanduser().resolve()
         self._isolation, self._workers = isolation, workers
         self._store = Store(self.path)
+        self.secrets = Secrets(self._store)
+        self.connections = Connections(self._store, check_endpoint)
 
     # Functions
 

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.execution.discretion import Discretion
 from tabsdata_lab.execution.executors import Event, Executor
 from tabsdata_lab.execution.executors.process import OMITTED
 from tabsdata_lab.execution.planning.planner import Planner, Start
 from tabsdata_lab.execution.work import Result, SourceRead, Task
+from tabsdata_lab.security.redaction import LogRedactor
 from tabsdata_lab.storage.records import now
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 60.0
@@ -23,6 +25,7 @@ LOG_START_KEPT, LOG_END_KEPT = 32_000, 128_000  # characters of each run's log
 class _Attempt:
     start: Start
     task: Task
+    log: LogRedactor
     stop: Callable[[], None] = lambda: None
     deadline: float = float("inf")
     halted: bool = False  # of its last events, only its log and what its source gave still count
@@ -38,12 +41,14 @@ class Attempts:
         most_at_once: int,
         make_task: Callable[[Start], Task],
         on_read: Callable[[Start, SourceRead], None],
+        discretion: Discretion,
     ) -> None:
         self._planner = planner
         self._executor = executor
         self._most_at_once = most_at_once
         self._make_task = make_task
         self._on_read = on_read
+        self._discretion = discretion
         self._inbox: queue.SimpleQueue[tuple[_Attempt, Event] | None] = queue.SimpleQueue()
         self._queued: deque[Start] = deque()
         self._paused: list[tuple[float, Start]] = []
@@ -83,7 +88,8 @@ class Attempts:
             attempt.stop()
             attempt.halted, attempt.start.run.stopped_at = True, now()
         self._drain()
-        self._live.clear()
+        for attempt in list(self._live):
+            self._end(attempt)
 
     def _submit(self, start: Start) -> None:
         run = start.run
@@ -92,11 +98,12 @@ class Attempts:
         run.progress = {"phase": "starting"}
         self._planner.set(run, "running", None)
         try:
-            attempt = _Attempt(start, self._make_task(start))
+            task = self._discretion.prepared(self._make_task(start))
         except TabsdataError as error:
             run.stopped_at = now()
             self._planner.failed(start, str(error))
             return
+        attempt = _Attempt(start, task, LogRedactor(self._discretion.redact, OMITTED))
         self._live.add(attempt)
         attempt.stop = self._executor.submit(attempt.task, lambda e: self._inbox.put((attempt, e)))
 
@@ -104,7 +111,11 @@ class Attempts:
         attempt.stop()
         attempt.halted = True
         self._drain()
+        self._end(attempt)
+
+    def _end(self, attempt: _Attempt) -> None:
         self._live.discard(attempt)
+        attempt.start.run.log = _bounded(attempt.start.run.log + attempt.log.rest())
 
     def _drain(self) -> None:
         for _ in range(self._inbox.qsize()):
@@ -116,23 +127,26 @@ class Attempts:
             return
         start, run = attempt.start, attempt.start.run
         self._planner.changed[run.number] = run
+        self._discretion.screen(event)
         if status := event.get("status"):
             run.progress = status
         match event["kind"]:
             case "started" if attempt.task.spec.timeout:
                 attempt.deadline = time.monotonic() + attempt.task.spec.timeout
             case "log":
-                run.log = _bounded(run.log + event["text"])
+                run.log = _bounded(run.log + attempt.log.feed(event["text"]))
+            case "asks":
+                event["reply"](self._discretion.answer(event))
             case "read":
                 self._on_read(start, SourceRead(**event["read"]))
             case "succeeded":
-                self._live.remove(attempt)
+                self._end(attempt)
                 result = Result.from_json(event["result"])
                 self.staged += [part.path for new in result.written.values() for part in new.parts]
                 run.stopped_at, run.error = now(), None
                 self._planner.succeeded(start, result)
             case "failed":
-                self._live.remove(attempt)
+                self._end(attempt)
                 self._failed(attempt, event["reason"], event["traceback"], event["final"])
 
     def _failed(self, attempt: _Attempt, reason: str, traceback: str | None, final: bool) -> None:

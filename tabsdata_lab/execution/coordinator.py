@@ -20,6 +20,7 @@ from tabsdata_lab.exceptions import StorageError, TabsdataError
 from tabsdata_lab.execution import aftermath
 from tabsdata_lab.execution.attempts import Attempts
 from tabsdata_lab.execution.committing import Recorder
+from tabsdata_lab.execution.discretion import Discretion
 from tabsdata_lab.execution.executors import Executor
 from tabsdata_lab.execution.pinning import Pinned, pin, unseal
 from tabsdata_lab.execution.planning.kept import is_only_copy
@@ -103,7 +104,7 @@ class Coordinator:
 
     def _pin(self, db: sa.Connection, graph: Graph, plan: PlanRecord) -> Pinned:
         plan.notices += self._first_notices
-        return pin(self._store.catalog, db, graph, plan)
+        return pin(self._store.catalog, db, graph, plan, self._resources.key)
 
     def _on_wait(self, blocker: PlanRecord) -> None:
         self.waiting_for = blocker.id
@@ -114,7 +115,7 @@ class Coordinator:
     def _drive(self, pinned: Pinned) -> None:
         assert self.plan is not None
         self.waiting_for = None
-        self._sealed = pinned.sealed
+        self._pinned = pinned
         self._planner = planner = Planner(self.plan, pinned.state, pinned.kept)
         self._recorder = recorder = Recorder(self._store, planner)
         self._attempts = attempts = Attempts(
@@ -123,6 +124,7 @@ class Coordinator:
             self._resources.workers,
             partial(self._task, planner),
             partial(self._on_read, planner),
+            Discretion(self._store.catalog, self._resources.key, pinned),
         )
         self.accepted.set()
         scratch = f"{staging_path(self.plan.staging)}/{SCRATCH}"
@@ -164,7 +166,7 @@ class Coordinator:
         return Task(
             spec=function.spec,
             payload=unseal(
-                self._resources.key, run.function, function.digest, self._sealed[run.function]
+                self._pinned.key, run.function, function.digest, self._pinned.sealed[run.function]
             ),
             arguments=work.arguments,
             targets=work.targets,

@@ -16,7 +16,8 @@ from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import Tag, Time
 from tabsdata_lab.security.keys import Key, key_file
-from tabsdata_lab.storage import ledger, plans, registry, versions
+from tabsdata_lab.security.lab_keys import lab_key
+from tabsdata_lab.storage import credentials, ledger, plans, registry, versions
 from tabsdata_lab.storage.catalog import Catalog
 from tabsdata_lab.storage.plans import PlanRecord
 from tabsdata_lab.storage.records import Owed, Version
@@ -27,6 +28,9 @@ class Pinned:
     state: State
     kept: Kept
     sealed: dict[str, bytes]  # each function's payload
+    hidden: dict[str, bytes]  # the values to redact, for each function whose code holds any
+    moved: dict[str, bytes]  # the secrets that were given inline in them
+    key: Key  # the lab's, which opens all three
 
 
 class CatalogHistory:
@@ -42,7 +46,9 @@ class CatalogHistory:
             return versions.number_at(db, table, point)
 
 
-def pin(catalog: Catalog, db: sa.Connection, graph: Graph, plan: PlanRecord) -> Pinned:
+def pin(
+    catalog: Catalog, db: sa.Connection, graph: Graph, plan: PlanRecord, user_key: Key
+) -> Pinned:
     functions = [graph.functions[name] for name in plan.functions]
     tables = {t for function in functions for t in (*function.upstream_tables, *function.outputs)}
     owed: dict[str, list[Owed]] = {}
@@ -56,8 +62,11 @@ def pin(catalog: Catalog, db: sa.Connection, graph: Graph, plan: PlanRecord) -> 
     kept = Kept() if plan.continues is None else _take_over(db, plan, plans.get(db, plan.continues))
     if plan.kind == "preview":
         kept.preview = {"basis": requests.basis(db, graph, plan.functions)}
-    sealed = {name: row.payload for name, row in registry.sealed_code(db, plan.functions).items()}
-    return Pinned(state, kept, sealed)
+    code = registry.sealed_code(db, plan.functions)
+    sealed = {name: row.payload for name, row in code.items()}
+    hidden = {name: row.hidden for name, row in code.items() if row.hidden}
+    moved = credentials.moved_from(db, hidden)
+    return Pinned(state, kept, sealed, hidden, moved, lab_key(db, user_key))
 
 
 def _take_over(db: sa.Connection, plan: PlanRecord, earlier: PlanRecord) -> Kept:

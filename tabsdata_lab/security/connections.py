@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tabsdata_lab.security import revealing, urls
-from tabsdata_lab.security.credentials import Credentials, UserPasswordCredentials
+from tabsdata_lab.security.credentials import Credentials, UserPasswordCredentials, as_identifier
 from tabsdata_lab.security.revealing import CredentialError
 from tabsdata_lab.security.secrets import (
     EnvironmentSecret,
@@ -15,6 +15,7 @@ from tabsdata_lab.security.secrets import (
     Identifier,
     InlineSecret,
     Secret,
+    as_secret,
     check_name,
     reveal,
 )
@@ -79,6 +80,36 @@ class Definition:
     user: Secret | None = None
     password: Secret | None = None
     options: dict[str, Secret] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, url: Any, user: Any, password: Any, credentials: Any, options: dict[str, Any]
+    ) -> Definition:
+        if not isinstance(url, Secret) and not (isinstance(url, str) and urls.scheme_of(url)):
+            raise CredentialError(
+                "A connection needs a URL that starts with its scheme, as postgresql://host/shop "
+                "and s3://bucket do, or a secret that holds one."
+            )
+        if isinstance(credentials, UserPasswordCredentials) and (user or password):
+            raise CredentialError(
+                "A connection was given a user or a password, and credentials that have them too. "
+                "Give one or the other."
+            )
+        return cls(
+            url,
+            None if user is None else as_identifier(user, "user"),
+            None if password is None else as_secret(password, "password"),
+            {name: _option(name, value) for name, value in options.items() if value is not None},
+        ).signed_in(check_credentials(credentials))
+
+    def shown(self) -> tuple[str, str | None, str]:
+        """The URL, the user and the names of the options, with nothing secret in them."""
+        url = Endpoint(self.url).label
+        user = (
+            self.user.text if isinstance(self.user, Identifier) else self.user and repr(self.user)
+        )
+        names = sorted(self.options.keys() - {"user", "password"})
+        return url, user or urls.login_of(url)[0], ", ".join(names)
 
     def to_text(self) -> str:
         return json.dumps(
@@ -161,6 +192,19 @@ def check_credentials(credentials: object) -> Credentials | None:
             "td.UserPasswordCredentials(user, password)."
         )
     return credentials
+
+
+def _option(name: str, value: Any) -> Secret:
+    if isinstance(value, int | float):
+        value = str(value).lower()
+    if isinstance(value, str) and not is_secret_option(name, value):
+        return Identifier(value)
+    return as_secret(value, name)
+
+
+def is_secret_option(name: str, value: str) -> bool:
+    is_key = name.lower().endswith("_key")
+    return is_key or urls.names_parameter_credential(name) or bool(urls.find_credentials(value))
 
 
 def split(text: str) -> tuple[str | Secret, ...]:

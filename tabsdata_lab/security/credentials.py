@@ -9,6 +9,12 @@ class Credentials:
     def _fields(self) -> dict[str, Secret]:
         return dict(vars(self))
 
+    def _arguments(self) -> tuple[str | Secret, ...]:
+        return tuple(v.text if isinstance(v, Identifier) else v for v in vars(self).values())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._arguments()
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 

@@ -1,4 +1,4 @@
-"""The lab's key, which lives outside the lab, and what it seals."""
+"""The user's key, which lives outside every lab, and what a key does."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import hmac
 import os
 import secrets
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cryptography.exceptions import InvalidTag
@@ -20,24 +21,32 @@ _NONCE_BYTES = 12
 
 
 class Key:
-    """Encrypts and authenticates with AES-GCM, and fingerprints with HMAC."""
+    """Encrypts and authenticates with AES-GCM, and fingerprints with HMAC.
 
-    def __init__(self, secret: bytes) -> None:
-        self._cipher = AESGCM(hmac.digest(secret, b"tabsdata_lab seal", "sha256"))
-        self._signer = hmac.digest(secret, b"tabsdata_lab fingerprint", "sha256")
+    It seals with the first of its secrets, and unseals with any.
+    """
+
+    def __init__(self, *secrets: bytes, signer: bytes | None = None) -> None:
+        self._secrets = secrets
+        self._ciphers = [AESGCM(hmac.digest(s, b"tabsdata_lab seal", "sha256")) for s in secrets]
+        self._signer = hmac.digest(signer or secrets[0], b"tabsdata_lab fingerprint", "sha256")
+
+    def singly(self) -> list[Key]:
+        """A key for each of its secrets, the newest first."""
+        return [self] if len(self._secrets) == 1 else list(map(Key, self._secrets))
 
     def seal(self, clear: bytes, label: str) -> bytes:
         """`label` says what the bytes are for; unsealing under another label fails."""
         nonce = secrets.token_bytes(_NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, clear, label.encode())
+        return nonce + self._ciphers[0].encrypt(nonce, clear, label.encode())
 
     def unseal(self, sealed: bytes, label: str) -> bytes | None:
         """The clear bytes, or None if they were sealed with another key or were altered."""
-        try:
-            nonce, body = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
-            return self._cipher.decrypt(nonce, body, label.encode())
-        except (InvalidTag, ValueError):
-            return None
+        nonce, body = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
+        for cipher in self._ciphers:
+            with suppress(InvalidTag, ValueError):
+                return cipher.decrypt(nonce, body, label.encode())
+        return None
 
     def fingerprint(self, text: str) -> str:
         """A digest from which a short captured password cannot be guessed without the key."""
@@ -49,14 +58,59 @@ def key_file() -> Path:
 
 
 def load_key() -> Key:
-    """The key from `$TDLAB_KEY`, or else from the user's key file, which is made on first use."""
-    if secret := os.environ.get("TDLAB_KEY", "").strip():
-        return Key(secret.encode())
-    path = key_file()
-    try:
+    """The key from `$TDLAB_KEY` and `$TDLAB_OLD_KEY`, or else from the user's key file.
+
+    The file is made on first use. It has one secret a line, the newest first.
+    """
+    if current := _variable("TDLAB_KEY"):
+        return Key(*filter(None, (current, _variable("TDLAB_OLD_KEY"))))
+    with _using_key_file() as path:
         if not path.exists():
             _create(path)
-        return Key(path.read_bytes().strip())
+        lines = list(filter(None, map(bytes.strip, path.read_bytes().splitlines())))
+    if not lines:
+        raise StorageError(
+            f"The key file {path} is empty. Put the key back, or delete the file to get a new one."
+        )
+    return Key(*lines)
+
+
+def renew() -> str:
+    """Put a new secret first in the key file, if that is in use, and say what is left to do."""
+    if _variable("TDLAB_KEY"):
+        if _variable("TDLAB_OLD_KEY"):
+            return "This lab now needs only TDLAB_KEY. Keep TDLAB_OLD_KEY for labs not yet rotated."
+        return (
+            "TDLAB_KEY still opens the lab. To replace it too, move its value to TDLAB_OLD_KEY, "
+            "set a new TDLAB_KEY, and rotate again."
+        )
+    from filelock import FileLock
+
+    with _using_key_file() as path, FileLock(f"{path}.lock"):
+        draft = path.with_name(f"{path.name}.new")
+        draft.unlink(missing_ok=True)
+        draft.touch(mode=0o600)
+        with draft.open("wb") as file:
+            file.write(f"{secrets.token_urlsafe(32)}\n".encode() + path.read_bytes())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        make_durable(path.parent)
+    return (
+        f"This lab now needs the first line of {path}: back that file up again. Its other lines "
+        "still open your other labs and earlier exports."
+    )
+
+
+def _variable(name: str) -> bytes:
+    return os.fsencode(os.environ.get(name, "").strip())
+
+
+@contextmanager
+def _using_key_file() -> Iterator[Path]:
+    path = key_file().resolve()
+    try:
+        yield path
     except OSError as error:
         raise StorageError(
             f"The key file {path} cannot be used ({error.strerror}). Make its folder writable, "

@@ -5,9 +5,13 @@ In a worker, that is the coordinator. Anywhere else, it is the lab that was open
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from importlib import import_module
+from pathlib import Path
 from typing import Literal
 
 from tabsdata_lab.exceptions import TabsdataError
@@ -18,12 +22,6 @@ LookUp = Callable[[Kind, str], str]
 
 class CredentialError(TabsdataError):
     """A secret or a Connection is malformed, or cannot be read."""
-
-
-def _no_lab(kind: Kind, name: str) -> str:
-    raise CredentialError(
-        f"The {kind} {name!r} is kept in a lab, and none is open. Open it first, with td.Lab()."
-    )
 
 
 class Keeper:
@@ -41,37 +39,40 @@ class Keeper:
             self.revealed.add(value)
 
 
-# Not a context variable, since the threads that user code starts must find it too.
-_of_process = [Keeper(_no_lab)]
-_of_call: ContextVar[LookUp | None] = ContextVar("look_up", default=None)
+def _read_in(folder: Path | None, kind: Kind, name: str) -> str:
+    # A notebook opens its lab only when a magic first needs it.
+    folder = folder or Path(os.environ.get("TDLAB_PATH") or ".tdlab").expanduser().resolve()
+    # By name, since workers load this module and have nothing to do with the catalog.
+    return str(import_module("tabsdata_lab.security.store").read_in(folder, kind, name))
+
+
+# Not in the context variable, since the threads that user code starts must find it too.
+_of_process = _outside_workers = Keeper(partial(_read_in, None))
+_of_call: ContextVar[Keeper | None] = ContextVar("keeper", default=None)
 
 
 def keeper() -> Keeper:
-    return _of_process[-1]
+    return _of_call.get() or _of_process
 
 
 def look_up(kind: Kind, name: str) -> str:
-    return (_of_call.get() or keeper().look_up)(kind, name)
+    return keeper().look_up(kind, name)
 
 
-def lab_opened(look_up: LookUp) -> None:
-    _of_process[0].look_up = look_up
+def lab_opened(folder: Path) -> None:
+    _outside_workers.look_up = partial(_read_in, folder)
 
 
-@contextmanager
-def during_run(keeper: Keeper) -> Iterator[None]:
-    _of_process.append(keeper)
-    try:
-        yield
-    finally:
-        _of_process.pop()
+def run_started(keeper: Keeper) -> None:
+    global _of_process
+    _of_process = keeper
 
 
 @contextmanager
-def looking_in(look_up: LookUp) -> Iterator[None]:
+def looking_in(look_up: LookUp) -> Iterator[Keeper]:
     """For this thread, use one lab, whichever was opened last."""
-    token = _of_call.set(look_up)
+    token = _of_call.set(own := Keeper(look_up))
     try:
-        yield
+        yield own
     finally:
         _of_call.reset(token)

@@ -24,7 +24,7 @@ _CURRENT = (
     .order_by(functions.c.name)
 )
 _SEALED = (
-    sa.select(_code.function, _code.payload, _code.recipe)
+    sa.select(_code.function, _code.payload, _code.recipe, _code.hidden)
     .join(functions, _is_current)
     .where(functions.c.name.in_(KEYS))
 )
@@ -102,7 +102,7 @@ def current_code(db: sa.Connection, name: str) -> Any:
 
 
 def sealed_code(db: sa.Connection, names: Iterable[str]) -> dict[str, Any]:
-    """The encrypted `payload` and `recipe` of each function's current version."""
+    """The encrypted `payload`, `recipe` and `hidden` values of each function's current version."""
     return {row.function: row for row in rows_for(db, _SEALED, names)}
 
 

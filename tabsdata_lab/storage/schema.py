@@ -57,6 +57,21 @@ function_versions = _table(
     source=Text,
     payload=sa.LargeBinary,
     recipe=sa.LargeBinary,
+    hidden=sa.LargeBinary,  # the values to keep out of its logs; null where it holds none
+)
+
+# There are several only where the lab has been written to with unrelated user keys.
+lab_keys = _table("lab_keys", "id", id=Int, wrapped=sa.LargeBinary)
+
+# `kind` is secret, connection or state. `function` is the one that had a secret inline.
+credentials = _table(
+    "credentials",
+    "kind name",
+    kind=Text,
+    name=Text,
+    sealed=sa.LargeBinary,
+    function=Text,
+    updated_at=Moment,
 )
 
 # A frozen table has no writer now, and `writer` is its last.

@@ -111,6 +111,8 @@ class LocalExecutor:
         if job is None:
             return
         self._post_log(worker, job)
+        if event["kind"] == "asks":
+            event["reply"] = worker.reply
         if event["kind"] in ("succeeded", "failed"):
             self._release(worker, keep=self._reuse and event["memory"] < MOST_WORKER_MEMORY)
         job.post(event)

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -50,10 +51,14 @@ class WorkerProcess:
             )
         self._remove_log()
 
-    def send(self, task: Task) -> None:
+    def reply(self, answer: dict[str, Any]) -> None:
+        with suppress(OSError, ValueError):  # its death is reported by an event
+            self.send(answer)
+
+    def send(self, message: Task | dict[str, Any]) -> None:
         pipe = self._process.stdin
         assert pipe is not None
-        pipe.write(pickle.dumps(task))
+        pipe.write(pickle.dumps(message))
         pipe.flush()
 
     def events(self) -> Iterator[Event]:

@@ -6,6 +6,7 @@ from tabsdata_lab.execution.pinning import unseal
 from tabsdata_lab.execution.snapshot.export import render_module
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.security.keys import Key
+from tabsdata_lab.security.lab_keys import lab_key
 from tabsdata_lab.storage import registry
 from tabsdata_lab.storage.store import Store
 
@@ -13,11 +14,11 @@ from tabsdata_lab.storage.store import Store
 def export(store: Store, key: Key) -> str:
     with store.catalog.read() as db:
         functions = store.graph(db).functions
-        sealed = registry.sealed_code(db, functions)
+        sealed, own = registry.sealed_code(db, functions), lab_key(db, key)
     # One that has lost a table comes first, so that registering in order takes it away again.
     ordered = sorted(functions.values(), key=lambda function: (not function.lost, function.name))
     recipes = [
-        (each.collection, unseal(key, each.name, each.digest, sealed[each.name].recipe, "recipe"))
+        (each.collection, unseal(own, each.name, each.digest, sealed[each.name].recipe, "recipe"))
         for each in ordered
     ]
     text, notices = render_module(recipes, key)

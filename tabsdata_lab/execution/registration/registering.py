@@ -20,6 +20,7 @@ from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.specs import Function
 from tabsdata_lab.security.keys import Key
+from tabsdata_lab.security.lab_keys import lab_key
 from tabsdata_lab.storage import ledger, plans, registry, versions
 from tabsdata_lab.storage.store import Store
 
@@ -68,7 +69,7 @@ def register(
 ) -> list[Registration]:
     """Register all of them, or none."""
     with store.catalog.write() as db:
-        graph, saved = store.graph(db), []
+        graph, saved, key = store.graph(db), [], lab_key(db, key, create=True)
         for candidate in candidates:
             function, status = _identified(db, store, key, candidate, graph)
             graph, notices = _admit(db, graph, function, candidate, take_over)

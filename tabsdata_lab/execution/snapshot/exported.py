@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
@@ -22,6 +23,14 @@ from tabsdata_lab.security.keys import Key, load_key
 
 def seal(saved: bytes, key: Key) -> str:
     return base64.b64encode(_cipher(key).encrypt(saved, None)).decode()
+
+
+def _unsealed(sealed: bytes) -> bytes:
+    *newer, oldest = load_key().singly()
+    for key in newer:
+        with suppress(InvalidTag):
+            return _cipher(key).decrypt(sealed, None)
+    return _cipher(oldest).decrypt(sealed, None)
 
 
 def _cipher(key: Key) -> AESSIV:
@@ -116,7 +125,7 @@ class ExportedCode:
         """A value that was encrypted with the lab's key."""
         advice = "Put its value, or the code that makes it, in place of that call."
         try:
-            saved = _cipher(load_key()).decrypt(base64.b64decode(text), None)
+            saved = _unsealed(base64.b64decode(text))
         except (InvalidTag, ValueError):
             raise RegistrationError(
                 f"{name} was sealed with another key, or has been altered. {advice} "

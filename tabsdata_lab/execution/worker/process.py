@@ -15,7 +15,9 @@ from typing import IO, Any
 import psutil
 
 from tabsdata_lab.execution.work import Task
+from tabsdata_lab.execution.worker.asking import keeper_for_run
 from tabsdata_lab.execution.worker.run import attempt
+from tabsdata_lab.security import revealing
 
 REPORT_SECONDS = 0.1
 
@@ -23,8 +25,9 @@ REPORT_SECONDS = 0.1
 class Channel:
     """Events go out as JSON lines, so that the coordinator never unpickles."""
 
-    def __init__(self, pipe: IO[bytes]) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: IO[bytes], replies: IO[bytes]) -> None:
+        self._pipe, self._replies, self._pid = pipe, replies, os.getpid()
+        self.asking = threading.Lock()
         self._lock = threading.Lock()
         self.status: dict[str, Any] | None = None  # the current run's; None between runs
 
@@ -38,6 +41,17 @@ class Channel:
             elif "phase" in values and "plugin_started" in status:
                 status.setdefault("plugin_stopped", time.time())
             status.update(values)
+
+    def ask(self, about: str, text: str) -> dict[str, Any] | None:
+        """The coordinator's reply. None between runs, and in a forked child."""
+        if os.getpid() != self._pid:
+            return None
+        with self.asking:
+            if self.status is None:
+                return None
+            self.send("asks", about=about, text=text)
+            reply: dict[str, Any] = pickle.load(self._replies)
+            return reply
 
     def send(self, kind: str, **values: Any) -> None:
         with self._lock:
@@ -64,13 +78,15 @@ def serve() -> None:
             channel.status = {"phase": "starting"}
             _adopt_environment(task.environment)
             sys.path[:] = dict.fromkeys([*own_path, *task.import_path])
+            revealing.run_started(keeper_for_run(channel.ask))
             kind, values = attempt(task, channel)
             sys.stdout, sys.stderr = streams
             for stream in streams:
                 stream.flush()
             with suppress(OSError):
                 os.chdir(home)  # an idle worker must not hold on to the user's folder
-            channel.send(kind, memory=me.memory_info().rss, **values)
+            with channel.asking:  # a thread left behind must not take the next task for its reply
+                channel.send(kind, memory=me.memory_info().rss, **values)
     os._exit(0)  # threads that user code left behind must not keep the process alive
 
 
@@ -81,7 +97,7 @@ def _take_standard_streams() -> tuple[IO[bytes], Channel]:
     os.dup2(2, 1)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
-    return tasks, Channel(events)
+    return tasks, Channel(events, tasks)
 
 
 def _adopt_environment(environment: dict[str, str]) -> None:

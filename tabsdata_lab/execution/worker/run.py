@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 # Trying again cannot help with these.
 _FINAL = (CustomException, RegistrationError, ResultError, Conflict)
-_LONGEST_REASON = 2_000
 
 
 def attempt(task: Task, channel: Channel) -> tuple[str, dict[str, Any]]:
@@ -53,7 +52,7 @@ def _failure(error: BaseException, traceback: str | None) -> dict[str, Any]:
         # polars appends its whole query plan after a blank line.
         reason = f"{type(error).__name__}: {reason}".partition("\n\n")[0].removesuffix(": ")
     return {
-        "reason": reason[:_LONGEST_REASON],
+        "reason": reason,
         "traceback": traceback if traceback and _shows_user_code(traceback, error) else None,
         "final": isinstance(error, _FINAL),
     }

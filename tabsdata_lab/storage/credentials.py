@@ -1,0 +1,79 @@
+"""The catalog's encrypted rows. Nothing here can read them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sqlalchemy as sa
+
+from tabsdata_lab.storage.catalog import KEYS, Catalog, insert, rows_for
+from tabsdata_lab.storage.records import now
+from tabsdata_lab.storage.schema import credentials, function_versions, lab_keys
+
+_row = credentials.c
+_WRAPPED = sa.select(lab_keys).order_by(lab_keys.c.id)
+_OWNED = sa.select(_row.name, _row.sealed).where(_row.function.in_(KEYS))
+
+
+def wrapped_keys(db: sa.Connection) -> dict[int, bytes]:
+    return {row.id: row.wrapped for row in db.execute(_WRAPPED)}
+
+
+def add_key(db: sa.Connection, wrapped: bytes, in_place_of: Iterable[int] = ()) -> None:
+    db.execute(lab_keys.delete().where(lab_keys.c.id.in_(list(in_place_of))))
+    insert(db, lab_keys, [{"id": max(wrapped_keys(db), default=0) + 1, "wrapped": wrapped}])
+
+
+def _is(kind: str, name: str) -> sa.ColumnElement[bool]:
+    return (_row.kind == kind) & (_row.name == name)
+
+
+def get(db: sa.Connection, kind: str, name: str) -> bytes | None:
+    return db.scalar(sa.select(_row.sealed).where(_is(kind, name)))
+
+
+def put(db: sa.Connection, kind: str, name: str, sealed: bytes, **more: str) -> None:
+    values = {"sealed": sealed, "updated_at": now(), **more}
+    if not db.execute(credentials.update().where(_is(kind, name)), values).rowcount:
+        insert(db, credentials, [{"kind": kind, "name": name, **values}])
+
+
+def remove(db: sa.Connection, kind: str, name: str) -> bool:
+    return bool(db.execute(credentials.delete().where(_is(kind, name))).rowcount)
+
+
+def all_of(db: sa.Connection, kind: str) -> list[Any]:
+    return list(db.execute(sa.select(credentials).where(_row.kind == kind).order_by(_row.name)))
+
+
+def moved_from(db: sa.Connection, functions: Iterable[str]) -> dict[str, bytes]:
+    """The secrets that were given inline in these functions."""
+    return {row.name: row.sealed for row in rows_for(db, _OWNED, functions)}
+
+
+def rewrite_all(db: sa.Connection, change: Callable[[bytes, str], bytes]) -> None:
+    """Pass every encrypted value, with its label, through `change`."""
+    db.exec_driver_sql("PRAGMA secure_delete=ON")
+    for row in db.execute(sa.select(credentials)).all():
+        sealed = change(row.sealed, f"{row.kind} {row.name}")
+        db.execute(credentials.update().where(_is(row.kind, row.name)), {"sealed": sealed})
+    code = function_versions.c
+    for function, number, digest in db.execute(
+        sa.select(code.function, code.number, code.digest)
+    ).all():
+        # One at a time, since a payload can be large.
+        this = (code.function == function) & (code.number == number)
+        row = db.execute(sa.select(code.payload, code.recipe, code.hidden).where(this)).one()
+        values = {
+            what: sealed and change(sealed, f"{what} {digest}")
+            for what, sealed in row._asdict().items()
+        }
+        db.execute(function_versions.update().where(this), values)
+
+
+def discard_old_pages(catalog: Catalog) -> None:
+    """Until a checkpoint, the files still hold the rows as they were before a change."""
+    with catalog.read() as db:
+        db.exec_driver_sql("COMMIT")
+        db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
