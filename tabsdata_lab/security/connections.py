@@ -181,6 +181,15 @@ class Endpoint:
             definition = Definition(address if isinstance(address, Secret) else join(*address))
         return definition.signed_in(self.credentials).resolve()
 
+    def _arguments(self) -> tuple[object, ...]:
+        """What it was made from, for an export to write with references."""
+        address: object = self._address
+        if isinstance(address, tuple):
+            address = "".join(
+                piece if isinstance(piece, str) else piece._read() for piece in address
+            )
+        return (address, self.credentials) if self.credentials else (address,)
+
     def __repr__(self) -> str:
         return f"<Endpoint {self.label}>"
 

@@ -24,6 +24,7 @@ def is_distinctive(value: str) -> bool:
 def forms_of(value: str) -> set[str]:
     """The value and its secret parts, as a message may spell them."""
     parts = {value, value.strip(), *(value[a:b] for a, b, _ in urls.find_credentials(value))}
+    parts |= {value.removeprefix(scheme) for scheme in ("Bearer ", "Basic ")}
     if value.lstrip().startswith("{"):
         with suppress(ValueError):
             parts |= {
@@ -66,9 +67,11 @@ class Redactor:
     def finds(self, text: str) -> bool:
         return bool(self._forms) and self._compiled().search(text) is not None
 
+    def known_only(self, text: str) -> str:
+        return self._compiled().sub(MASK, text) if self._forms else text
+
     def __call__(self, text: str) -> str:
-        if self._forms:
-            text = self._compiled().sub(MASK, text)
+        text = self.known_only(text)
         return _URL_PASSWORD.sub(rf"\1{MASK}@", text) if "://" in text else text
 
     def _compiled(self) -> re.Pattern[str]:

@@ -59,15 +59,19 @@ def refresh_from_notebook(store: Store, key: Key, names: Sequence[str]) -> list[
         if old.saved is None or old.saved.digest != current.digest or current.lost:
             continue
         notices += _redefined_plugin(old, short(name))
-        was, now = old.snapshot.identity, identify(old.declared, old.connector)
+        was, now = old.snapshot.identity, identify(old.declared, old.connector, old.collection)
         # A name that has since been deleted keeps the value that it was registered with.
-        if now.digest == was.digest or now.undefined - was.undefined:
+        if (now.digest, now.secrets) == (was.digest, was.secrets) or now.undefined - was.undefined:
             continue
         parts = sorted(part for part, digest in now.parts.items() if was.parts.get(part) != digest)
+        parts += [
+            secret for secret, value in now.secrets.items() if was.secrets.get(secret) != value
+        ]
         what = ", ".join(parts) or "a value that it uses"
         notices.append(f"{short(name)} was registered again, because {what} changed.")
         folder = Path(store.resolved(current.folder))
-        changed.append(replace(old, snapshot=capture(old.declared, old.connector), folder=folder))
+        snapshot = capture(old.declared, old.connector, old.collection)
+        changed.append(replace(old, snapshot=snapshot, folder=folder))
     if changed:
         register(store, key, changed, take_over=False)
         follow(store, changed)

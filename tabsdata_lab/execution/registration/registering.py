@@ -14,10 +14,11 @@ from tabsdata_lab.exceptions import Conflict
 from tabsdata_lab.execution.planning.wording import unwritten_inputs
 from tabsdata_lab.execution.registration import rules
 from tabsdata_lab.execution.registration.describing import connector_of, describe
+from tabsdata_lab.execution.registration.moving import move_credentials, sealed_hidden
 from tabsdata_lab.execution.snapshot.capture import Snapshot, capture
 from tabsdata_lab.resources.functions import TabsdataFunction
 from tabsdata_lab.resources.graph import Graph
-from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.names import check_name, short
 from tabsdata_lab.resources.specs import Function
 from tabsdata_lab.security.keys import Key
 from tabsdata_lab.security.lab_keys import lab_key
@@ -61,7 +62,8 @@ class Candidate:
     @classmethod
     def of(cls, declared: TabsdataFunction, collection: str) -> Candidate:
         connector = connector_of(declared)
-        return cls(declared, collection, connector, capture(declared, connector), Path.cwd())
+        snapshot = capture(declared, connector, check_name("collection", collection))
+        return cls(declared, collection, connector, snapshot, Path.cwd())
 
 
 def register(
@@ -77,7 +79,10 @@ def register(
                 what: key.seal(getattr(candidate.snapshot, what), f"{what} {function.digest}")
                 for what in ("payload", "recipe")
             }
-            registry.save_function(db, function, source=candidate.snapshot.source, **sealed)
+            hidden = sealed_hidden(key, function, candidate.snapshot)
+            source = candidate.snapshot.source
+            registry.save_function(db, function, source=source, hidden=hidden, **sealed)
+            notices += move_credentials(db, key, function, candidate.snapshot)
             candidate.saved = function
             saved.append((function, status, notices))
         store.graph_changed(db, graph)
@@ -101,6 +106,9 @@ def _identified(
 ) -> tuple[Function, str]:
     connector, identity = candidate.connector, candidate.snapshot.identity
     spec = describe(candidate.declared, connector, candidate.collection, graph)
+    shown = candidate.snapshot.secrets.shown
+    label = spec.connector and shown(spec.connector)
+    spec = replace(spec, connector=label, description=shown(spec.description))
     digest = key.fingerprint(identity.digest + json.dumps(spec.to_json(), sort_keys=True))
     if connector is not None:
         address = repr((type(connector).__name__, spec.connector, connector._arguments))

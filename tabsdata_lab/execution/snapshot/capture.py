@@ -5,12 +5,15 @@ from __future__ import annotations
 import inspect
 import pickle
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot.bytecode import digest_of
+from tabsdata_lab.execution.snapshot.inlining import Inliner
+from tabsdata_lab.execution.snapshot.namespaces import EXPORT
 from tabsdata_lab.execution.snapshot.origins import is_local
 from tabsdata_lab.execution.snapshot.recipe import write_recipe
 from tabsdata_lab.execution.snapshot.reducing import Unsavable
@@ -18,6 +21,9 @@ from tabsdata_lab.execution.snapshot.saving import save_payload
 from tabsdata_lab.execution.snapshot.sources import methods_of, readable_source, traceback_lines
 from tabsdata_lab.execution.snapshot.walk import Walk
 from tabsdata_lab.resources.functions import TabsdataFunction
+from tabsdata_lab.resources.names import DEFAULT_COLLECTION
+from tabsdata_lab.security import revealing
+from tabsdata_lab.security.redaction import forms_of
 
 
 @dataclass(frozen=True)
@@ -29,12 +35,14 @@ class Identity:
         connector_digest: Covers the connector and what it uses. Empty where there is none.
         parts: A digest for each helper, class and constant; `module.name` in a local module.
         undefined: The globals that are read but do not exist yet.
+        secrets: The credentials given inline, by their stored names. No digest depends on them.
     """
 
     digest: str
     connector_digest: str
     parts: dict[str, str]
     undefined: frozenset[str] = frozenset()
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -43,33 +51,55 @@ class Snapshot:
 
     identity: Identity
     source: str
-    payload: bytes
-    recipe: bytes
+    payload: bytes = field(repr=False)
+    recipe: bytes = field(repr=False)
+    secrets: Inliner
 
 
-def identify(function: TabsdataFunction, connector: Plugin | None) -> Identity:
+def identify(
+    function: TabsdataFunction, connector: Plugin | None, collection: str = DEFAULT_COLLECTION
+) -> Identity:
     """Raises RegistrationError, as `capture` would, where a value cannot be saved."""
-    return _walked(function, connector)[0]
+    return _walked(function, connector, collection)[0]
 
 
-def capture(function: TabsdataFunction, connector: Plugin | None) -> Snapshot:
-    identity, walk = _walked(function, connector)
-    source = function.sql if function.sql is not None else readable_source(walk)
+def capture(
+    function: TabsdataFunction, connector: Plugin | None, collection: str = DEFAULT_COLLECTION
+) -> Snapshot:
+    identity, walk = _walked(function, connector, collection)
     labels, lines = traceback_lines(walk)
     code = (function.original_function, connector, _checks(function))
     try:
         payload = save_payload(walk, code, labels, lines)
+        walk.secrets.hidden |= _revealed_in(payload)
+        source = function.sql if function.sql is not None else readable_source(walk)
         recipe = write_recipe(function, walk, labels)
     except (pickle.PicklingError, Unsavable) as error:
         raise RegistrationError(
             f"{function.name} cannot be registered: a value that it uses cannot be saved "
             f"({error}). Create that value inside the function."
         ) from None
-    return Snapshot(identity, source, payload, recipe)
+    return Snapshot(identity, source, payload, recipe, walk.secrets)
 
 
-def _walked(function: TabsdataFunction, connector: Plugin | None) -> tuple[Identity, Walk]:
-    walk = Walk(function.name, _home(function, connector))
+def _revealed_in(payload: bytes) -> set[str]:
+    """The secrets that this process has read, and that the function holds as plain text."""
+    return {
+        value
+        for value in revealing.keeper().revealed.copy()
+        if any(form.encode(errors="surrogatepass") in payload for form in forms_of(value))
+    }
+
+
+def _walked(
+    function: TabsdataFunction,
+    connector: Plugin | None,
+    collection: str,
+    reserved: Iterable[str] = (),
+) -> tuple[Identity, Walk]:
+    home = _home(function, connector)
+    secrets = Inliner(f"{collection}.{function.name}.", EXPORT in home, reserved)
+    walk = Walk(function.name, home, secrets)
     connector_digest = ""
     if connector is not None:
         own = walk.digest(type(connector).__name__, connector)
@@ -83,7 +113,12 @@ def _walked(function: TabsdataFunction, connector: Plugin | None) -> tuple[Ident
         (body, connector_digest, function.sql, checks and walk.digest("checks", checks)),
         sorted(walk.parts.items()),
     )
-    return Identity(digest, connector_digest, dict(walk.parts), frozenset(walk.undefined)), walk
+    if secrets.moved.keys() & secrets.referred:
+        # An inline value took a name that the code, further on, refers to.
+        return _walked(function, connector, collection, secrets.referred)
+    secrets.is_closed = True
+    parts, undefined = dict(walk.parts), frozenset(walk.undefined)
+    return Identity(digest, connector_digest, parts, undefined, secrets.moved), walk
 
 
 def _checks(function: TabsdataFunction) -> dict[str, Any]:

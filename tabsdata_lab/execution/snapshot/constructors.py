@@ -20,8 +20,12 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from tabsdata_lab.connectors.plugin import Plugin
+from tabsdata_lab.execution.snapshot.inlining import Inliner
 from tabsdata_lab.execution.snapshot.origins import PACKAGE, address_of, is_ours
 from tabsdata_lab.execution.snapshot.walk import Walk
+from tabsdata_lab.security.connections import Endpoint
+from tabsdata_lab.security.credentials import Credentials
+from tabsdata_lab.security.secrets import Secret
 
 _PURE_LIBRARIES = ("polars", "datetime", PACKAGE)
 _EFFECTS = ("_", "read_", "scan_", "sink_", "write_", "collect", "pipe", "Lab", "Config", "connect")
@@ -82,7 +86,7 @@ def _dtype_construction(dtype: pl.DataType) -> Construction | None:
     return None
 
 
-def own_construction(value: Any, state: dict[str, Any]) -> Construction | None:
+def own_construction(value: Any, state: dict[str, Any], secrets: Inliner) -> Construction | None:
     """A call of its class that is known to give an instance with these attributes.
 
     The user's constructors are never run to find out, since they may connect somewhere.
@@ -97,7 +101,8 @@ def own_construction(value: Any, state: dict[str, Any]) -> Construction | None:
     by_attributes = Construction(kind, (), changed)
     as_written = [Construction(kind, *value._arguments)] if isinstance(value, Plugin) else []
     if is_ours(kind):
-        return next((c for c in (*as_written, by_attributes) if _gives(c, value)), None)
+        choices = [*(_referring(c, secrets) for c in as_written), *as_written, by_attributes]
+        return next((c for c in choices if _gives(c, value, secrets)), None)
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "__post_init__"):
         is_generated = kind.__init__.__code__.co_filename == "<string>"
         return by_attributes if is_generated and list(state) == list(parameters)[1:] else None
@@ -121,10 +126,28 @@ def _is_rest(name: str, argument: Any, bound: inspect.BoundArguments) -> bool:
     return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) and not argument
 
 
-def _gives(construction: Construction, value: object) -> bool:
+def _referring(construction: Construction, secrets: Inliner) -> Construction:
+    """With a reference for each argument that the constructor made a secret of."""
+    names = {value: name for name, value in secrets.moved.items()}
+
+    def changed(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: changed(item) for key, item in value.items()}
+        return Secret(names[value]) if type(value) is str and value in names else value
+
+    make, args, kwargs = construction
+    return Construction(make, tuple(map(changed, args)), changed(kwargs))
+
+
+def security_construction(value: Any) -> Construction | None:
+    is_known = isinstance(value, Credentials | Endpoint) and is_ours(type(value))
+    return Construction(type(value), value._arguments()) if is_known else None
+
+
+def _gives(construction: Construction, value: object, secrets: Inliner) -> bool:
     try:
         made = construction.make(*construction.args, **construction.kwargs or {})
-        return Walk("", {}).digest("", made) == Walk("", {}).digest("", value)
+        return Walk("", {}, secrets).digest("", made) == Walk("", {}, secrets).digest("", value)
     except Exception:
         return False
 

@@ -58,6 +58,12 @@ def _is_from_environment(text: str) -> bool:
     )
 
 
+def is_plain_but_for_references(text: str) -> bool:
+    """Whether the rest of a URL can be shown, now that its credentials are references."""
+    rest = re.sub(r"[\w.-]*[=:]?<secret\([^)]*\)>", "", text)
+    return not may_be_credential(re.sub(r"[?@#=;&]", "/", rest), "")
+
+
 def item_name(name: str, key: object) -> str:
     """The name of an item. A key that may be a credential itself is left out of it."""
     is_word = isinstance(key, str) and len(key) < 40 and key.replace("-", "_").isidentifier()

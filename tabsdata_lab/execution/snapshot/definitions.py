@@ -15,6 +15,8 @@ from types import FunctionType
 from typing import Any, Protocol
 
 from tabsdata_lab.execution.snapshot.bytecode import facts_of
+from tabsdata_lab.execution.snapshot.inlining import Inliner
+from tabsdata_lab.execution.snapshot.literals import edits, is_inside
 from tabsdata_lab.execution.snapshot.namespaces import closure_of
 from tabsdata_lab.execution.snapshot.reducing import is_single_dispatch
 from tabsdata_lab.execution.snapshot.sources import (
@@ -42,7 +44,7 @@ class Writer(Protocol):
 class Definition:
     """`text` defines `name`, where the names in `closure` are local variables around it."""
 
-    def __init__(self, value: Any, found: Located, writer: Writer) -> None:
+    def __init__(self, value: Any, found: Located, writer: Writer, secrets: Inliner) -> None:
         self._found, self._writer = found, writer
         self._changes: list[tuple[ast.AST, str]] = []
         self._attributes: set[str] = set()
@@ -62,6 +64,12 @@ class Definition:
             self._function(inspect.unwrap(value), node, decorators)
         if self.closure.get(self.name) is value:
             del self.closure[self.name]
+        rewritten = [*dropped, *(old for old, _ in self._changes)]
+        for edit in edits(node, found.text.lines, secrets):
+            if not any(is_inside(edit.node, old) for old in rewritten):
+                if not edit.keeps_meaning:
+                    raise NoSource
+                self._changes.append((edit.node, edit.text))
         self.text = found.text.excerpt(node, self._changes, dropped) + self._added
 
     def _function(self, function: FunctionType, node: Def | ast.Lambda, decorators: Any) -> None:

@@ -22,6 +22,7 @@ import polars as pl
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot import tracebacks
 from tabsdata_lab.execution.snapshot.origins import is_local_file_module, resolve
+from tabsdata_lab.execution.snapshot.references import filled, filled_code
 
 FORMAT = "1"
 PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}/{MAGIC_NUMBER.hex()}"
@@ -86,6 +87,7 @@ STEPS: dict[str, Callable[..., Any]] = {
         fill_function,
         fill_dispatch,
         same,
+        filled_code,
     )
 }
 
@@ -112,6 +114,8 @@ class Loader(pickle.Unpickler):
         kind, *words = pid.split(" ")
         if kind == "step":
             return STEPS[words[0]]
+        if kind == "text":
+            return filled(bytes.fromhex(words[0]).decode(errors="surrogatepass"), words[1:])
         if kind == "outside" and self._outside:
             return self._outside(*words)
         return _library_object(*words)

@@ -25,7 +25,9 @@ from tabsdata_lab.execution.snapshot.reducing import (
     reduce_class,
     reduce_value,
 )
+from tabsdata_lab.execution.snapshot.references import filled_code, with_texts
 from tabsdata_lab.execution.snapshot.walk import Walk
+from tabsdata_lab.security.secrets import InlineSecret, Secret
 
 _PLAIN = {type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset}
 _STEP_NAMES = {id(step): name for name, step in payload.STEPS.items()}
@@ -54,6 +56,8 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
         self._walk = walk
         self._labels = labels
         self._outside = outside
+        # An export is loaded where no lab need be open, so its sealed text stays whole.
+        self._refers = not outside and bool(walk.secrets.moved or walk.secrets.referred)
         self._cells: dict[int, Call] = {}
         self._python = self._polars = ""
 
@@ -64,6 +68,10 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
         return header.encode() + self._stream.getvalue()
 
     def persistent_id(self, value: object) -> str | None:
+        if type(value) is str and self._refers:
+            marked, names = self._walk.secrets.marked(value)
+            if names:
+                return " ".join(("text", marked.encode(errors="surrogatepass").hex(), *names))
         if type(value) in _PLAIN:
             return None
         if id(value) in _STEP_NAMES:
@@ -86,6 +94,8 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, pl.Expr | pl.LazyFrame):
             # Their serialized form is not stable between releases, and may be misread.
             self._polars = pl.__version__
+        if type(value) is InlineSecret and (stored := self._walk.secrets.reference(value)) != value:
+            return Secret, (stored.name,)
         return reduce_value(value)
 
     def _namespace(self, namespace: Namespace) -> Reduction:
@@ -116,8 +126,19 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
         names = () if supplied else facts_of(function.__code__).globals
         variables = {name: namespace.used[name] for name in names if name in namespace.used}
         state = (attributes, closure_of(function), variables)
-        arguments = (marshal.dumps(code), namespace, cells)
+        arguments = (self._marshalled(code), namespace, cells)
         return payload.new_function, arguments, state, None, None, payload.fill_function
+
+    def _marshalled(self, code: CodeType) -> bytes | Call:
+        names: list[str] = []
+
+        def mark(text: str) -> str:
+            marked, found = self._walk.secrets.marked(text)
+            names.extend(found)
+            return marked
+
+        saved = marshal.dumps(with_texts(code, mark) if self._refers else code)
+        return Call(filled_code, saved, names) if names else saved
 
 
 def _relabelled(code: CodeType, label: str) -> CodeType:

@@ -17,6 +17,7 @@ from typing import Any
 
 from tabsdata_lab.execution.snapshot.bytecode import facts_of
 from tabsdata_lab.execution.snapshot.imports import FreshLoader
+from tabsdata_lab.execution.snapshot.literals import edits, named_literals
 from tabsdata_lab.execution.snapshot.origins import address_of, is_local, is_ours
 from tabsdata_lab.execution.snapshot.walk import Walk
 
@@ -276,13 +277,16 @@ def readable_source(walk: Walk) -> str:
     }
     nodes = {found.node: found for found in located}
     nested = {inner for node in nodes for inner in ast.walk(node) if inner is not node}
+    walk.secrets.literals.update(str(it.value) for node in nodes for it in _in_body(nodes[node]))
+    walk.secrets.hidden |= walk.secrets.literals
     blocks = []
     for found in (found for node, found in nodes.items() if node not in nested):
         label = walk.namespace(found.variables).label
         origin = f"# From {label}\n" if label else ""
         if found.node in edited:
             origin += "# Its file was edited after the import. What runs is the earlier code.\n"
-        blocks.append(origin + found.text.excerpt(found.node, dropped=found.declaring_decorators))
+        changes = [edit[:2] for edit in edits(found.node, found.text.lines, walk.secrets)]
+        blocks.append(origin + found.text.excerpt(found.node, changes, found.declaring_decorators))
     blocks += [
         f"# The source of {value.__name__} is not available."
         for value in walk.definitions
@@ -304,6 +308,12 @@ def readable_source(walk: Walk) -> str:
     if names := sorted(name for name in walk.parts if name not in shown and not _is_private(name)):
         blocks.append(f"# Also uses: {', '.join(names)}")
     return "\n\n\n".join(blocks) + "\n" if blocks else ""
+
+
+def _in_body(found: Located) -> list[ast.Constant]:
+    """The credentials that a definition spells out, other than in our decorator."""
+    start = max((d.end_lineno or 0 for d in found.declaring_decorators), default=0)
+    return [literal for literal in named_literals(found.node) if literal.lineno > start]
 
 
 def _is_private(name: str) -> bool:

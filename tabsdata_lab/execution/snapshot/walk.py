@@ -10,6 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from importlib.util import resolve_name
+from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -18,6 +19,7 @@ import polars as pl
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot.bytecode import Chain, Facts, Import, digest_of, facts_of
 from tabsdata_lab.execution.snapshot.imports import local_module
+from tabsdata_lab.execution.snapshot.inlining import Inliner
 from tabsdata_lab.execution.snapshot.namespaces import EXPORT, Namespace, annotations_of, closure_of
 from tabsdata_lab.execution.snapshot.origins import address_of, is_local, is_local_module
 from tabsdata_lab.execution.snapshot.reducing import (
@@ -27,11 +29,14 @@ from tabsdata_lab.execution.snapshot.reducing import (
     reduce_value,
     split_expression,
 )
+from tabsdata_lab.execution.snapshot.references import with_texts
 from tabsdata_lab.execution.snapshot.tracebacks import user_traceback
 from tabsdata_lab.resources.functions import TabsdataFunction
+from tabsdata_lab.security.secrets import InlineSecret, Secret
 
 MAX_CAPTURED_BYTES = 32 << 20
 
+_MOST_SETTINGS = 1_000  # past these, a dict is data and is not searched for credentials
 _SCALARS = {type(None), bool, int, float, complex}
 _WHERE_DEFINED = ("__module__", "__firstlineno__", "__pydantic_parent_namespace__")
 # A model's schema names its class by module and memory address.
@@ -46,8 +51,9 @@ class _TooLarge(Exception):
 class Walk:
     """A digest refers to another global by name only, so a change shows in just one part."""
 
-    def __init__(self, owner: str, home: dict[str, Any]) -> None:
+    def __init__(self, owner: str, home: dict[str, Any], secrets: Inliner | None = None) -> None:
         self.owner = owner
+        self.secrets = secrets or Inliner()
         self.home = Namespace("", home)
         self.namespaces = {id(home): self.home}
         self.modules: dict[int, ModuleType] = {}
@@ -129,6 +135,7 @@ class Walk:
 
     def _variable(self, namespace: Namespace, name: str) -> str:
         value = namespace.used[name]
+        self.secrets.consider(name, value)
         if is_local_module(value):
             return digest_of("module", self._module(value).label)
         if isinstance(value, FunctionType | type) and self.binding_of(value) == (namespace, name):
@@ -181,7 +188,9 @@ class Walk:
             self._count(len(value))
             if kind is str and "__pydantic" in self._trail[-1]:
                 value = _PYDANTIC_REFERENCE.sub("", value)
-            content = value.encode(errors="surrogatepass") if kind is str else value
+            content = value
+            if kind is str:
+                content = self.secrets.anonymous(value).encode(errors="surrogatepass")
             return f"{kind.__name__} {hashlib.sha256(content).hexdigest()[:32]}"
         if kind is tuple:
             return self._parts_of(value)
@@ -197,6 +206,8 @@ class Walk:
             items = list(map(self._reference, value))
             return digest_of(kind.__name__, sorted(items) if kind in (set, frozenset) else items)
         if kind is dict:
+            for name, item in islice(value.items(), _MOST_SETTINGS):
+                self.secrets.consider(name, item)
             return digest_of("dict", self._parts_of(list(value)), self._parts_of([*value.values()]))
         if address := address_of(value):
             return digest_of("library", address)
@@ -215,6 +226,10 @@ class Walk:
             raise _TooLarge
 
     def _instance(self, value: Any) -> str:
+        if type(value) in (Secret, InlineSecret):
+            value = self.secrets.reference(value)
+            if type(value) is Secret:
+                return digest_of("secret", self.secrets.local(value.name))
         if isinstance(value, TabsdataFunction):
             return digest_of("decorated", self._content(value.original_function))
         if isinstance(value, pl.Expr):
@@ -245,6 +260,7 @@ class Walk:
         owner, digests = self._trail[-1], []
         for name in sorted(attributes, key=str):
             self._trail[-1] = f"{owner}.{name}"
+            self.secrets.consider(name, attributes[name])
             digests.append((str(name), self._reference(attributes[name])))
         self._trail[-1] = owner
         return digests
@@ -264,13 +280,14 @@ class Walk:
         if is_single_dispatch(function):
             return digest_of("dispatch", self._reference(dict(vars(function)["registry"])))
         self.definitions.append(function)
-        facts = facts_of(function.__code__)
+        facts = facts_of(with_texts(function.__code__, self.secrets.anonymous))
         namespace = self.namespace(function.__globals__)
         if not namespace.library:
             self._use_globals(namespace, facts)
         closure = []
         for name, value in closure_of(function).items():
             self._trail.append(name)
+            self.secrets.consider(name, value)
             if isinstance(value, ModuleType):
                 self._follow(value, facts.locals.get(name, ()))
             digest = self._module(value).label if is_local_module(value) else self._reference(value)

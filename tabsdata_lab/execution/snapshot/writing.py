@@ -22,9 +22,11 @@ from tabsdata_lab.execution.snapshot.constructors import (
     Construction,
     expression_node,
     own_construction,
+    security_construction,
     standard_construction,
 )
 from tabsdata_lab.execution.snapshot.credentials import (
+    is_plain_but_for_references,
     item_name,
     may_be_credential,
     names_credential,
@@ -51,6 +53,8 @@ from tabsdata_lab.execution.snapshot.statements import (
 )
 from tabsdata_lab.execution.snapshot.walk import Walk
 from tabsdata_lab.resources.functions import TabsdataFunction
+from tabsdata_lab.security.connections import Connection
+from tabsdata_lab.security.secrets import EnvironmentSecret, HashiCorpSecret, Secret
 
 _ALIASES = {"polars": "pl", PACKAGE: "td"}
 _SECRET, _OPAQUE = "it may be a credential", "it has no readable form"
@@ -187,7 +191,7 @@ class Writer:
             statement.text = f"{name} = {self._global(key)}"
             return
         with self._entered(value):
-            self._write_definition(value, Definition(value, found, self))
+            self._write_definition(value, Definition(value, found, self, self._walk.secrets))
 
     def _write_definition(self, value: Any, definition: Definition) -> None:
         statement, name = self._statement, self._statement.name
@@ -229,6 +233,8 @@ class Writer:
 
     def expression(self, value: Any, name: str) -> str:
         """`name` is what the value goes by, which may mark it as a credential."""
+        if (text := self._credential(value, name)) is not None:
+            return text
         if may_be_credential(value, name):
             return self._sealed(value, name, _SECRET)
         if type(value) is str:
@@ -249,6 +255,22 @@ class Writer:
             if text.count("\0") <= 4 * _MOST_SEALED_ITEMS:
                 return text
         return self._sealed(value, name, _OPAQUE)
+
+    def _credential(self, value: Any, name: str) -> str | None:
+        """A reference to the store, or text that holds a known credential."""
+        secrets = self._walk.secrets
+        if type(value) is str:
+            marked, names = secrets.marked(value)
+            if secrets.masked(marked) != marked:
+                return self._sealed(value, name, _SECRET)
+            return quoted(marked) if names and is_plain_but_for_references(marked) else None
+        if isinstance(value, Secret):
+            value = secrets.reference(value)
+        if type(value) in (Secret, EnvironmentSecret, HashiCorpSecret, Connection):
+            fields = list(map(quoted, vars(value).values()))
+            return bracketed(f"{self.expression(type(value), '')}(", fields, ")")
+        construction = security_construction(value)
+        return construction and self._call(construction, "")
 
     def _composite(self, value: Any, name: str) -> str:
         kind = type(value)
@@ -306,7 +328,7 @@ class Writer:
         if not is_ordinary or any(rest) or not isinstance(state, dict | None):
             raise NoSource
         state = state or {}
-        if construction := own_construction(value, state):
+        if construction := own_construction(value, state, self._walk.secrets):
             return self._call(construction, name)
         items = [self.expression(kind, ""), *self._keywords(state, name)]
         return bracketed(f"{EXPORT}.instance(", items, ")")
@@ -333,7 +355,7 @@ class Writer:
         for name in dict.fromkeys((self._statement.name, *mentioned)):
             candidates += assignments_to(name, variables)
         node = expression_node(expression, candidates, variables)
-        if node is None:
+        if node is None or self._walk.secrets.shown(ast.unparse(node)) != ast.unparse(node):
             raise NoSource
         for_each_name(node, self.use, set())
         return ast.unparse(node)
