@@ -27,32 +27,13 @@ NOT_INSTALLED = 3
 
 def generate(folder: Path, rows: int) -> None:
     """Orders with twelve columns of mixed types, at about 93 bytes a row, and their customers."""
-    import polars as pl
+    from workloads import STATES, among, draw, orders
 
-    def draw(seed: int, choices: int) -> pl.Expr:
-        return (pl.col("id").hash(seed) % choices).cast(pl.Int64)
-
-    def among(seed: int, words: str) -> pl.Expr:
-        return draw(seed, len(words.split())).replace_strict(dict(enumerate(words.split())))
-
-    states = "new shipped returned closed"
     with (folder / "orders.csv").open("wb") as file:
         for start in range(0, rows, 1_000_000):
-            pl.select(id=pl.int_range(start, min(start + 1_000_000, rows))).with_columns(
-                customer=draw(1, CUSTOMERS),
-                product=draw(2, 5000),
-                quantity=draw(3, 20) + 1,
-                price=(draw(4, 100_000) / 100).round(2),
-                discount=(draw(5, 50) / 100).round(2),
-                day=pl.date(2019, 4, 14) + pl.duration(days=draw(6, 1500)),
-                ts=pl.datetime(2020, 9, 13) + pl.duration(seconds=draw(7, 100_000_000)),
-                paid=draw(8, 2) == 1,
-                country=among(9, "BR DE ES FR GB IN JP US"),
-                status=among(10, states),
-                note="ref-" + draw(11, 1_000_000_000).cast(pl.String),
-            ).write_csv(file, include_header=start == 0, datetime_format="%Y-%m-%d %H:%M:%S")
-    people = pl.select(id=pl.int_range(CUSTOMERS))
-    people = people.select(customer="id", region=draw(12, 50), segment=among(13, states))
+            chunk = orders(min(1_000_000, rows - start), start)
+            chunk.write_csv(file, include_header=start == 0, datetime_format="%Y-%m-%d %H:%M:%S")
+    people = orders(CUSTOMERS).select(customer="id", region=draw(12, 50), segment=among(13, STATES))
     people.write_parquet(folder / "customers.parquet")
 
 

@@ -76,12 +76,13 @@ class Transaction(View):
         memory, stem, late = work.memory, work.stem, work.cause.late
         if source is not None:
             repeats = source.fingerprint is not None and source.fingerprint == last.fingerprint
+            read_by = source.plan
             if repeats and not late and not work.cause.reset:
-                stem = last.stem
+                stem, read_by = last.stem, last.read_by
             if late:
                 memory = replace(memory, stem=last.stem, code=last.code)
             else:
-                memory = replace(memory, stem=stem, state=result.state, read_by=source.plan)
+                memory = replace(memory, stem=stem, state=result.state, read_by=read_by)
                 memory = replace(memory, fingerprint=source.fingerprint)
             if source.files and not work.redo:
                 self.files[function.name] = source.files

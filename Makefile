@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo lab test lint bench
+
+demo: $(VENV)/.has-lab
+	$(BIN)/python scripts/demo.py
+
+lab: $(VENV)/.has-lab
+	$(BIN)/jupyter lab $(firstword $(wildcard notebooks/01-*.ipynb))
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest --nbval --nbval-current-env --numprocesses 2 --dist loadfile $(TESTS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/plans.py
+	$(BIN)/python benchmarks/ingest.py
+	$(BIN)/python benchmarks/history.py
+	$(BIN)/python benchmarks/postgres.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
