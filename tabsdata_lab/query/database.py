@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import duckdb
@@ -52,14 +53,14 @@ class Scratch:
         self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
-def _connect(spill: Scratch | None, only: Iterable[str] | None) -> Cursor:
+def _connect(spill: Scratch | None, only: Iterable[str] | None, kind: str = "paths") -> Cursor:
     folder = str(spill.path) if spill else ""
     database = duckdb.connect(config={**_CONFIG, "temp_directory": folder})
     settings = ["SET GLOBAL TimeZone = 'UTC'", "SET GLOBAL Calendar = 'gregorian'"]
     if only is not None:
         allowed = {form for path in only for form in (path, glob.escape(path))}
         settings += [
-            f"SET allowed_paths = [{','.join(map(literal, allowed))}]",
+            f"SET allowed_{kind} = [{','.join(map(literal, allowed))}]",
             "SET enable_external_access = false",
         ]
     database.execute(";".join([*settings, "SET lock_configuration = true"]))
@@ -69,8 +70,9 @@ def _connect(spill: Scratch | None, only: Iterable[str] | None) -> Cursor:
 class _Shared:
     """A database that is opened once, since opening takes ten times as long as a small query."""
 
-    def __init__(self, *, sealed: bool) -> None:
-        self._sealed = sealed
+    def __init__(self, folders: tuple[str, ...] | None) -> None:
+        """It can read only in `folders`, or anywhere if that is None."""
+        self._folders = folders
         self._lock = threading.Lock()
         self._database: Cursor | None = None
         self._spill: Scratch | None = None
@@ -79,8 +81,8 @@ class _Shared:
     def __call__(self) -> Iterator[Cursor]:
         with self._lock:
             if self._database is None:
-                self._spill = None if self._sealed else Scratch()
-                self._database = _connect(self._spill, () if self._sealed else None)
+                self._spill = None if self._folders == () else Scratch()
+                self._database = _connect(self._spill, self._folders, "directories")
             cursor = self._database.cursor()
         try:
             with using(cursor):
@@ -91,13 +93,22 @@ class _Shared:
 
 
 # Each gives a cursor of its own, whose temporary views no other cursor sees.
-open_cursor = _Shared(sealed=False)
-sealed_cursor = _Shared(sealed=True)
+open_cursor = _Shared(None)
+sealed_cursor = _Shared(())
+_within = lru_cache(maxsize=2)(_Shared)
 
 
 @contextmanager
-def confined_cursor(paths: Iterable[str]) -> Iterator[Cursor]:
-    """A cursor on a new database that can open no file but these."""
+def confined_cursor(paths: Iterable[str], folders: tuple[str, ...] = ()) -> Iterator[Cursor]:
+    """A cursor that can open no file but these, on a new database.
+
+    Where they all lie in `folders`, one that can open those folders is used, and kept for reuse.
+    """
+    paths = list(paths)
+    if folders and all(path.startswith(folders) for path in paths):
+        with _within(folders)() as cursor:
+            yield cursor
+        return
     spill = Scratch()
     try:
         with _connect(spill, paths) as database, using(database.cursor()) as cursor:

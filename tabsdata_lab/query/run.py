@@ -24,6 +24,7 @@ from tabsdata_lab.resources.references import Reference
 from tabsdata_lab.storage.stored import Stored
 
 Tables = Mapping[Reference, Source]
+Confinement = bool | tuple[str, ...]
 
 _NEED_VIEWS = {"describe", "pivot", "pivot_wider", "show", "summarize"}
 _SUMS = {"sum", "count_if", "countif", "list_sum", "list_aggregate"}
@@ -37,7 +38,7 @@ def run_query(
     params: Params = None,
     *,
     lazy: Literal[False] = False,
-    confined: bool = False,
+    confined: Confinement = False,
 ) -> pl.DataFrame: ...
 @overload
 def run_query(
@@ -46,11 +47,16 @@ def run_query(
     params: Params = None,
     *,
     lazy: Literal[True],
-    confined: bool = False,
+    confined: Confinement = False,
 ) -> pl.LazyFrame: ...
 @overload
 def run_query(
-    query: Query, tables: Tables, params: Params = None, *, lazy: bool, confined: bool = False
+    query: Query,
+    tables: Tables,
+    params: Params = None,
+    *,
+    lazy: bool,
+    confined: Confinement = False,
 ) -> pl.DataFrame | pl.LazyFrame: ...
 def run_query(
     query: Query,
@@ -58,14 +64,15 @@ def run_query(
     params: Params = None,
     *,
     lazy: bool = False,
-    confined: bool = False,
+    confined: Confinement = False,
 ) -> pl.DataFrame | pl.LazyFrame:
     """Answer `query`, given what each of its references stands for.
 
     A lazy result runs the query each time that it is collected, and streams its rows.
-    A confined query can read nothing but `tables`.
+    A confined query can read nothing but `tables`. That is checked in its text, and again by
+    DuckDB, which is held to their files or, much more quickly, to the folders in `confined`.
     """
-    check_reach(query, confined=confined)
+    check_reach(query, confined=bool(confined))
     for reference in query.references:
         if reference not in tables:
             raise QueryError(f"The query reads {reference}, which is not among its tables.")
@@ -92,7 +99,13 @@ def _whole_version(query: Query, tables: Tables) -> Stored | None:
 
 class _Run:
     def __init__(
-        self, query: Query, tables: Tables, values: dict[str, Any], *, lazy: bool, confined: bool
+        self,
+        query: Query,
+        tables: Tables,
+        values: dict[str, Any],
+        *,
+        lazy: bool,
+        confined: Confinement,
     ) -> None:
         self._query, self._values, self._confined = query, values, confined
         sources = [tables[reference] for reference in query.references]
@@ -110,6 +123,7 @@ class _Run:
     def result(self) -> Iterator[Result]:
         query, relations = self._query, self._relations
         paths = (path for r in relations.values() for one in r.versions for path in one.paths)
+        folders = self._confined if isinstance(self._confined, tuple) else ()
         real_names = {
             usable: name
             for relation in relations.values()
@@ -117,7 +131,7 @@ class _Run:
         }
         with (
             reading(self._versions, "The query", query.sql),
-            confined_cursor(paths) if self._confined else open_cursor() as cursor,
+            confined_cursor(paths, folders) if self._confined else open_cursor() as cursor,
         ):
             bound = cursor.sql(
                 self._define_tables(cursor) + query.text, params=self._values or None

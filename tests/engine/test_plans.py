@@ -351,3 +351,11 @@ def test_a_table_taken_over_during_a_plan_is_not_written_by_it(lab):
     with pytest.raises(td.PlanFailed, match="slow stopped being the writer of t1"):
         plan.wait()
     assert lab.tables()["version"].to_list() == [None, None]
+
+
+@pytest.mark.parametrize(
+    "query", ["FROM 'in.csv'", "FROM read_text('in.csv')", "SELECT getenv('HOME')"]
+)
+def test_a_sql_transformer_reads_tables_only(lab, query):
+    with pytest.raises(td.TabsdataError, match="may read only the lab's tables"):
+        lab.register(td.sql_transformer(query, "out"))

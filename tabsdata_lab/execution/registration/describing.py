@@ -97,9 +97,11 @@ def _inputs(
 
 
 def _sql_references(function: TabsdataFunction) -> tuple[Reference, ...]:
+    from tabsdata_lab.query.guards import check_reach
     from tabsdata_lab.query.parse import parse_query
 
     query = parse_query(function.sql or "")
+    check_reach(query, confined=True)
     if query.parameters:
         raise RegistrationError(
             f"{function.name} uses ${query.parameters[0]}, but a SQL transformer reads tables "

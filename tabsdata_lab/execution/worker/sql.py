@@ -11,7 +11,7 @@ from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.execution.work import Argument
 from tabsdata_lab.query.parse import parse_query
 from tabsdata_lab.query.run import run_query
-from tabsdata_lab.storage.folder import Folder
+from tabsdata_lab.storage.folder import PARTS, STAGING, Folder
 from tabsdata_lab.storage.records import Version
 
 _PLACEHOLDER = "__td_no_columns_yet"
@@ -20,6 +20,7 @@ _PLACEHOLDER = "__td_no_columns_yet"
 def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.LazyFrame:
     """A version that does not exist is a table with no rows."""
     query = parse_query(sql)
+    data = (folder.locate(f"{PARTS}/"), folder.locate(f"{STAGING}/"))
 
     def empty_like(version: Version) -> pl.LazyFrame:
         return folder.stored(version).frame().clear()
@@ -38,7 +39,7 @@ def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.Laz
                     _committed_at=pl.lit(None, pl.Datetime("us", "UTC")),
                 )
             tables[reference] = empty
-        result: pl.LazyFrame = run_query(query, tables, lazy=True, confined=True)
+        result: pl.LazyFrame = run_query(query, tables, lazy=True, confined=data)
         return result
 
     heads = [argument.head for argument in arguments]
