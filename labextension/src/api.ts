@@ -2,8 +2,17 @@
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
 
-/** A notebook's path under the server's root, and what it gave to `%td_open`, if anything. */
-export type Place = { notebook: string; opened?: string };
+export type Place = {
+  /** Its path under the server's root. */
+  notebook: string;
+  /** What it gave to `%td_open`. */
+  opened?: string;
+  /** Given if it changes folder before it opens its lab: its kernel's id, or `none`. */
+  kernel?: string;
+};
+
+/** The very lab that is on show, wherever its notebook has gone since. */
+const at = (lab: Lab): Place => ({ notebook: '.', opened: `./${lab.path}` });
 
 export interface Table {
   table: string;
@@ -93,16 +102,16 @@ export class Api {
     return this.request('GET', 'lab', { ...place, since });
   }
 
-  table(place: Place, table: string): Promise<TableDetail> {
-    return this.request('GET', 'table', { ...place, table });
+  table(lab: Lab, table: string): Promise<TableDetail> {
+    return this.request('GET', 'table', { ...at(lab), table });
   }
 
-  plan(place: Place, plan: number): Promise<PlanDetail> {
-    return this.request('GET', 'plan', { ...place, plan });
+  plan(lab: Lab, plan: number): Promise<PlanDetail> {
+    return this.request('GET', 'plan', { ...at(lab), plan });
   }
 
-  cancel(place: Place, plan: number): Promise<PlanDetail> {
-    return this.request('POST', 'cancel', { ...place, plan });
+  cancel(lab: Lab, plan: number): Promise<PlanDetail> {
+    return this.request('POST', 'cancel', { ...at(lab), plan });
   }
 
   copyTutorials(folder: string): Promise<{ first: string }> {

@@ -3,7 +3,7 @@ import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { Poll, Throttler } from '@lumino/polling';
 import { type ISignal, Signal } from '@lumino/signaling';
 
-import { type Api, type Lab, messageOf, type Overview, type Place, type Plan } from './api';
+import { type Api, type Lab, messageOf, type Overview, type Plan } from './api';
 import { placeOf } from './place';
 
 const RUNNING_MS = 700;
@@ -16,12 +16,13 @@ export type State = Overview | { state: 'no-notebook' | 'loading' };
 export class LabModel {
   readonly changed = new Signal<this, void>(this);
   state: State = { state: 'no-notebook' };
-  place: Place | null = null;
 
   private notebook: NotebookPanel | null = null;
   private shown = false;
   private announcedAt = 0;
   private requests = 0;
+  private loading = false;
+  private outdated = false;
   private readonly canceling = new Set<number>();
   // Widgets make a kernel busy and idle many times a second.
   private readonly soon = new Throttler(() => this.refresh(), { limit: 300, edge: 'trailing' });
@@ -55,8 +56,12 @@ export class LabModel {
     this.refresh();
   }
 
+  /** An answer that is on its way may be too old, so another is asked for once it arrives. */
   refresh(): void {
-    void this.poll.refresh();
+    this.outdated = true;
+    if (!this.loading) {
+      void this.poll.refresh();
+    }
   }
 
   isCanceling(plan: number): boolean {
@@ -64,13 +69,13 @@ export class LabModel {
   }
 
   async cancel(plan: number): Promise<void> {
-    if (!this.place || this.isCanceling(plan)) {
+    if (!this.lab || this.isCanceling(plan)) {
       return;
     }
     this.canceling.add(plan);
     this.changed.emit();
     try {
-      await this.api.cancel(this.place, plan);
+      await this.api.cancel(this.lab, plan);
     } finally {
       await this.load().catch(() => undefined);
       this.canceling.delete(plan);
@@ -89,7 +94,6 @@ export class LabModel {
     void notebook?.context.ready.then(() => this.refresh());
     // A click must never put the last notebook's tables into this one.
     this.requests++;
-    this.place = null;
     this.announce({ state: notebook ? 'loading' : 'no-notebook' });
   }
 
@@ -99,12 +103,18 @@ export class LabModel {
 
   /** With the sidebar closed, only a plan that is running, or may be about to, is worth polling. */
   private async tick(): Promise<void> {
+    this.loading = true;
     try {
-      await this.load();
+      do {
+        this.outdated = false;
+        await this.load();
+      } while (this.outdated);
     } finally {
+      this.loading = false;
       const kernel = this.notebook?.sessionContext.session?.kernel;
       const active = this.running.length > 0 || (kernel?.status === 'busy' && this.lab !== null);
-      const wanted = active || (this.place !== null && (this.shown || kernel?.status === 'busy'));
+      const wanted =
+        active || (this.notebook !== null && (this.shown || kernel?.status === 'busy'));
       const interval = active ? RUNNING_MS : wanted ? RESTING_MS : Poll.NEVER;
       this.poll.frequency = { interval, backoff: true, max: Math.max(interval, LONGEST_RETRY_MS) };
     }
@@ -118,7 +128,6 @@ export class LabModel {
     const request = ++this.requests;
     const place = placeOf(notebook);
     if ('state' in place) {
-      this.place = null;
       return this.announce(place);
     }
     try {
@@ -126,7 +135,6 @@ export class LabModel {
       if (request !== this.requests) {
         return;
       }
-      this.place = place;
       if (answer.state !== 'unchanged') {
         this.announce(answer);
       } else if (Date.now() - this.announcedAt > AGES_MS) {
@@ -134,7 +142,6 @@ export class LabModel {
       }
     } catch (error) {
       if (request === this.requests) {
-        this.place = place;
         this.announce({ state: 'error', message: messageOf(error) });
       }
       throw error; // the poll backs off

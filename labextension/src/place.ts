@@ -8,17 +8,18 @@ const OPEN =
   /^[ \t]*(?:\w+[ \t]*=[ \t]*)?%td_open[ \t]+(?![#-])((?:[^\s'"]|'[^'\n]*'|"[^"\n]*")+)/gm;
 const QUOTED = /'([^']*)'|"([^"]*)"/g;
 const ANY_MAGIC = /^[ \t]*(?:\w+[ \t]*=[ \t]*)?%%?td_/m;
+const MOVE = /^[ \t]*(?:%cd\b|%pushd\b|[^#\n]*\bchdir\()/m;
+
+const sourceOf = (cell: ICodeCellModel) => cell.sharedModel.getSource();
 
 /** The word after a cell's last `%td_open`, as written. */
 function wordIn(cell: ICodeCellModel): string | undefined {
-  return [...cell.sharedModel.getSource().matchAll(OPEN)].at(-1)?.[1];
+  return [...sourceOf(cell).matchAll(OPEN)].at(-1)?.[1];
 }
 
 /** The `%td_open` that ran last, or else one that stands before every other use of a lab. */
-function openingCell(notebook: NotebookPanel): ICodeCellModel | undefined {
-  const using = [...(notebook.model?.cells ?? [])]
-    .filter(isCodeCellModel)
-    .filter(cell => ANY_MAGIC.test(cell.sharedModel.getSource()));
+function openingCell(cells: ICodeCellModel[]): ICodeCellModel | undefined {
+  const using = cells.filter(cell => ANY_MAGIC.test(sourceOf(cell)));
   const opening = using.filter(wordIn);
   const order = (cell: ICodeCellModel) =>
     cell.executionState === 'running' ? Number.MAX_SAFE_INTEGER : (cell.executionCount ?? 0);
@@ -35,19 +36,30 @@ function reportedBy(cell: ICodeCellModel): string | undefined {
   return paths.findLast(path => typeof path === 'string');
 }
 
+/** Whether the folder changes before the lab is opened. Once it is open, it stays the same. */
+function movesFirst(cells: ICodeCellModel[], opening?: ICodeCellModel): boolean {
+  const before = opening ? cells.slice(0, cells.indexOf(opening) + 1) : cells;
+  const code = before.map(sourceOf).join('\n');
+  const opens = opening ? [...code.matchAll(OPEN)].at(-1) : ANY_MAGIC.exec(code);
+  return MOVE.test(code.slice(0, opens?.index));
+}
+
 export function placeOf(panel: NotebookPanel): Place | Overview {
   const notebook = panel.context.localPath;
-  const cell = openingCell(panel);
+  const cells = [...(panel.model?.cells ?? [])].filter(isCodeCellModel);
+  const cell = openingCell(cells);
+  const running = panel.sessionContext.session?.kernel;
+  const kernel = movesFirst(cells, cell) ? (running?.id ?? 'none') : undefined;
   const word = cell && wordIn(cell);
   if (!cell || !word) {
-    return { notebook };
+    return { notebook, kernel };
   }
   if (word.includes('://')) {
     // It is not sent or shown, as an address may hold a token.
     return unreachable('The notebook opens a lab by its address. The sidebar reads only folders.');
   }
   if (!word.replace(QUOTED, '').includes('$')) {
-    return { notebook, opened: word.replace(QUOTED, '$1$2') };
+    return { notebook, kernel, opened: word.replace(QUOTED, '$1$2') };
   }
   const opened = reportedBy(cell);
   return opened

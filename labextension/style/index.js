@@ -1,1 +1,2 @@
+import './tree.css';
 import './index.css';

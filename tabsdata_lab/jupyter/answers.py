@@ -35,10 +35,16 @@ class Place(NamedTuple):
     root: Root
     notebook: str
     opened: str | None
+    moves: bool = False  # it changes folder before it opens its lab
+    kernel_process: int | None = None
 
     @property
     def folder(self) -> Path:
-        return self.root.lab_of(self.notebook, self.opened)
+        if self.moves:
+            start = self.root.moved_to(self.notebook, self.kernel_process)
+        else:
+            start = self.root.folder_of(self.notebook)
+        return self.root.lab_in(start, self.opened)
 
 
 def overview(place: Place, since: str | None) -> Answer:

@@ -32,7 +32,17 @@ class Handler(APIHandler):
     @property
     def place(self) -> answers.Place:
         opened = self.get_query_argument("opened", None, strip=False)
-        return answers.Place(self.root, self.given("notebook"), opened)
+        kernel = self.get_query_argument("kernel", None)
+        return answers.Place(
+            self.root, self.given("notebook"), opened, kernel is not None, self._process_of(kernel)
+        )
+
+    def _process_of(self, kernel: str | None) -> int | None:
+        """A kernel on another machine has none."""
+        if kernel is None or kernel not in self.kernel_manager:
+            return None
+        provisioner = getattr(self.kernel_manager.get_kernel(kernel), "provisioner", None)
+        return getattr(provisioner, "pid", None)
 
     def given(self, name: str) -> str:
         return self.get_query_argument(name, strip=False)

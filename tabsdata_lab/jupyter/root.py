@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from tabsdata_lab.exceptions import TabsdataError
@@ -16,6 +17,7 @@ class OutsideRoot(TabsdataError):
 class Root:
     def __init__(self, path: str | Path) -> None:
         self._path = Path(path).resolve()
+        self._moves: dict[str, Path] = {}
 
     def inside(self, path: str | Path, what: str) -> Path:
         """Where a path, taken from the root, really leads. The refusal is the same whether or
@@ -33,14 +35,27 @@ class Root:
     def relative(self, path: Path) -> str:
         return path.relative_to(self._path).as_posix()
 
-    def lab_of(self, notebook: str, opened: str | None) -> Path:
-        """The folder of a notebook's lab. A kernel starts in its notebook's folder."""
-        beside = self.inside(Path(notebook).parent, "The notebook")
+    def folder_of(self, notebook: str) -> Path:
+        return self.inside(Path(notebook).parent, "The notebook")
+
+    def moved_to(self, notebook: str, kernel_process: int | None) -> Path:
+        """Where the kernel of a notebook that changes folder works, or worked before it ended."""
+        import psutil
+
+        start = self.folder_of(notebook)
+        with suppress(psutil.Error):
+            if kernel_process and (now := Path(psutil.Process(kernel_process).cwd())) != start:
+                self._moves[notebook] = now
+        last = self._moves.get(notebook, start)
+        return last if last.is_dir() else start
+
+    def lab_in(self, folder: Path, opened: str | None) -> Path:
+        """The lab of a kernel that works in this folder."""
         address = opened or os.environ.get("TDLAB_PATH") or ".tdlab"
         if "://" in address:
             return self.inside(locate_lab(address), "The lab")
         # Path.expanduser raises for an unknown user.
-        return self.inside(beside / os.path.expanduser(address), f"The lab {address}")  # noqa: PTH111
+        return self.inside(folder / os.path.expanduser(address), f"The lab {address}")  # noqa: PTH111
 
     def check_links(self, *folders: Path) -> None:
         """Refuse a lab whose own files are links to somewhere outside."""

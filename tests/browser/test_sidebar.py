@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect
 
 import tabsdata_lab as td
@@ -11,6 +12,7 @@ from browser.jupyterlab_driver import KEY
 from browser.labs import MARKUP, SLOW_CELL, make_shop
 
 LOAD = "%load_ext tabsdata_lab"
+POLL = "**/tabsdata-lab/lab*"
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,17 @@ def labels(sidebar, tree):
 
 def expand(item):
     item.locator(".td-Row-caret").click()
+
+
+def is_quiet(ui):
+    """Whether the longest pause between polls goes by with none."""
+    try:
+        ui.page.wait_for_event(
+            "request", lambda sent: "/tabsdata-lab/lab" in sent.url, timeout=3000
+        )
+    except PlaywrightTimeout:
+        return True
+    return False
 
 
 def last_cell(ui):
@@ -206,23 +219,30 @@ def test_the_lab_that_was_opened_last_is_shown_and_polling_stops_with_it(ui, fol
     expect(path).to_have_text(f"{folder}/second")
 
     ui.command("filebrowser:activate")
-    ui.page.wait_for_timeout(500)  # the last request
-    asked = []
-    ui.page.route("**/tabsdata-lab/lab*", lambda route: (asked.append(1), route.continue_()))
-    ui.page.wait_for_timeout(3000)
-    assert asked == []
-    ui.command("tabsdata-lab:show-sidebar")
-    ui.page.wait_for_timeout(500)
-    ui.page.unroute("**/tabsdata-lab/lab*")
-    assert asked
+    assert any(is_quiet(ui) for _ in range(4))  # the last requests may still be on their way
+    with ui.page.expect_request(POLL):
+        ui.command("tabsdata-lab:show-sidebar")
 
 
 def test_a_server_without_the_extension_is_explained(ui, home, sidebar):
-    ui.page.route("**/tabsdata-lab/lab*", lambda route: route.fulfill(status=404, body="Not Found"))
+    ui.page.route(POLL, lambda route: route.fulfill(status=404, body="Not Found"))
     ui.create_notebook(f"{home.name}/a.ipynb", "", kernel=False)
     expect(sidebar.get_by_role("alert")).to_contain_text("Restart JupyterLab after installing it")
-    ui.page.unroute("**/tabsdata-lab/lab*")
+    ui.page.unroute(POLL)
     # Clicked in the page, as the next retry may take the button away at any moment.
     sidebar.evaluate("sidebar => sidebar.querySelector('.td-Notice button')?.click()")
     expect(row(sidebar, "Tables", "orders")).to_be_visible()
     ui.errors[:] = [error for error in ui.errors if "status of 404" not in error]
+
+
+def test_it_follows_a_kernel_into_a_scratch_folder(ui, folder, sidebar):
+    moving = "import os, tempfile\nos.chdir(tempfile.mkdtemp(prefix='scratch', dir='.'))"
+    ui.create_notebook(f"{folder}/a.ipynb", moving, f"{LOAD}\nlab = %td_open .tdlab")
+    ui.run_all()
+    [lab] = (ui.server.root / folder).glob("scratch*/.tdlab")
+    path = sidebar.locator(".td-Heading-path")
+    expect(path).to_have_text(lab.relative_to(ui.server.root).as_posix())
+    ui.shut_down_kernel()
+    with ui.page.expect_response(re.compile("kernel=none")) as answer:
+        ui.command("tabsdata-lab:refresh")
+    assert answer.value.json()["state"] in ("ready", "unchanged")

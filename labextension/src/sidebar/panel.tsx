@@ -174,8 +174,8 @@ export class Sidebar extends SidePanel {
   }
 
   private context(): Context | null {
-    const { lab, place, api } = this.model;
-    if (!lab || !place) {
+    const { lab, api } = this.model;
+    if (!lab) {
       return null;
     }
     return {
@@ -186,11 +186,11 @@ export class Sidebar extends SidePanel {
       isCanceling: plan => this.model.isCanceling(plan),
       table: ({ table, version }) =>
         this.details.get(`table ${table}`, `${version} ${this.restingRevision}`, () =>
-          api.table(place, table)
+          api.table(lab, table)
         ),
       plan: ({ plan, status }) =>
         this.details.get(`plan ${plan}`, `${status} ${this.restingRevision}`, () =>
-          api.plan(place, plan)
+          api.plan(lab, plan)
         )
     };
   }

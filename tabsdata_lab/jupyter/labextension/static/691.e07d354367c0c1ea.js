@@ -1,4 +1,4 @@
-"use strict";(self.rspackChunktabsdata_lab=self.rspackChunktabsdata_lab||[]).push([[700],{646(t,o,e){var r=e(601),a=e.n(r),n=e(314),i=(e.n(n))()(a());i.push([t.id,`/* Colours and fonts come from JupyterLab's theme. */
+"use strict";(self.rspackChunktabsdata_lab=self.rspackChunktabsdata_lab||[]).push([[691],{646(t,o,e){var r=e(601),a=e.n(r),n=e(314),i=(e.n(n))()(a());i.push([t.id,`/* Colours and fonts come from JupyterLab's theme. */
 
 .td-Icon {
   display: block;
@@ -122,7 +122,106 @@
   }
 }
 
-/* Trees */
+/* In place of a lab */
+
+.td-NoticeArea {
+  flex: 1;
+  overflow-y: auto;
+}
+
+.td-Notice {
+  display: flex;
+  flex-direction: column;
+  gap: 8px;
+  align-items: center;
+  padding: 48px 20px 20px;
+  color: var(--jp-ui-font-color2);
+  text-align: center;
+}
+
+/* Most answers come before it shows, so changing notebooks does not flash. */
+.td-Notice.td-mod-loading {
+  animation: td-sidebar-appear 0.4s step-end;
+}
+
+@keyframes td-sidebar-appear {
+  from {
+    opacity: 0;
+  }
+}
+
+.td-Notice-icon .td-Icon {
+  width: 44px;
+  color: var(--jp-layout-color3);
+  stroke-width: 0.8;
+}
+
+.td-Notice[data-state='error'] .td-Icon {
+  color: var(--jp-error-color1);
+}
+
+.td-Notice h3 {
+  margin: 4px 0 0;
+  color: var(--jp-ui-font-color1);
+  font-size: var(--jp-ui-font-size2);
+  font-weight: 500;
+}
+
+.td-Notice p {
+  max-width: 260px;
+  margin: 0 0 8px;
+  line-height: 1.5;
+  overflow-wrap: anywhere;
+}
+
+.td-Notice .td-Button {
+  width: 170px;
+  height: 28px;
+  font-size: var(--jp-ui-font-size1);
+}
+
+.td-Button.td-mod-primary {
+  border-color: transparent;
+  background: var(--jp-accept-color-normal, var(--jp-brand-color1));
+  color: white; /* as on JupyterLab's own accept buttons, in both themes */
+}
+
+.td-Button.td-mod-primary:hover {
+  background: var(--jp-accept-color-hover, var(--jp-brand-color0));
+}
+
+.td-Button.td-mod-primary:focus-visible {
+  outline-offset: 2px;
+}
+
+/* The status bar */
+
+.td-Status {
+  display: flex;
+  gap: 6px;
+  align-items: center;
+  height: 22px;
+  padding: 0 4px;
+  border: 0;
+  background: none;
+  color: var(--jp-ui-font-color1);
+  font-family: var(--jp-ui-font-family);
+  font-size: var(--jp-ui-font-size1);
+  white-space: nowrap;
+  cursor: pointer;
+}
+
+.td-Status-text {
+  max-width: 220px;
+  overflow: hidden;
+  text-overflow: ellipsis;
+}
+
+.td-Status .td-Bar {
+  width: 56px;
+  height: 4px;
+}
+`,""]),e.d(o,{},{A:i})},884(t,o,e){var r=e(601),a=e.n(r),n=e(314),i=(e.n(n))()(a());i.push([t.id,`/* Rows, and the buttons and bars in them */
 
 .td-Tree {
   padding: 4px 0;
@@ -328,104 +427,4 @@
   inset: auto 8px 3px 24px;
   height: 3px;
 }
-
-/* In place of a lab */
-
-.td-NoticeArea {
-  flex: 1;
-  overflow-y: auto;
-}
-
-.td-Notice {
-  display: flex;
-  flex-direction: column;
-  gap: 8px;
-  align-items: center;
-  padding: 48px 20px 20px;
-  color: var(--jp-ui-font-color2);
-  text-align: center;
-}
-
-/* Most answers come before it shows, so changing notebooks does not flash. */
-.td-Notice.td-mod-loading {
-  animation: td-sidebar-appear 0.4s step-end;
-}
-
-@keyframes td-sidebar-appear {
-  from {
-    opacity: 0;
-  }
-}
-
-.td-Notice-icon .td-Icon {
-  width: 44px;
-  color: var(--jp-layout-color3);
-  stroke-width: 0.8;
-}
-
-.td-Notice[data-state='error'] .td-Icon {
-  color: var(--jp-error-color1);
-}
-
-.td-Notice h3 {
-  margin: 4px 0 0;
-  color: var(--jp-ui-font-color1);
-  font-size: var(--jp-ui-font-size2);
-  font-weight: 500;
-}
-
-.td-Notice p {
-  max-width: 260px;
-  margin: 0 0 8px;
-  line-height: 1.5;
-  overflow-wrap: anywhere;
-}
-
-.td-Notice .td-Button {
-  width: 170px;
-  height: 28px;
-  font-size: var(--jp-ui-font-size1);
-}
-
-.td-Button.td-mod-primary {
-  border-color: transparent;
-  background: var(--jp-accept-color-normal, var(--jp-brand-color1));
-  color: white; /* as on JupyterLab's own accept buttons, in both themes */
-}
-
-.td-Button.td-mod-primary:hover {
-  background: var(--jp-accept-color-hover, var(--jp-brand-color0));
-}
-
-.td-Button.td-mod-primary:focus-visible {
-  outline-offset: 2px;
-}
-
-/* The status bar */
-
-.td-Status {
-  display: flex;
-  gap: 6px;
-  align-items: center;
-  height: 22px;
-  padding: 0 4px;
-  border: 0;
-  background: none;
-  color: var(--jp-ui-font-color1);
-  font-family: var(--jp-ui-font-family);
-  font-size: var(--jp-ui-font-size1);
-  white-space: nowrap;
-  cursor: pointer;
-}
-
-.td-Status-text {
-  max-width: 220px;
-  overflow: hidden;
-  text-overflow: ellipsis;
-}
-
-.td-Status .td-Bar {
-  width: 56px;
-  height: 4px;
-}
-`,""]),e.d(o,{},{A:i})},314(t){t.exports=function(t){var o=[];return o.toString=function(){return this.map(function(o){var e="",r=void 0!==o[5];return o[4]&&(e+="@supports (".concat(o[4],") {")),o[2]&&(e+="@media ".concat(o[2]," {")),r&&(e+="@layer".concat(o[5].length>0?" ".concat(o[5]):""," {")),e+=t(o),r&&(e+="}"),o[2]&&(e+="}"),o[4]&&(e+="}"),e}).join("")},o.i=function(t,e,r,a,n){"string"==typeof t&&(t=[[null,t,void 0]]);var i={};if(r)for(var d=0;d<this.length;d++){var s=this[d][0];null!=s&&(i[s]=!0)}for(var p=0;p<t.length;p++){var l=[].concat(t[p]);r&&i[l[0]]||(void 0!==n&&(void 0===l[5]||(l[1]="@layer".concat(l[5].length>0?" ".concat(l[5]):""," {").concat(l[1],"}")),l[5]=n),e&&(l[2]&&(l[1]="@media ".concat(l[2]," {").concat(l[1],"}")),l[2]=e),a&&(l[4]?(l[1]="@supports (".concat(l[4],") {").concat(l[1],"}"),l[4]=a):l[4]="".concat(a)),o.push(l))}},o}},601(t){t.exports=function(t){return t[1]}},72(t){var o=[];function e(t){for(var e=-1,r=0;r<o.length;r++)if(o[r].identifier===t){e=r;break}return e}function r(t,r){for(var a={},n=[],i=0;i<t.length;i++){var d=t[i],s=r.base?d[0]+r.base:d[0],p=a[s]||0,l="".concat(s," ").concat(p);a[s]=p+1;var c=e(l),u={css:d[1],media:d[2],sourceMap:d[3],supports:d[4],layer:d[5]};if(-1!==c)o[c].references++,o[c].updater(u);else{var f=function(t,o){var e=o.domAPI(o);return e.update(t),function(o){o?(o.css!==t.css||o.media!==t.media||o.sourceMap!==t.sourceMap||o.supports!==t.supports||o.layer!==t.layer)&&e.update(t=o):e.remove()}}(u,r);r.byIndex=i,o.splice(i,0,{identifier:l,updater:f,references:1})}n.push(l)}return n}t.exports=function(t,a){var n=r(t=t||[],a=a||{});return function(t){t=t||[];for(var i=0;i<n.length;i++){var d=e(n[i]);o[d].references--}for(var s=r(t,a),p=0;p<n.length;p++){var l=e(n[p]);0===o[l].references&&(o[l].updater(),o.splice(l,1))}n=s}}},659(t){var o={};t.exports=function(t,e){var r=function(t){if(void 0===o[t]){var e=document.querySelector(t);if(window.HTMLIFrameElement&&e instanceof window.HTMLIFrameElement)try{e=e.contentDocument.head}catch(t){e=null}o[t]=e}return o[t]}(t);if(!r)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");r.appendChild(e)}},540(t){t.exports=function(t){var o=document.createElement("style");return t.setAttributes(o,t.attributes),t.insert(o,t.options),o}},56(t,o,e){t.exports=function(t){var o=e.nc;o&&t.setAttribute("nonce",o)}},206(t){t.exports=function(t){if("u"<typeof document)return{update:function(){},remove:function(){}};var o=t.insertStyleElement(t);return{update:function(e){var r,a,n;r="",e.supports&&(r+="@supports (".concat(e.supports,") {")),e.media&&(r+="@media ".concat(e.media," {")),(a=void 0!==e.layer)&&(r+="@layer".concat(e.layer.length>0?" ".concat(e.layer):""," {")),r+=e.css,a&&(r+="}"),e.media&&(r+="}"),e.supports&&(r+="}"),(n=e.sourceMap)&&"u">typeof btoa&&(r+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(n))))," */")),t.styleTagTransform(r,o,t.options)},remove:function(){var t;null===(t=o).parentNode||t.parentNode.removeChild(t)}}}},113(t){t.exports=function(t,o){if(o.styleSheet)o.styleSheet.cssText=t;else{for(;o.firstChild;)o.removeChild(o.firstChild);o.appendChild(document.createTextNode(t))}}},959(t,o,e){var r=e(72),a=e.n(r),n=e(206),i=e.n(n),d=e(659),s=e.n(d),p=e(56),l=e.n(p),c=e(540),u=e.n(c),f=e(113),h=e.n(f),v=e(646),x={};x.styleTagTransform=h(),x.setAttributes=l(),x.insert=s().bind(null,"head"),x.domAPI=i(),x.insertStyleElement=u(),a()(v.A,x),v.A&&v.A.locals&&v.A.locals}}]);
+`,""]),e.d(o,{},{A:i})},314(t){t.exports=function(t){var o=[];return o.toString=function(){return this.map(function(o){var e="",r=void 0!==o[5];return o[4]&&(e+="@supports (".concat(o[4],") {")),o[2]&&(e+="@media ".concat(o[2]," {")),r&&(e+="@layer".concat(o[5].length>0?" ".concat(o[5]):""," {")),e+=t(o),r&&(e+="}"),o[2]&&(e+="}"),o[4]&&(e+="}"),e}).join("")},o.i=function(t,e,r,a,n){"string"==typeof t&&(t=[[null,t,void 0]]);var i={};if(r)for(var d=0;d<this.length;d++){var s=this[d][0];null!=s&&(i[s]=!0)}for(var l=0;l<t.length;l++){var p=[].concat(t[l]);r&&i[p[0]]||(void 0!==n&&(void 0===p[5]||(p[1]="@layer".concat(p[5].length>0?" ".concat(p[5]):""," {").concat(p[1],"}")),p[5]=n),e&&(p[2]&&(p[1]="@media ".concat(p[2]," {").concat(p[1],"}")),p[2]=e),a&&(p[4]?(p[1]="@supports (".concat(p[4],") {").concat(p[1],"}"),p[4]=a):p[4]="".concat(a)),o.push(p))}},o}},601(t){t.exports=function(t){return t[1]}},72(t){var o=[];function e(t){for(var e=-1,r=0;r<o.length;r++)if(o[r].identifier===t){e=r;break}return e}function r(t,r){for(var a={},n=[],i=0;i<t.length;i++){var d=t[i],s=r.base?d[0]+r.base:d[0],l=a[s]||0,p="".concat(s," ").concat(l);a[s]=l+1;var c=e(p),u={css:d[1],media:d[2],sourceMap:d[3],supports:d[4],layer:d[5]};if(-1!==c)o[c].references++,o[c].updater(u);else{var f=function(t,o){var e=o.domAPI(o);return e.update(t),function(o){o?(o.css!==t.css||o.media!==t.media||o.sourceMap!==t.sourceMap||o.supports!==t.supports||o.layer!==t.layer)&&e.update(t=o):e.remove()}}(u,r);r.byIndex=i,o.splice(i,0,{identifier:p,updater:f,references:1})}n.push(p)}return n}t.exports=function(t,a){var n=r(t=t||[],a=a||{});return function(t){t=t||[];for(var i=0;i<n.length;i++){var d=e(n[i]);o[d].references--}for(var s=r(t,a),l=0;l<n.length;l++){var p=e(n[l]);0===o[p].references&&(o[p].updater(),o.splice(p,1))}n=s}}},659(t){var o={};t.exports=function(t,e){var r=function(t){if(void 0===o[t]){var e=document.querySelector(t);if(window.HTMLIFrameElement&&e instanceof window.HTMLIFrameElement)try{e=e.contentDocument.head}catch(t){e=null}o[t]=e}return o[t]}(t);if(!r)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");r.appendChild(e)}},540(t){t.exports=function(t){var o=document.createElement("style");return t.setAttributes(o,t.attributes),t.insert(o,t.options),o}},56(t,o,e){t.exports=function(t){var o=e.nc;o&&t.setAttribute("nonce",o)}},206(t){t.exports=function(t){if("u"<typeof document)return{update:function(){},remove:function(){}};var o=t.insertStyleElement(t);return{update:function(e){var r,a,n;r="",e.supports&&(r+="@supports (".concat(e.supports,") {")),e.media&&(r+="@media ".concat(e.media," {")),(a=void 0!==e.layer)&&(r+="@layer".concat(e.layer.length>0?" ".concat(e.layer):""," {")),r+=e.css,a&&(r+="}"),e.media&&(r+="}"),e.supports&&(r+="}"),(n=e.sourceMap)&&"u">typeof btoa&&(r+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(n))))," */")),t.styleTagTransform(r,o,t.options)},remove:function(){var t;null===(t=o).parentNode||t.parentNode.removeChild(t)}}}},113(t){t.exports=function(t,o){if(o.styleSheet)o.styleSheet.cssText=t;else{for(;o.firstChild;)o.removeChild(o.firstChild);o.appendChild(document.createTextNode(t))}}},990(t,o,e){var r=e(72),a=e.n(r),n=e(206),i=e.n(n),d=e(659),s=e.n(d),l=e(56),p=e.n(l),c=e(540),u=e.n(c),f=e(113),h=e.n(f),v=e(884),b={};b.styleTagTransform=h(),b.setAttributes=p(),b.insert=s().bind(null,"head"),b.domAPI=i(),b.insertStyleElement=u(),a()(v.A,b),v.A&&v.A.locals&&v.A.locals;var m=e(646),x={};x.styleTagTransform=h(),x.setAttributes=p(),x.insert=s().bind(null,"head"),x.domAPI=i(),x.insertStyleElement=u(),a()(m.A,x),m.A&&m.A.locals&&m.A.locals}}]);
