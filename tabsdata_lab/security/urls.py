@@ -11,6 +11,8 @@ MASK = "***"
 _SCHEME = re.compile(r"\s*(?:jdbc:)?([A-Za-z][A-Za-z0-9+._-]*)://")
 # Their paths may hold an "@". A database's name hardly does, so there it ends a password.
 _WITH_PATHS = re.compile(r"https?|s?ftps?|s3a?|gc?s|az(ure)?|a(bfss?|dl)|wasbs?|file")
+# These may go on with ";user=ann@corp" right after the host.
+_WITH_PROPERTIES = re.compile(r"mssql|sqlserver|databricks|hive")
 _AUTHORITY = re.compile(r"[^/?#]*")
 _HOSTS = re.compile(r"((\[[^\]]*\]|[^:,;\[\]]*)(:\d*)?(,|$))+|[^:;]*(:\d+)?;.*")
 _QUERY = re.compile(r"[?;][\w.-]+=")
@@ -63,8 +65,8 @@ def find_credentials(text: str) -> list[Span]:
         value = _ODBC_VALUE if ";" in text or " " not in text else _LIBPQ_VALUE
         for found in _KEYWORD.finditer(text, end):
             is_keyword = text[found.start() - 1 : found.start()] in ("", ";", " ", "=")
-            given = is_keyword and value.match(text, found.end())
-            if given and names_parameter_credential(found[1]):
+            is_named = is_keyword and names_parameter_credential(found[1])
+            if is_named and (given := value.match(text, found.end())):
                 spans.append(Span(*given.span(), found[1].lower()))
     apart: list[Span] = []
     for span in sorted(spans):
@@ -115,8 +117,9 @@ def _user_info(url: str) -> tuple[int, int]:
         return 0, 0
     start, rest = found.end(), url[found.end() :]
     authority = rest[: len(_AUTHORITY.findall(rest)[0])]
-    if (query := _QUERY.search(authority)) and _HOSTS.fullmatch(authority[: query.start()]):
-        authority = authority[: query.start()]
+    query = _QUERY.search(authority) if _WITH_PROPERTIES.match(found[1].lower()) else None
+    if query and _HOSTS.fullmatch(authority[: query.start()]):
+        rest = authority = authority[: query.start()]
     at = authority.rfind("@")
     is_sound = _HOSTS.fullmatch(authority[at + 1 :]) is not None
     if ":" in authority and not (is_sound and _WITH_PATHS.fullmatch(found[1].lower())):

@@ -30,7 +30,8 @@ def _is(kind: str, name: str) -> sa.ColumnElement[bool]:
 
 
 def get(db: sa.Connection, kind: str, name: str) -> bytes | None:
-    return db.scalar(sa.select(_row.sealed).where(_is(kind, name)))
+    sealed: bytes | None = db.scalar(sa.select(_row.sealed).where(_is(kind, name)))
+    return sealed
 
 
 def put(db: sa.Connection, kind: str, name: str, sealed: bytes, **more: str) -> None:

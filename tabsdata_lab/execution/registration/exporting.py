@@ -7,7 +7,7 @@ from tabsdata_lab.execution.snapshot.export import render_module
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.security.keys import Key
 from tabsdata_lab.security.lab_keys import lab_key
-from tabsdata_lab.storage import registry
+from tabsdata_lab.storage import credentials, registry
 from tabsdata_lab.storage.store import Store
 
 
@@ -15,6 +15,7 @@ def export(store: Store, key: Key) -> str:
     with store.catalog.read() as db:
         functions = store.graph(db).functions
         sealed, own = registry.sealed_code(db, functions), lab_key(db, key)
+        moved = credentials.moved_from(db, functions)
     # One that has lost a table comes first, so that registering in order takes it away again.
     ordered = sorted(functions.values(), key=lambda function: (not function.lost, function.name))
     recipes = [
@@ -28,6 +29,11 @@ def export(store: Store, key: Key) -> str:
         for each in ordered
         if each.lost
     ]
+    if needed := sorted(name for name in moved if f'"{name}"' in text or f"({name})" in text):
+        notices.append(
+            "The values of these secrets are not in this file. In another lab, store each with "
+            f"`tdlab secret set`: {', '.join(needed)}."
+        )
     return (
         text
         + "".join(f"\n# {' '.join(notice.split())}" for notice in notices)

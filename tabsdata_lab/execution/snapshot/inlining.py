@@ -27,18 +27,18 @@ _CONNECTION_STRING = re.compile(
 )
 _TEMPLATE = re.compile(r"\{([A-Za-z_]+)\}|\$\{?([A-Za-z_]+)\}?|%\(([A-Za-z_]+)\)s")
 _NO_VALUE = re.compile(r"\W*|%s|\{\d\}|<\w+>")
-_EVERYDAY_NAMES = ("key", "auth", "pass", "sig")
+_EVERYDAY_NAMES = ("key", "auth")  # as often a column or a method as a credential
 
 
 def credentials_in(text: str) -> Iterator[Span]:
     """In order, for text of any kind. The blanks of a template are left out."""
     if "://" in text:
         scheme = urls.scheme_of(text)
-        is_one = scheme and text.count("://") == 1 and len(text) < 8192 and "\n" not in text
+        is_one = bool(scheme) and text.count("://") == 1 and len(text) < 8192 and "\n" not in text
         is_one = is_one and not (scheme.startswith("http") and " " in text)
         parts = [(0, text)] if is_one else [(url.start(), url[0]) for url in _URL.finditer(text)]
     else:
-        is_one = "=" in text and len(text) < 8192 and _CONNECTION_STRING.fullmatch(text)
+        is_one = "=" in text and len(text) < 8192 and bool(_CONNECTION_STRING.fullmatch(text))
         parts = [(0, text)] if is_one else []
     for offset, part in parts:
         for start, end, label in urls.find_credentials(part):
@@ -60,7 +60,7 @@ def _is_strong(name: str) -> bool:
     word = name.rpartition(".")[2]
     if word.rpartition("_")[2] in ("pw", "pwd", "authorization"):
         return True
-    return word not in _EVERYDAY_NAMES and urls.names_parameter_credential(word)
+    return word not in (*_EVERYDAY_NAMES, "sig") and urls.names_parameter_credential(word)
 
 
 class Inliner:

@@ -6,14 +6,17 @@ import ast
 import copy
 import re
 import tokenize
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tabsdata_lab.execution.snapshot.inlining import Inliner, is_named_credential
+from tabsdata_lab.security import revealing
+from tabsdata_lab.security.redaction import Redactor
 from tabsdata_lab.security.urls import MASK
 
-_NAMED_IN_COMMENT = re.compile(r"""(\w+)["']?\s*[=:]\s*(["'])(.+?)\2""")
+_NAMED_IN_TEXT = re.compile(r"""\b(\w+)["']?\s*[=:]\s*(["'])(.+?)\2""")
 
 
 class Edit(NamedTuple):
@@ -75,9 +78,22 @@ def edits(tree: Any, lines: list[str], secrets: Inliner) -> Iterator[Edit]:
             changed.append(node)
             yield Edit(node, ast.unparse(new), keeps_meaning)
     for comment in _comments(tree, lines):
-        text = secrets.shown(_NAMED_IN_COMMENT.sub(_masked_if_named, comment.value))
+        text = secrets.shown(_NAMED_IN_TEXT.sub(_masked_if_named, comment.value))
         if text != comment.value and not any(is_inside(comment, node) for node in changed):
             yield Edit(comment, text, True)
+
+
+def without_credentials(report: str) -> str:
+    """For a traceback from before a function is known, which quotes the user's lines."""
+    secrets = Inliner()
+    secrets.is_closed = True
+    lines = []
+    for line in Redactor(revealing.keeper().revealed.copy())(report).split("\n"):
+        with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            for literal in named_literals(ast.parse(line.strip().lstrip("@").rstrip(","))):
+                line = Redactor([str(literal.value)])(line)
+        lines.append(secrets.shown(_NAMED_IN_TEXT.sub(_masked_if_named, line)))
+    return "\n".join(lines)
 
 
 def is_inside(inner: Any, outer: Any) -> bool:

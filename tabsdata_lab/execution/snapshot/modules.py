@@ -14,6 +14,7 @@ from types import ModuleType
 
 from tabsdata_lab.exceptions import NotFound, RegistrationError, did_you_mean
 from tabsdata_lab.execution.snapshot.imports import FreshLoader, LocalImports
+from tabsdata_lab.execution.snapshot.literals import without_credentials
 from tabsdata_lab.execution.snapshot.tracebacks import user_traceback
 from tabsdata_lab.resources.functions import TabsdataFunction
 
@@ -102,7 +103,7 @@ def _run(path: Path, file: str) -> tuple[ModuleType, LocalImports]:
     except (Exception, SystemExit) as error:
         raise RegistrationError(
             f"{file} failed while it was loaded. Correct it and register again.\n"
-            + user_traceback(error)
+            + without_credentials(user_traceback(error))
         ) from None
 
 

@@ -20,6 +20,7 @@ from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot.bytecode import Chain, Facts, Import, digest_of, facts_of
 from tabsdata_lab.execution.snapshot.imports import local_module
 from tabsdata_lab.execution.snapshot.inlining import Inliner
+from tabsdata_lab.execution.snapshot.literals import without_credentials
 from tabsdata_lab.execution.snapshot.namespaces import EXPORT, Namespace, annotations_of, closure_of
 from tabsdata_lab.execution.snapshot.origins import address_of, is_local, is_local_module
 from tabsdata_lab.execution.snapshot.reducing import (
@@ -349,7 +350,7 @@ class Walk:
         except (Exception, SystemExit) as error:
             raise RegistrationError(
                 f"{self.owner} imports {name}, which failed. Correct it and register again.\n"
-                + user_traceback(error)
+                + without_credentials(user_traceback(error))
             ) from None
         if module is not None:
             self._module(module)
