@@ -1,0 +1,248 @@
+"""Any database that SQLAlchemy has a dialect for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import polars as pl
+import sqlalchemy as sa
+
+from tabsdata_lab.connectors.databases import values
+from tabsdata_lab.connectors.databases.names import TableName
+from tabsdata_lab.connectors.databases.queries import Bound, Query
+from tabsdata_lab.connectors.databases.session import Column, Session
+from tabsdata_lab.connectors.databases.values import Unfit
+from tabsdata_lab.security.connections import Resolved
+
+_TYPES: dict[Any, Any] = {
+    pl.Boolean: sa.Boolean(),
+    pl.Int16: sa.SmallInteger(),
+    pl.Int32: sa.Integer(),
+    pl.Int64: sa.BigInteger(),
+    pl.Duration: sa.BigInteger(),
+    pl.Float32: sa.Double(),
+    pl.Float64: sa.Double(),
+    pl.Binary: sa.LargeBinary(),
+    pl.Date: sa.Date(),
+    pl.Time: sa.Time(),
+}
+# ODBC drivers describe a column by the class of its values.
+_CLASSES: dict[Any, pl.DataType] = {
+    bool: pl.Boolean(),
+    int: pl.Int64(),
+    float: pl.Float64(),
+    str: pl.String(),
+    bytes: pl.Binary(),
+    bytearray: pl.Binary(),
+    date: pl.Date(),
+    time: pl.Time(),
+    datetime: pl.Datetime("us"),
+    timedelta: pl.Duration("us"),
+}
+_KEY_CHARACTERS = 255
+_ROWS_A_CALL = 10_000
+
+
+class AlchemySession(Session):
+    has_transactional_ddl = False  # unknown, and this is safe either way
+
+    def connect(self, address: Resolved, writes: bool) -> None:
+        url = self.url_of(address)
+        options = {n: v for n, v in address.options.items() if n not in ("user", "password")}
+        url = url.update_query_dict(options)
+        try:
+            engine = sa.create_engine(
+                url, poolclass=sa.NullPool, **self.engine_options(url, writes)
+            )
+        except (ImportError, sa.exc.NoSuchModuleError) as error:
+            raise Unfit(
+                f"SQLAlchemy has no driver for {url.drivername}:// ({error}). Install the package "
+                "with that database's SQLAlchemy dialect"
+            ) from None
+        self.dialect = engine.dialect
+        self.connection = engine.connect()
+
+    def url_of(self, address: Resolved) -> sa.URL:
+        return sa.make_url(address.url)
+
+    def engine_options(self, url: sa.URL, writes: bool) -> dict[str, Any]:
+        return {}
+
+    @property
+    def product(self) -> str:  # type: ignore[override]
+        return self.dialect.name
+
+    def run(self, sql: str) -> list[Any]:
+        result = self.connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
+        return list(result) if result.returns_rows else []
+
+    def commit(self) -> None:
+        self.connection.commit()
+
+    def rollback(self) -> None:
+        self.connection.rollback()
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def version(self) -> str:
+        return ".".join(map(str, (self.dialect.server_version_info or ())[:3]))
+
+    def quote(self, name: str) -> str:
+        # Our statements take no parameters, so a percent sign is not doubled in them.
+        quote = self.dialect.identifier_preparer.quote
+        return quote(name).replace("%%", "%") if "%%" in quote("%") else quote(name)
+
+    def begin_snapshot(self, queries: int) -> None:
+        if queries > 1:
+            try:
+                self.connection.execution_options(isolation_level="SERIALIZABLE")
+            except (NotImplementedError, sa.exc.ArgumentError):
+                self.notice(
+                    f"{self.product} offers no serializable transaction, so the queries may have "
+                    "seen it at different moments."
+                )
+
+    def statement(self, query: Query) -> sa.TextClause:
+        text = "".join(
+            f" :p{at} " if isinstance(part, Bound) else part.replace(":", r"\:")
+            for at, part in enumerate(query)
+        )
+        bound = [(f"p{at}", part.value) for at, part in enumerate(query) if isinstance(part, Bound)]
+        return sa.text(text).bindparams(*(self._parameter(*each) for each in bound))
+
+    def _parameter(self, name: str, value: Any) -> sa.BindParameter[Any]:
+        if isinstance(value, datetime):
+            dtype = values.INSTANT if value.tzinfo else pl.Datetime("us")
+            value = value.astimezone(UTC) if value.tzinfo else value
+            return sa.bindparam(name, value, self.sql_type(dtype, 0))
+        # Text is left untyped, so that it can be compared with a date.
+        return sa.bindparam(name, value, _Untyped() if isinstance(value, str) else None)
+
+    def read(self, query: Query) -> Iterator[pl.DataFrame]:
+        # Without a cursor on the server, most drivers fetch the whole result first.
+        options = {"stream_results": True}
+        with self.connection.execute(self.statement(query), execution_options=options) as result:
+            if not result.returns_rows:
+                values.check_names([])
+            described = result.context.cursor.description or [()] * len(result.keys())
+            converters = [partial(_series, self.dtype_of(column)) for column in described]
+            yield from values.frames_of_rows(result.fetchmany, list(result.keys()), converters)
+
+    def dtype_of(self, described: Sequence[Any]) -> pl.DataType | None:
+        """A result column's type, as far as the driver's description tells it."""
+        if not described:
+            return None
+        code, driver = described[1], self.dialect.loaded_dbapi
+        if code is Decimal or (code == getattr(driver, "NUMBER", None) and described[5]):
+            return values.decimal_type(described[4], described[5]) if described[4] else None
+        if isinstance(code, type):
+            return _CLASSES.get(code)
+        standard = {"STRING": pl.String(), "BINARY": pl.Binary()}
+        return next((t for name, t in standard.items() if code == getattr(driver, name, ...)), None)
+
+    def columns(self, table: TableName) -> dict[str, Column] | None:
+        inspector = sa.inspect(self.connection)
+        if not inspector.has_table(table.name, table.schema):
+            return None
+        found = inspector.get_columns(table.name, table.schema)
+        return {column["name"]: self.column_of(column["type"]) for column in found}
+
+    def column_of(self, type: Any) -> Column:
+        if isinstance(type, sa.Integer):
+            return Column(type.compile(self.dialect), places=0)
+        if isinstance(type, sa.Numeric) and not isinstance(type, sa.Float):
+            places = None if type.scale is None else max(type.scale, 0)
+            return Column(type.compile(self.dialect), places=places)
+        if isinstance(type, sa.DateTime | sa.Time):
+            return Column(type.compile(self.dialect), seconds=self.second_places(type))
+        return Column(type.__visit_name__, seconds="date" if isinstance(type, sa.Date) else None)
+
+    def second_places(self, type: Any) -> int | None:
+        return getattr(type, "precision", None)
+
+    def sql_type(self, dtype: pl.DataType, key_columns: int) -> Any:
+        if isinstance(dtype, pl.Decimal):
+            return sa.Numeric(dtype.precision, dtype.scale)
+        if isinstance(dtype, pl.Datetime):
+            return sa.DateTime(timezone=bool(dtype.time_zone))
+        text = sa.String(_KEY_CHARACTERS) if key_columns else sa.Text()
+        return _TYPES.get(dtype.base_type(), text)
+
+    def column_type(self, dtype: pl.DataType, key_columns: int) -> str:
+        return str(self.sql_type(dtype, key_columns).compile(self.dialect))
+
+    def insert(self, table: TableName, frames: Iterable[pl.DataFrame]) -> None:
+        for frame in frames:
+            marks = [f"p{at}" for at in range(frame.width)]
+            into = f"INSERT INTO {self.spell(table)} ({self.listed(frame.columns)})"
+            text = into.replace(":", r"\:") + f" VALUES ({', '.join(f':{m}' for m in marks)})"
+            types = [_Untyped() if t == pl.String else self.sql_type(t, 0) for t in frame.dtypes]
+            statement = sa.text(text).bindparams(
+                *(sa.bindparam(m, type_=type) for m, type in zip(marks, types, strict=True))
+            )
+            for rows in pl.DataFrame(dict(zip(marks, frame, strict=True))).iter_slices(
+                _ROWS_A_CALL
+            ):
+                self.connection.execute(statement, rows.to_dicts())
+
+    def cascades(self, table: TableName) -> list[str]:
+        found = sa.inspect(self.connection).get_multi_foreign_keys(table.schema)
+        return [
+            other
+            for (_, other), keys in found.items()
+            for key in keys
+            if key["referred_table"] == table.name
+            and re.match(r"(?i)CASCADE|SET", key.get("options", {}).get("ondelete") or "")
+        ]
+
+    def create_stage(
+        self, name: str, table: TableName, columns: Sequence[str], key: Sequence[str]
+    ) -> TableName:
+        stage = TableName(table.schema, name)
+        self.run(f"CREATE TABLE {self.spell(stage)} AS {self.no_rows_of(table, columns)}")
+        self.run(f"CREATE INDEX {name}_key ON {self.spell(stage)} ({self.listed(key)})")
+        return stage
+
+    def drop_stage(self, stage: TableName) -> None:
+        self.run(f"DROP TABLE {self.spell(stage)}")
+        self.commit()
+
+    def merge(
+        self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]
+    ) -> None:
+        target = self.spell(table)
+        match = f"FROM {self.spell(stage)} s WHERE {self.matching(key, target)}"
+        others = [self.quote(name) for name in columns if name not in key]
+        if changes := ", ".join(f"{name} = (SELECT s.{name} {match})" for name in others):
+            self.run(f"UPDATE {target} SET {changes} WHERE EXISTS (SELECT 1 {match})")
+        self.insert_unmatched(table, stage, columns, key)
+
+    def merge_statement(
+        self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]
+    ) -> str:
+        """For a database that has the standard's MERGE."""
+        changes = self.changes(columns, key, "t.")
+        return (
+            f"MERGE INTO {self.spell(table)} t USING {self.spell(stage)} s "
+            f"ON ({self.matching(key)}) "
+            + (f"WHEN MATCHED THEN UPDATE SET {changes} " if changes else "")
+            + f"WHEN NOT MATCHED THEN INSERT ({self.listed(columns)}) "
+            f"VALUES ({self.listed(columns, 's.')})"
+        )
+
+
+class _Untyped(sa.types.UserDefinedType[Any]):
+    cache_ok = True
+
+
+def _series(dtype: pl.DataType | None, name: str, given: Sequence[Any]) -> pl.Series:
+    return values.series_of(name, given, dtype)
+
+
+SESSION = AlchemySession

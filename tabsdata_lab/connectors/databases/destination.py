@@ -1,0 +1,152 @@
+"""Writing results to a database's tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import polars as pl
+
+from tabsdata_lab.connectors.databases.connecting import Address, Database, connected, explain
+from tabsdata_lab.connectors.databases.deliveries import Deliveries
+from tabsdata_lab.connectors.databases.exporting import Export, Load
+from tabsdata_lab.connectors.databases.names import TableName
+from tabsdata_lab.connectors.destination import DestinationPlugin
+from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError, ResultError
+from tabsdata_lab.security.credentials import Credentials
+from tabsdata_lab.storage.parquet import read_schema
+from tabsdata_lab.tableframe.frame import pieces_of
+
+Key = str | Sequence[str]
+
+
+class SQLDestination(Database, DestinationPlugin):
+    """Writes to a database: one result of the function for each table, all in one transaction.
+
+    Args:
+        uri: Any SQLAlchemy URL, a `td.Connection`, or a secret that holds a URL.
+        destination_table: `table` or `schema.table`, or a list of those. A missing one is created.
+        credentials: A `td.UserPasswordCredentials`, in place of those in the URL.
+        if_table_exists: "append", "replace" or "merge". The table keeps its definition.
+        key: For a merge, the columns that rows are matched by, or a dict of those for each table.
+        schema_strategy: For a column that the table lacks, "strict" fails and "update" adds it.
+            A replace always adds it.
+        deliveries_table: Where appends are recorded, so that none is repeated after a crash.
+            None does without.
+    """
+
+    _misconfigured = DestinationConfigurationError
+
+    def __init__(
+        self,
+        uri: Address,
+        destination_table: str | Sequence[str],
+        credentials: Credentials | None = None,
+        if_table_exists: str = "append",
+        *,
+        key: Key | Mapping[str, Key] | None = None,
+        schema_strategy: str = "strict",
+        deliveries_table: str | None = "tdlab_deliveries",
+    ) -> None:
+        self._set_address(uri, credentials)
+        self.destination_table = destination_table
+        self.if_table_exists = if_table_exists
+        self.key = key
+        self.schema_strategy = schema_strategy
+        self.deliveries_table = deliveries_table
+        self._targets()
+
+    @property
+    def write_mode(self) -> Literal["append", "replace"] | None:  # type: ignore[override]
+        modes: dict[str, Literal["append", "replace"]] = {"append": "append", "replace": "replace"}
+        return modes.get(self.if_table_exists)
+
+    def _describe(self) -> str:
+        return f"{', '.join(str(table) for table, _ in self._targets())} in {self.uri}"
+
+    def _targets(self) -> list[tuple[TableName, list[str]]]:
+        """Each table with its key. The attributes are checked here, since they can be assigned."""
+        owner = type(self).__name__
+        self._check_choice("if_table_exists", self.if_table_exists, "append", "replace", "merge")
+        self._check_choice("schema_strategy", self.schema_strategy, "strict", "update")
+        if self.deliveries_table is not None:
+            self._table(self.deliveries_table)
+        names = self._texts("destination_table", self.destination_table, "a table's name")
+        tables = list(map(self._table, names))
+        if self.if_table_exists == "replace" and len(set(tables)) < len(tables):
+            raise self._misconfigured(
+                f"{owner} would replace one table twice. Name it once, and unite the results."
+            )
+        if self.if_table_exists != "merge":
+            if self.key is not None:
+                raise self._misconfigured(f"{owner} takes key= only with if_table_exists='merge'.")
+            return [(table, []) for table in tables]
+        keys = [self.key.get(name) if isinstance(self.key, Mapping) else self.key for name in names]
+        if None in keys:
+            raise self._misconfigured(
+                f"{owner} cannot merge into {names[keys.index(None)]!r} without a key. Name the "
+                "columns that rows are matched by, as in key='id'."
+            )
+        return [
+            (table, self._texts("key", key, "a column's name"))
+            for table, key in zip(tables, keys, strict=True)
+        ]
+
+    def _table(self, name: object) -> TableName:
+        if not isinstance(name, str) or (table := TableName.parse(name)) is None:
+            raise self._misconfigured(
+                f"{type(self).__name__} was given {name!r} for a table. Write table or "
+                "schema.table, with double quotes around a part that holds a dot or a quote."
+            )
+        return table
+
+    def stream(self, working_dir: str, *results: Any) -> None:
+        targets = self._targets()
+        if len(results) != len(targets) or any(isinstance(result, list) for result in results):
+            raise ResultError(
+                f"{type(self).__name__} needs one frame or None for each of its tables "
+                f"({', '.join(str(table) for table, _ in targets)}), and got "
+                f"{len(results) if len(results) != len(targets) else 'a list'}. Return them as a "
+                "tuple, and unite a list of frames with td.concat."
+            )
+        loads = [
+            Load(table, key, self._files(result, working_dir))
+            for (table, key), result in zip(targets, results, strict=True)
+            if result is not None
+        ]
+        if loads:
+            self._context.report(phase="writing")
+            self._export(loads, [table for table, _ in targets])
+
+    def _files(self, frame: pl.LazyFrame, working_dir: str) -> list[str]:
+        """The result is worked out first, so that the database's transaction does not wait for it."""
+        pieces, schema = pieces_of(frame), frame.collect_schema()
+        if not schema:
+            raise ResultError("A result has no columns. Return None to leave its table alone.")
+        stored = [p for p in pieces if isinstance(p, str) and read_schema(p) == schema]
+        return stored if len(stored) == len(pieces) else self._stage(frame, working_dir)
+
+    def _export(self, loads: list[Load], tables: list[TableName]) -> None:
+        address = self._endpoint.resolve()
+        module, notice = self._module_for(address.scheme), self._context.notice
+        with connected(address, module, DestinationError, writes=True, notice=notice) as session:
+            deliveries = None
+            if self.if_table_exists == "append" and self.deliveries_table:
+                record = self._table(self.deliveries_table)
+                record = record._replace(schema=record.schema or tables[0].schema)
+                deliveries = Deliveries(session, record, tables, self._context.delivery)
+            adds_columns = self.schema_strategy == "update" or self.if_table_exists == "replace"
+            export = Export(session, self.if_table_exists, adds_columns, deliveries, self.progress)
+            try:
+                export.perform(loads)
+            except Exception as cause:
+                advice = "Check that the rows suit the table, and the user's privileges."
+                outcome = (
+                    "may not have been committed"
+                    if export.is_committing
+                    else "failed, and its rows are as they were"
+                )
+                raise DestinationError(
+                    f"The export to {export.table} in {address.label} {outcome}: "
+                    f"{explain(cause, address, advice)}"
+                ) from None

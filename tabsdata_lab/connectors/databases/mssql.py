@@ -1,0 +1,114 @@
+"""SQL Server, through Microsoft's mssql-python, or through pyodbc where a driver is named."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import polars as pl
+import sqlalchemy as sa
+from sqlalchemy.dialects import mssql
+
+from tabsdata_lab.connectors.databases import values
+from tabsdata_lab.connectors.databases.alchemy import AlchemySession
+from tabsdata_lab.connectors.databases.names import TableName
+from tabsdata_lab.connectors.databases.queries import Query, Syntax
+from tabsdata_lab.connectors.extras import require
+from tabsdata_lab.security.connections import Resolved
+
+_SETTING = re.compile(r"\s*([^=;]+?)\s*=\s*(?:\{((?:[^}]|\}\})*)\}\s*|([^;]*))(?:;|$)")
+_KEY_CHARACTERS = 400  # of two bytes each, in an index of 900
+
+
+class MSSQLSession(AlchemySession):
+    product = "SQL Server"
+    syntax = Syntax(name=r'"(?:[^"]|"")*"|\[(?:[^\]]|\]\])*\]')
+    has_transactional_ddl = True
+
+    def url_of(self, address: Resolved) -> sa.URL:
+        url = sa.make_url(address.url) if address.scheme else _url_of_settings(address)
+        if url.drivername != "mssql":
+            return url
+        # mssql-python brings its own ODBC driver, and takes no other.
+        if "driver" in url.query:
+            require("pyodbc", "mssql")
+            return url.set(drivername="mssql+pyodbc")
+        require("mssql_python", "mssql")
+        return url.set(drivername="mssql+mssqlpython")
+
+    def engine_options(self, url: sa.URL, writes: bool) -> dict[str, Any]:
+        return {"fast_executemany": True} if url.drivername == "mssql+pyodbc" else {}
+
+    def begin_snapshot(self, queries: int) -> None:
+        if queries > 1:
+            state = "SELECT snapshot_isolation_state FROM sys.databases WHERE database_id = DB_ID()"
+            level = "SNAPSHOT" if self.run(state)[0][0] == 1 else "SERIALIZABLE"
+            self.rollback()
+            self.connection.execution_options(isolation_level=level)
+
+    def read(self, query: Query) -> Iterator[pl.DataFrame]:
+        if self.dialect.driver != "mssqlpython":
+            yield from super().read(query)
+            return
+        with self.connection.execute(self.statement(query)) as result:
+            values.check_names(list(result.keys()) if result.returns_rows else [])
+            cursor: Any = result.cursor
+            while True:
+                batch = cursor.arrow_batch()
+                yield pl.DataFrame(batch)
+                if not batch.num_rows:
+                    return
+
+    def second_places(self, type: Any) -> int | None:
+        # DATETIME counts in three-hundredths of a second.
+        coarse = {"DATETIME": 2, "SMALLDATETIME": 0}
+        return coarse.get(type.__visit_name__, super().second_places(type))
+
+    def sql_type(self, dtype: pl.DataType, key_columns: int) -> Any:
+        if isinstance(dtype, pl.Datetime):
+            return (mssql.DATETIMEOFFSET if dtype.time_zone else mssql.DATETIME2)(precision=6)
+        size = _KEY_CHARACTERS // key_columns if key_columns else None
+        if dtype == pl.String or dtype.is_nested():
+            # The usual collations would take "a" and "A" for one key.
+            return mssql.NVARCHAR(size, collation="Latin1_General_BIN2" if size else None)
+        own: dict[Any, Any] = {
+            pl.Binary: mssql.VARBINARY(size),
+            pl.Date: mssql.DATE(),
+            pl.Time: mssql.TIME(precision=6),
+        }
+        return own.get(dtype.base_type()) or super().sql_type(dtype, key_columns)
+
+    def create_stage(
+        self, name: str, table: TableName, columns: Sequence[str], key: Sequence[str]
+    ) -> TableName:
+        stage, empty = TableName(None, f"#{name}"), self.no_rows_of(table, columns)
+        # The union keeps an IDENTITY from being copied.
+        self.run(f"SELECT * INTO {self.spell(stage)} FROM ({empty} UNION ALL {empty}) e")
+        return stage
+
+    def drop_stage(self, stage: TableName) -> None:
+        """It goes with the connection."""
+
+    def merge(
+        self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]
+    ) -> None:
+        self.run(f"{self.merge_statement(table, stage, columns, key)};")
+
+
+def _url_of_settings(address: Resolved) -> sa.URL:
+    """From an ODBC connection string. Of two values for one setting, the later counts."""
+    settings = {
+        found[1].lower(): found[3].strip() if found[2] is None else found[2].replace("}}", "}")
+        for found in _SETTING.finditer(address.url)
+    }
+    user, password = settings.pop("uid", None), settings.pop("pwd", None)
+    host, database = settings.pop("server", None), settings.pop("database", "")
+    if not host and "dsn" not in settings:
+        raise values.Unfit("it names no server. Add Server=host,port to it, or give server=")
+    scheme = "mssql+pyodbc" if "dsn" in settings else "mssql"
+    user, password = address.user or user, address.password or password
+    return sa.URL.create(scheme, user, password, host, None, database, settings)
+
+
+SESSION = MSSQLSession

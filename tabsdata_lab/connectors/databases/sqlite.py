@@ -1,0 +1,199 @@
+"""SQLite, where a column's declared type is only a hint, and any value can be in any column."""
+
+from __future__ import annotations
+
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+from uuid import UUID
+
+import polars as pl
+
+from tabsdata_lab.connectors.databases import values
+from tabsdata_lab.connectors.databases.names import TableName
+from tabsdata_lab.connectors.databases.queries import Bound, Query, Syntax
+from tabsdata_lab.connectors.databases.session import Column, Session
+from tabsdata_lab.connectors.databases.values import Unfit, refuse
+from tabsdata_lab.security.connections import Resolved
+
+_WAIT_SECONDS = 60
+_FLOAT_DIGITS = 15
+_AS_TEXT = "Correct it, or CAST the column AS TEXT in the query"
+_TYPES: dict[Any, str] = {
+    pl.Boolean: "BOOLEAN",
+    pl.Binary: "BLOB",
+    pl.Date: "DATE",
+    pl.Time: "TIME",
+    pl.Duration: "INTEGER",
+}
+# In order: the first pattern that is found in a declared type decides.
+_DECLARED: dict[str, pl.DataType] = {
+    "BOOL": pl.Boolean(),
+    "TIMESTAMPTZ|TIMESTAMP.* WITH TIME": values.INSTANT,
+    "DATETIME|TIMESTAMP": pl.Datetime("us"),
+    "^DATE$": pl.Date(),
+    r"^TIME\b": pl.Time(),
+    "INT": pl.Int64(),
+    "CHAR|CLOB|TEXT|JSON|UUID": pl.String(),
+    "BLOB": pl.Binary(),
+    "REAL|FLOA|DOUB": pl.Float64(),
+}
+_DECIMAL = re.compile(r"(?:DECIMAL|NUMERIC)(_TEXT)?\s*(?:\(\s*(\d+)\s*(?:,\s*(\d+)\s*)?\))?")
+_ISO = {pl.Date: "%Y-%m-%d", pl.Time: "%H:%M:%S%.f", pl.Datetime: "%Y-%m-%d %H:%M:%S%.f"}
+
+
+class SQLiteSession(Session):
+    product = "SQLite"
+    syntax = Syntax(name=r'"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]', casts_typed_strings=False)
+
+    def connect(self, address: Resolved, writes: bool) -> None:
+        host, _, name = address.url.partition("://")[2].partition("?")[0].partition("/")
+        if host or name in ("", ":memory:"):
+            raise Unfit("it names no file. Write sqlite:///relative.db or sqlite:////absolute.db")
+        path = Path(unquote(name)).expanduser().absolute()
+        if writes:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        elif not path.is_file():
+            raise Unfit(f"there is no file {str(path)!r}. Check the path")
+        self._connection = sqlite3.connect(
+            f"{path.as_uri()}?mode={'rwc' if writes else 'ro'}",
+            _WAIT_SECONDS,
+            isolation_level=None,
+            uri=True,
+        )
+
+    def run(self, sql: str, *values: object) -> list[Any]:
+        return self._connection.execute(sql, values).fetchall()
+
+    def commit(self) -> None:
+        self._connection.commit()
+
+    def rollback(self) -> None:
+        self._connection.rollback()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def version(self) -> str:
+        self.run("SELECT count(*) FROM sqlite_master")  # fails on a file of another kind
+        return sqlite3.sqlite_version
+
+    def quote(self, name: str) -> str:
+        # In double quotes, a name that matches no column would be taken for a string.
+        return "`" + name.replace("`", "``") + "`"
+
+    def begin_snapshot(self, queries: int) -> None:
+        self.run("BEGIN")
+
+    def at_least(self, column: str, value: Any) -> Query:
+        if isinstance(value, datetime):
+            # Whatever their separator or offset, times in text sort by their date.
+            value = max(value.date(), date.min + timedelta(days=1)) - timedelta(days=1)
+        if isinstance(value, Decimal):  # it may be stored as text
+            return [f"{self.quote(column)} + 0 >= ", Bound(float(value) - abs(float(value)) / 1e9)]
+        return super().at_least(column, value)
+
+    def read(self, query: Query) -> Iterator[pl.DataFrame]:
+        declared = self._declared_types(query)
+        sql = "".join("?" if isinstance(part, Bound) else part for part in query)
+        bound = [_parameter(part.value) for part in query if isinstance(part, Bound)]
+        cursor = self._connection.execute(sql, bound)
+        names = [column[0] for column in cursor.description or ()]
+        converters = [partial(self._series, _dtype(type)) for type in declared or [""] * len(names)]
+        return values.frames_of_rows(cursor.fetchmany, names, converters)
+
+    def _declared_types(self, query: Query) -> list[str]:
+        """Python's driver does not tell them, but a view of the query does."""
+        sql = "".join("NULL" if isinstance(part, Bound) else part for part in query)
+        try:
+            self.run("DROP VIEW IF EXISTS temp.tdlab_query")
+            self.run(f"CREATE TEMP VIEW tdlab_query AS {sql}")
+            return [row[2] for row in self.run("PRAGMA temp.table_info(tdlab_query)")]
+        except sqlite3.OperationalError:
+            return []  # it is no SELECT, or running it will say what is wrong
+
+    def _series(self, dtype: pl.DataType | None, name: str, given: Sequence[Any]) -> pl.Series:
+        is_plain = dtype is not None and dtype.is_numeric()
+        series = values.series_of(name, given, dtype if is_plain else None)
+        if dtype is None or series.dtype == pl.Null:
+            return series.cast(dtype or pl.Null)
+        if dtype == pl.Boolean:
+            return values.flags(series)
+        if series.dtype != pl.String:
+            return series
+        if dtype.is_decimal():
+            is_number = series.str.contains(r"^-?\d+(\.\d+)?$")
+            refuse(series, ~is_number, f"which is not a number. {_AS_TEXT}")
+            return self.exact(series, dtype)
+        if dtype == pl.Time:
+            return values.times(series, _AS_TEXT)
+        if dtype == pl.Date and (series.str.len_bytes() == len("2000-01-01")).all():
+            return values.moments(series, _AS_TEXT).dt.date()
+        return values.moments(series, _AS_TEXT) if dtype.is_temporal() else series
+
+    def begin_write(self) -> None:
+        self.run("BEGIN IMMEDIATE")
+
+    def columns(self, table: TableName) -> dict[str, Column] | None:
+        rows = self.run(
+            "SELECT name, type FROM pragma_table_info(?, ?)", table.name, table.schema or "main"
+        )
+        # Only these keep a number that is given as text digit for digit.
+        keeps_text = re.compile(r"(?i)CHAR|CLOB|TEXT|BLOB|^$")
+        return {
+            name: Column(type, digits=None if keeps_text.search(type) else _FLOAT_DIGITS)
+            for name, type in rows
+        } or None
+
+    def column_type(self, dtype: pl.DataType, key_columns: int) -> str:
+        if isinstance(dtype, pl.Decimal):
+            is_long = (dtype.precision or 0) > _FLOAT_DIGITS
+            return f"DECIMAL{'_TEXT' * is_long}({dtype.precision},{dtype.scale})"
+        if isinstance(dtype, pl.Datetime):
+            return "TIMESTAMPTZ" if dtype.time_zone else "DATETIME"
+        if dtype.is_numeric():
+            return "REAL" if dtype.is_float() else "INTEGER"
+        return _TYPES.get(dtype.base_type(), "TEXT")
+
+    def prepared(self, frame: pl.DataFrame) -> pl.DataFrame:
+        return pl.DataFrame({each.name: _stored(each) for each in super().prepared(frame)})
+
+    def insert(self, table: TableName, frames: Iterable[pl.DataFrame]) -> None:
+        for frame in frames:
+            self._connection.executemany(
+                f"INSERT OR ABORT INTO {self.spell(table)} ({self.listed(frame.columns)}) "
+                f"VALUES ({', '.join('?' * frame.width)})",
+                frame.iter_rows(),
+            )
+
+
+def _dtype(declared: str) -> pl.DataType | None:
+    declared = declared.upper()
+    if found := _DECIMAL.fullmatch(declared):
+        return values.decimal_type(int(found[2] or 0), int(found[3] or 0))
+    return next((t for pattern, t in _DECLARED.items() if re.search(pattern, declared)), None)
+
+
+def _parameter(value: Any) -> Any:
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) else float(value)
+    return str(value) if isinstance(value, date | time | UUID) else value
+
+
+def _stored(column: pl.Series) -> pl.Series:
+    dtype = column.dtype
+    if dtype.is_float():
+        refuse(column, column.is_nan(), "which SQLite would make null. Use .fill_nan(None) first")
+    if dtype.is_temporal():
+        offset = "+00:00" if getattr(dtype, "time_zone", None) else ""
+        return column.dt.to_string(_ISO[dtype.base_type()] + offset)  # type: ignore[index]
+    return column.cast(pl.String) if dtype.is_decimal() else column
+
+
+SESSION = SQLiteSession

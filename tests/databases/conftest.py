@@ -1,0 +1,62 @@
+import uuid
+
+import pytest
+
+from databases.servers import MariaDB, Postgres
+from databases.systems import AnyDestination, AnySource, System, url_of
+from tabsdata_lab.connectors.databases import named
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres() as server:
+        server.create("tests")
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb_server():
+    with MariaDB() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    server = postgres_server
+    # Far quicker than a new database.
+    server.admin("DROP SCHEMA public CASCADE; CREATE SCHEMA public AUTHORIZATION tester", "tests")
+    classes = named.PostgresSource, named.PostgresDestination
+    own = url_of("postgresql+psycopg", server, "tests")
+    return System("postgres", url_of("postgres", server, "tests"), own, classes, server)
+
+
+@pytest.fixture
+def generic(postgres):
+    url = postgres.admin_url
+    return System("generic", url, url, (AnySource, AnyDestination), postgres.server)
+
+
+@pytest.fixture
+def mariadb(mariadb_server):
+    server, name = mariadb_server, f"d{uuid.uuid4().hex}"
+    server.create(name)
+    classes = named.MariaDBSource, named.MariaDBDestination
+    return System(
+        "mariadb", url_of("mariadb", server, name), server.admin_url(name), classes, server
+    )
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    url = f"sqlite:///{tmp_path / 'shop.db'}"
+    return System("sqlite", url, url, (named.SQLiteSource, named.SQLiteDestination))
+
+
+@pytest.fixture(params=["postgres", "mariadb", "sqlite", "generic"])
+def db(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["postgres", "mariadb"])
+def served(request):
+    return request.getfixturevalue(request.param)
