@@ -24,6 +24,7 @@ export interface Node {
 export interface Layout {
   nodes: Node[];
   edges: { source: string; target: string; kind: string; points: Point[] }[];
+  boxes: { x: number; y: number; width: number; height: number }[];
   width: number;
   height: number;
 }
@@ -57,18 +58,19 @@ interface Manager {
 const [LEAST_ZOOM, MOST_ZOOM, READABLE_ZOOM] = [0.02, 2, 0.62];
 const [LOWEST, TALLEST] = [130, 460];
 const SMALL_GRAPH = 40;
-const DIMMED = 0.22;
+const DIMMED = 0.35;
 
 export class Canvas {
   readonly element = div('stage');
   readonly shapes = new Map<string, SVGElement>();
   private readonly labels = div('labels');
-  private layout: Layout = { nodes: [], edges: [], width: 1, height: 1 };
+  private layout: Layout = { nodes: [], edges: [], boxes: [], width: 1, height: 1 };
   private cy?: Cytoscape;
   private model: string | null = null;
   private starting = false;
   private view = { zoom: 1, pan: { x: 0, y: 0 } };
   private moved = false;
+  private theme?: string;
 
   constructor(private readonly link: Link) {
     this.element.append(this.labels);
@@ -145,11 +147,16 @@ export class Canvas {
       const height = `${Math.ceil(clamp(this.layout.height * zoom + 16, LOWEST, TALLEST))}px`;
       // Changing an element's size from its own resize observer is reported as an error.
       requestAnimationFrame(() => {
-        this.element.style.height = height;
-        this.fit(least);
+        if (this.element.clientWidth) {
+          this.element.style.height = height;
+          this.fit(least);
+        }
       });
     }
     this.cy?.resize();
+    if (this.theme !== document.body.dataset.jpThemeName) {
+      this.paint();
+    }
     if (this.model && !this.starting) {
       this.starting = true;
       this.start(this.model).catch(error => console.warn('The graph is drawn without ipycytoscape.', error));
@@ -187,7 +194,13 @@ export class Canvas {
     const opacity = (shape?: SVGElement) => Number(shape?.style.opacity || 1);
     this.cy?.elements().remove();
     this.cy?.add([
+      ...this.layout.boxes.map(box => ({
+        classes: 'box',
+        data: { shape: box },
+        position: { x: box.x + box.width / 2, y: box.y + box.height / 2 }
+      })),
       ...this.layout.nodes.map(node => ({
+        classes: 'member',
         data: { id: node.id, opacity: opacity(this.shapes.get(node.id)), shape: node },
         position: { x: node.x, y: node.y }
       })),
@@ -203,22 +216,28 @@ export class Canvas {
     if (!this.cy || !this.element.isConnected) {
       return;
     }
+    this.theme = document.body.dataset.jpThemeName;
     const shape = (element: { data(key: string): Node }) => element.data('shape');
     const rect = (element: { data(key: string): Node }) => this.shapes.get(shape(element).id)?.querySelector('rect') as SVGRectElement;
     const line = getComputedStyle(this.labels.querySelector('.td-edge path') ?? this.labels).stroke;
     const styles: Record<string, object> = {
       core: { 'active-bg-opacity': 0 },
-      node: {
+      node: { width: 'data(shape.width)', height: 'data(shape.height)', 'border-width': 1, events: 'no' },
+      '.box': {
+        shape: 'round-rectangle',
+        'z-compound-depth': 'bottom',
+        'background-color': '#888',
+        'background-opacity': 0.06,
+        'border-color': '#888',
+        'border-opacity': 0.25
+      },
+      '.member': {
         shape: 'polygon',
         'shape-polygon-points': (each: never) => outline(shape(each), rect(each).rx.baseVal.value),
-        width: 'data(shape.width)',
-        height: 'data(shape.height)',
         opacity: 'data(opacity)',
         'background-color': (each: never) => getComputedStyle(rect(each)).fill,
         'border-color': (each: never) => getComputedStyle(rect(each)).stroke,
-        'border-style': (each: never) => (getComputedStyle(rect(each)).strokeDasharray === 'none' ? 'solid' : 'dashed'),
-        'border-width': 1,
-        events: 'no'
+        'border-style': (each: never) => (getComputedStyle(rect(each)).strokeDasharray === 'none' ? 'solid' : 'dashed')
       },
       edge: {
         'curve-style': 'unbundled-bezier',

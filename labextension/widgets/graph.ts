@@ -64,7 +64,7 @@ export function graph(link: Link, state: State): HTMLElement {
       state.name !== null && button('Graph', null, () => reload('focus', { name: null }), 'link'),
       state.name !== null && icon('right'),
       span('title clip', state.name ?? 'Graph'),
-      span('muted clip', state.summary)
+      nodes.length > 0 && span('muted clip roomy', state.summary)
     );
     canvas.show(state.layout, state.picture, state.canvas);
     nodes.forEach(makeClickable);

@@ -5,7 +5,7 @@ import type { AnyModel } from '@anywidget/types';
 import { card } from './card';
 import { Connection } from './connection';
 import { diff } from './diff';
-import { addIcons } from './dom';
+import { addIcons, div } from './dom';
 import { explorer } from './explorer';
 import { graph } from './graph';
 import { table } from './grid';
@@ -14,8 +14,10 @@ import { plan } from './plan';
 
 const STARTED = 'tabsdata-lab:widgets-started';
 
-export default {
-  initialize({ model }: { model: AnyModel }): () => void {
+export default function widget() {
+  let adopt: (host: Element) => void;
+
+  function initialize({ model }: { model: AnyModel }): () => void {
     const life = new AbortController();
     const token: string = model.get('token');
 
@@ -27,7 +29,14 @@ export default {
 
     addIcons(model.get('icons'));
     const connection = new Connection(model, { card, diff, explorer, graph, plan, table }, life.signal);
-    mountOutputs(connection, token, model.get('styles'), life.signal);
+    adopt = mountOutputs(connection, token, model.get('styles'), life.signal);
     return () => life.abort();
   }
-};
+
+  /** Only a model that serves a single view is ever displayed itself. */
+  function render({ model, el }: { model: AnyModel; el: HTMLElement }): void {
+    adopt(el.appendChild(div(`td-view td-hub-${model.get('token')} td-id-${model.get('alone')}`)));
+  }
+
+  return { initialize, render };
+}

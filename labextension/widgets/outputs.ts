@@ -6,6 +6,9 @@ import { h } from './dom';
 // An output that is updated or moved leaves the page for a moment.
 const GRACE_MILLISECONDS = 1500;
 
+/** Sent to a view's element when it enters the page or moves, which resets its scrolling. */
+export const MOUNTED = 'mounted';
+
 interface Place {
   host: Element;
   cell: Element | null;
@@ -13,7 +16,8 @@ interface Place {
   leaving?: number;
 }
 
-export function mountOutputs(connection: Connection, token: string, styles: string, signal: AbortSignal): void {
+/** Returns a function that takes on an element which is not yet in the page. */
+export function mountOutputs(connection: Connection, token: string, styles: string, signal: AbortSignal) {
   const selector = `.td-hub-${token}`;
   const places = new Map<string, Place[]>();
   const sheet = new CSSStyleSheet();
@@ -36,15 +40,18 @@ export function mountOutputs(connection: Connection, token: string, styles: stri
     }
   }
 
-  /** Of several copies of an output, the first is live. */
+  /** Of several copies of an output, the newest is live. */
   function mount(link: Link): void {
-    const host = places.get(link.id)?.find(place => place.host.isConnected)?.host;
+    const all = places.get(link.id) ?? [];
+    const host = (all.findLast(place => place.host.isConnected) ?? all.at(-1))?.host;
     if (!host || signal.aborted || host.shadowRoot?.contains(link.element)) {
       return;
     }
     const root = host.shadowRoot ?? host.attachShadow({ mode: 'open' });
     root.adoptedStyleSheets = [sheet];
+    link.element.replaceWith(h('slot'));
     root.replaceChildren(link.element);
+    link.element.dispatchEvent(new Event(MOUNTED));
     link.element.onkeydown = keepFromNotebook;
     link.signal.addEventListener('abort', () => root.replaceChildren(h('slot')));
   }
@@ -65,6 +72,10 @@ export function mountOutputs(connection: Connection, token: string, styles: stri
       }
     }
     for (const [id, all] of places) {
+      const link = connection.links.get(id);
+      if (link && !link.element.isConnected && all.length > 1) {
+        mount(link);
+      }
       if (!all[0].leaving && all.every(isCleared)) {
         all[0].leaving = window.setTimeout(() => {
           all[0].leaving = undefined;
@@ -79,11 +90,12 @@ export function mountOutputs(connection: Connection, token: string, styles: stri
   signal.addEventListener('abort', () => observer.disconnect());
   connection.onOpen = mount;
   document.querySelectorAll(selector).forEach(found);
+  return found;
 }
 
-/** An output that is only collapsed, or whose notebook was closed, may be shown again. */
+/** An output that is only collapsed, or is in no open notebook, may be shown again. */
 function isCleared({ host, cell, notebook }: Place): boolean {
-  if (host.isConnected || notebook?.isConnected === false) {
+  if (host.isConnected || !notebook?.isConnected) {
     return false;
   }
   return !(cell?.isConnected && host.closest('.jp-OutputArea'));

@@ -53,14 +53,13 @@ function profile(column: Profile, rows: number): HTMLElement {
   const facts = [
     nulls ? counted(nulls, 'null') : 'no nulls',
     `≈${number(column.distinct)} distinct`,
-    column.not_finite && `${number(column.not_finite)} not finite`,
-    column.mean && `mean ${column.mean}`
+    column.not_finite && `${number(column.not_finite)} not finite`
   ];
   return div(
     'profile',
     div('profile-name', h('span', { class: 'title clip', title: column.name }, column.name), span('muted', column.dtype)),
     bins.length ? div('shape', div('histogram', ...bins), div('ends muted', end(column.min), end(column.max))) : div('shape common', ...values),
-    div('muted', facts.filter(Boolean).join(' · '))
+    div('muted', facts.filter(Boolean).join(' · '), column.mean && div('', `mean ${column.mean}`))
   );
 }
 
@@ -76,7 +75,7 @@ export function schema(columns: { name: string; type: string | null; before: str
       h('td', { class: 'filler' }, change && badge(change === 'retyped' ? `was ${before}` : change, SCHEMA_TONES[change]))
     );
   });
-  const head = h('tr', {}, h('td'), ...['Column', 'Type', 'Change'].map(name => h('th', { scope: 'col' }, div('heading', span('name', name)))));
+  const head = h('tr', {}, h('td'), ...['Column', 'Type', ''].map(name => h('th', { scope: 'col' }, div('heading', span('name', name)))));
   return [div('grid', h('div', { class: 'scroller', tabindex: 0 }, h('table', {}, h('thead', {}, head), h('tbody', {}, ...rows))))];
 }
 
@@ -91,7 +90,7 @@ function step(it: Step, index: number): HTMLElement {
   return h(
     'details',
     { class: 'step', open: index === 0 },
-    h('summary', {}, icon('right'), chip('table', `${it.table}@${it.version}`), ...made, span('grow'), span('muted', `Plan ${it.plan} · ${moment(it.committed_at)}`)),
+    h('summary', {}, icon('right'), chip('table', `${it.table}@${it.version}`), ...made, span('muted when', `Plan ${it.plan} · ${moment(it.committed_at)}`)),
     inputs.length > 0 && div('flow', span('muted', 'From'), ...inputs),
     it.code && code(it.code)
   );

@@ -2,6 +2,7 @@ import { traceback } from './code';
 import type { Link } from './connection';
 import { badge, button, type Child, div, empty, failure, fill, h, icon, note, picture, Region, span, tabs } from './dom';
 import { counted, duration, words } from './format';
+import { MOUNTED } from './outputs';
 import { type Run, RunRow, statusIcon, toneOf } from './runs';
 
 interface Plan {
@@ -38,7 +39,7 @@ const SMALLEST_SCALE = 0.75;
 
 export function plan(link: Link, state: State): HTMLElement {
   const heading = span('heading-group');
-  const elapsed = span('muted elapsed');
+  const elapsed = span('muted elapsed roomy');
   const actions = span('actions');
   const graph = h('div', { class: 'plan-graph' });
   const list = div('runs');
@@ -104,7 +105,7 @@ export function plan(link: Link, state: State): HTMLElement {
     const running = status === 'running';
     const what = continues ? `${kind} of plan ${continues}` : `${kind} ${named.join(', ')}`;
     link.element.dataset.status = status;
-    fill(heading, statusIcon(status), span('title', `Plan ${id}`), h('span', { role: 'status' }, badge(status, toneOf(status))), span('muted clip', what));
+    fill(heading, statusIcon(status), span('title', `Plan ${id}`), h('span', { role: 'status' }, badge(status, toneOf(status))), span('muted clip roomy', what));
     fill(
       actions,
       ...(running ? [cancel, interrupt] : []),
@@ -131,7 +132,6 @@ export function plan(link: Link, state: State): HTMLElement {
     return [
       !all.length && !current.error && current.kind !== 'restore' && empty('check', 'Nothing to run', 'Every function is up to date.'),
       committed,
-      current.status === 'canceled' && !current.error && note(committed ? 'The rest was canceled.' : 'Canceled. Nothing was committed.'),
       current.error && (current.status === 'failed' ? h('div', { class: 'failure', role: 'alert' }, traceback(current.error)) : note(current.error)),
       current.note && note(`${current.note[0].toUpperCase()}${current.note.slice(1)}`)
     ];
@@ -146,7 +146,7 @@ export function plan(link: Link, state: State): HTMLElement {
     const show = (table: string) => shown.load(async () => [(await link.nest('diff', { table })).element]);
     void show(names[0]);
     const picker = tabs(names.map(name => [name, name]), show);
-    return [div('tab-bar', span('muted', 'Would change'), picker.element), shown.element];
+    return [div('tab-bar', span('muted roomy', 'Would change'), picker.element), shown.element];
   }
 
   function tick(timed = false): void {
@@ -166,7 +166,7 @@ export function plan(link: Link, state: State): HTMLElement {
 
   link.onUpdate = apply;
   link.signal.addEventListener('abort', () => window.clearInterval(timer));
-  link.watchSize(elapsed, () => current.status === 'running' || rows.forEach(row => row.scrollLog()));
+  link.element.addEventListener(MOUNTED, () => requestAnimationFrame(() => rows.forEach(row => row.scrollLog())));
   apply(state);
   return div('', div('bar', heading, span('grow'), elapsed, actions), problem, graph, list, ending, diffs.element);
 }

@@ -46,6 +46,9 @@ const STATUSES: Record<string, [symbol: string, tone: string]> = {
   failed: ['close', 'bad']
 };
 
+// Seconds. A rate over less would mean nothing.
+const SHORTEST_RATE = 0.1;
+
 export const toneOf = (status: string) => STATUSES[status]?.[1] ?? '';
 
 export function statusIcon(status: string): HTMLElement {
@@ -131,8 +134,7 @@ export class RunRow {
     const { done, total, note, chunks, rows, bytes: size, plugin_started, plugin_stopped } = this.run.progress;
     const active = running && !plugin_stopped;
     const seconds = plugin_started ? (plugin_stopped ?? now) - plugin_started : 0;
-    // A plugin that was over in an instant needs no bar.
-    this.plugin.hidden = !plugin_started || (done === undefined && (chunks ?? 0) < 2 && seconds < 0.3);
+    this.plugin.hidden = !plugin_started;
     const finished = plugin_stopped && (running || toneOf(this.run.status) === 'good');
     const share = finished ? 1 : total && done !== undefined ? clamp(done / total, 0, 1) : null;
     this.meter.className = `meter ${toneOf(this.run.status)} ${share === null && active ? 'unknown' : ''}`;
@@ -143,9 +145,9 @@ export class RunRow {
       chunks && counted(chunks, 'chunk'),
       rows && counted(rows, 'row'),
       size && bytes(size),
-      seconds > 0 && (rows ? `${compact(rows / seconds)} rows/s` : done && `${compact(done / seconds)}/s`),
+      seconds > SHORTEST_RATE && (rows ? `${compact(rows / seconds)} rows/s` : done && `${compact(done / seconds)}/s`),
       active && share && share < 1 && `${duration(Math.ceil((seconds * (1 - share)) / share))} left`,
-      active && note
+      note
     ];
     this.facts.textContent = facts.filter(Boolean).join(' · ');
   }
@@ -175,7 +177,7 @@ export class RunRow {
 
 function outcome(run: Run): string {
   const wrote = run.wrote.map((name, index) => `${name} · ${counted(run.rows[index], 'row')}`).join(', ');
-  const reason = run.reason?.split('\n')[0];
+  const reason = run.status === 'canceled' ? null : run.reason?.split('\n')[0];
   const succeeded = toneOf(run.status) === 'good';
   const unexplained = succeeded ? (run.kind === 'subscriber' ? 'exported' : 'nothing new') : words(run.status);
   return [

@@ -80,7 +80,7 @@ export class Timeline {
       element.addEventListener('mousedown', event => {
         event.stopPropagation();
         event.preventDefault();
-        element.focus({ preventScroll: true });
+        element.focus({ preventScroll: true, focusVisible: false } as FocusOptions);
       });
     }
     link.watchSize(this.chart, () => this.drawChart());
@@ -104,7 +104,8 @@ export class Timeline {
 
   private describe(index: number): string {
     const { numbers, rows, times } = this.versions;
-    return `@${numbers[index]} · ${counted(rows[index], 'row')} · ${moment(times[index])}`;
+    const schema = this.marksAt(index)?.schema_changed ? ' · schema changed' : '';
+    return `@${numbers[index]} · ${counted(rows[index], 'row')} · ${moment(times[index])}${schema}`;
   }
 
   private get step(): number {
@@ -154,6 +155,7 @@ export class Timeline {
       { width, height: HEIGHT, 'aria-hidden': true },
       s('path', { class: 'axis', d: `M${LEFT} ${BASE + 0.5}H${width - RIGHT}` }),
       s('text', { x: LEFT - 8, y: TOP + 4, 'text-anchor': 'end' }, compact(this.most)),
+      s('text', { x: LEFT - 8, y: TOP + 16, 'text-anchor': 'end' }, 'rows'),
       s('text', { x: LEFT - 8, y: BASE + 3, 'text-anchor': 'end' }, '0'),
       s('path', { class: 'area', d: `${whole}V${BASE}H${LEFT}z` }),
       s('path', { class: 'line', d: whole }),
@@ -167,18 +169,16 @@ export class Timeline {
   }
 
   private timeLabels(): Child[] {
-    const { times } = this.versions;
+    const { numbers, times } = this.versions;
     const extent = times[this.count - 1] - times[0];
     const detail = extent > 180 * DAY ? 'day' : extent > DAY / 24 || this.count === 1 ? 'minute' : 'second';
-    const every = Math.ceil(110 / this.step);
+    const every = Math.ceil(150 / this.step);
     const labels: Child[] = [];
-    let previous = '';
     for (let index = Math.floor(every / 2); index < this.count; index += every) {
-      const text = moment(times[index], detail);
-      if (text !== previous && this.x(index) < this.chart.clientWidth - 40) {
-        labels.push(s('text', { x: this.x(index), y: BASE + 15, 'text-anchor': 'middle' }, text));
+      if (this.x(index) < this.chart.clientWidth - 55) {
+        const place = { x: this.x(index), y: BASE + 16, 'text-anchor': 'middle' };
+        labels.push(s('text', place, s('tspan', {}, `@${numbers[index]} `), moment(times[index], detail)));
       }
-      previous = text;
     }
     return labels;
   }
@@ -248,7 +248,7 @@ export class Timeline {
         'muted',
         span('clip grow', moment(times[index])),
         span('', rows[index] < 1e5 ? number(rows[index]) : compact(rows[index])),
-        growth !== 0 && span(growth > 0 ? 'good' : 'bad', `${growth > 0 ? '+' : '−'}${compact(Math.abs(growth))}`)
+        span(`growth ${growth > 0 ? 'good' : 'bad'}`, growth !== 0 && `${growth > 0 ? '+' : '−'}${compact(Math.abs(growth))}`)
       )
     );
   }

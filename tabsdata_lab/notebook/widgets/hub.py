@@ -26,12 +26,14 @@ class Hub(anywidget.AnyWidget):
     token = traitlets.Unicode().tag(sync=True)
     styles = traitlets.Unicode().tag(sync=True)
     icons = traitlets.Dict(ICONS).tag(sync=True)
+    alone = traitlets.Unicode().tag(sync=True)  # a view's id, if this model serves only that one
     _esm = traitlets.Unicode().tag(sync=True)
 
     _shared: ClassVar[Hub | None] = None
 
-    def __init__(self) -> None:
+    def __init__(self, alone: str = "") -> None:
         super().__init__(
+            alone=alone,
             token=uuid.uuid4().hex[:12],
             _esm=(_STATIC / "index.js").read_text("utf-8"),
             styles=(_STATIC / "index.css").read_text("utf-8"),
@@ -60,6 +62,7 @@ class Hub(anywidget.AnyWidget):
             cytoscape_style=[],
             user_zooming_enabled=False,  # the wheel scrolls the notebook
             auto_ungrabify=True,
+            pixel_ratio=2,  # at 1, its thin lines blur
             min_zoom=0.02,
             max_zoom=2,
         )
@@ -82,6 +85,8 @@ class Hub(anywidget.AnyWidget):
         self.views.pop(view.id, None)
         self._outputs.pop(view.id, None)
         self.send({"type": "closed", "view": view.id})
+        if view.id == self.alone:
+            self.close()
 
     def receive(self, message: State) -> None:
         view, action = self.views.get(message["view"]), message["action"]

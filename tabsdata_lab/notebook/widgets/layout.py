@@ -13,8 +13,9 @@ TEXT_INSET = 32  # from a node's left edge, past its icon
 LONGEST_LABEL = 26
 
 _COLUMN_GAP, _ROW_GAP, _MARGIN = 32, 18, 16
-_BOX_PADDING, _BOX_TITLE, _BOX_GAP = 12, 18, 14
-_LOOP_DEPTH = 15
+_BOX_PADDING, _BOX_TITLE, _BOX_GAP = 14, 16, 14
+_FAN_GAP = 24  # more room where edges split or join
+_LOOP_DEPTH = 11
 _SWEEPS = 4
 
 Point = tuple[float, float]
@@ -191,10 +192,13 @@ class _Grid:
                 text = max(_text_width(node.label, 12), _text_width(node.detail, 10), 62)
                 widths[column] = max(widths[column], 2 * round((TEXT_INSET + text + 12) / 2))
         borders = {end for span in self.spans.values() for end in (span.start, span.stop)}
+        fans = {self.column[node] for node, after in self.after.items() if len(after) > 1}
+        fans |= {self.column[node] - 1 for node, before in self.before.items() if len(before) > 1}
         centres, x = [], float(_MARGIN + self.padding)
         for column, width in enumerate(widths):
             centres.append(x + width / 2)
-            x += width + _COLUMN_GAP + (self.padding if column + 1 in borders else 0)
+            x += width + _COLUMN_GAP + _FAN_GAP * (column in fans)
+            x += self.padding * (column + 1 in borders)
         for node, column in self.column.items():
             node.x, node.width = centres[column], widths[column]
 

@@ -49,7 +49,7 @@ def _box(box: Box) -> str:
     return (
         f'<g class="td-box" transform="translate({box.x:g} {box.y:g})">'
         f'<rect width="{box.width:g}" height="{box.height:g}" rx="8"/>'
-        f'<text x="12" y="19">{escape(box.name)}</text></g>'
+        f'<text x="14" y="19">{escape(box.name)}</text></g>'
     )
 
 

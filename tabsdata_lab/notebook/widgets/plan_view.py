@@ -94,7 +94,9 @@ class PlanView(View):
     def state(self) -> State:
         with self._lock:
             if self.hub and self._view["status"] == "running" and not self._watcher:
-                self._watcher = threading.Thread(target=self._watch, args=[self.plan], daemon=True)
+                self._watcher = threading.Thread(
+                    target=self._watch, name="plan-view", args=[self.plan], daemon=True
+                )
                 self._watcher.start()
             drawn = picture.svg(self._layout())
             return self._sent | {"picture": drawn, "now": time.time(), "recovers": bool(self._lab)}
@@ -203,7 +205,7 @@ class PlanView(View):
 
     def _publish(self, update: bool) -> None:
         text = {"text/plain": self.text()} if self._has_text else {}
-        _display({"text/html": self._static_output(), **text}, display_id=self.id, update=update)
+        _display(self._output() | text, display_id=self.id, update=update)
 
     def _layout(self) -> Layout:
         """The plan's functions, each with the status of its latest run."""
@@ -238,7 +240,7 @@ class PlanView(View):
         return [diff.summary() for diff in self.plan.diffs.values()]
 
 
-def _display(bundle: dict[str, str], **options: Any) -> None:
+def _display(bundle: dict[str, Any], **options: Any) -> None:
     from IPython.display import display
 
     display(bundle, raw=True, **options)  # type: ignore[no-untyped-call]

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 State = dict[str, Any]
 
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
 
 class View(ABC):
     """The browser may call the methods whose names start with `on_`, and no others."""
@@ -65,20 +67,40 @@ class View(ABC):
         self._children[place] = child
         return child.connect(self.hub)
 
+    def widget(self) -> Hub:
+        """This view as an ordinary widget, for a layout such as `ipywidgets.VBox`."""
+        from tabsdata_lab.notebook.widgets.hub import Hub
+
+        if not (self.hub and self.hub.alone):
+            self.close()
+            Hub(alone=self.id).show(self)
+        assert self.hub is not None
+        return self.hub
+
     def _go_live(self) -> None:
-        if hasattr(current_shell(), "kernel"):
-            from tabsdata_lab.notebook.widgets.hub import Hub
+        shell = current_shell()
+        if not hasattr(shell, "kernel"):
+            return
+        from tabsdata_lab.notebook.widgets.hub import Hub
 
-            Hub.shared().show(self)
+        # Colab and VS Code run a widget's code only for an output that names its model.
+        if "google.colab" in sys.modules or "__vsc_ipynb_file__" in shell.user_ns:
+            self.widget()
+        else:
+            (self.hub or Hub.shared()).show(self)
 
-    def _static_output(self) -> str:
+    def _output(self) -> dict[str, Any]:
+        """All of the mime bundle but its text."""
+        hub = self.hub
         # Classes, unlike data attributes, survive the cleaning of an untrusted notebook's HTML.
-        live = f" td-hub-{self.hub.token} td-id-{self.id}" if self.hub else ""
-        return f'<div class="td-view{live} tex2jax_ignore mathjax_ignore">{self.html()}</div>'
+        live = f" td-hub-{hub.token} td-id-{self.id}" if hub and not hub.alone else ""
+        html = f'<div class="td-view{live} tex2jax_ignore mathjax_ignore">{self.html()}</div>'
+        model = {"version_major": 2, "version_minor": 1, "model_id": hub and hub.model_id}
+        return {"text/html": html} | ({_WIDGET: model} if hub and hub.alone else {})
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         self._go_live()
-        return {"text/plain": self.text(), "text/html": self._static_output()}
+        return {"text/plain": self.text(), **self._output()}
 
     def __repr__(self) -> str:
         return self.text()

@@ -1,0 +1,99 @@
+import json
+import threading
+import time
+from pathlib import Path
+
+import polars as pl
+import pytest
+from support import wait_for
+
+import tabsdata_lab as td
+from tabsdata_lab.notebook import widgets
+from tabsdata_lab.notebook.widgets.plan_view import LOG_TAIL, SECONDS_BETWEEN_UPDATES, log_tail
+
+
+class Gated(td.SourcePlugin):
+    """It prints and reports as fast as it can, until the file `go` exists."""
+
+    def stream(self, working_dir):
+        line = 0
+        while not Path("go").exists():
+            line += 1
+            print("line", line)
+            self.progress(line, float("inf"))
+        print("the end")
+        return [pl.DataFrame({"id": [1]})]
+
+
+@pytest.fixture
+def card(browser, lab):
+    @td.publisher(Gated(), "rows")
+    def load(raw):
+        if Path("break").exists():
+            raise ValueError("not today")
+        return raw
+
+    view = widgets.card(lab, lab.register(load))
+    browser.open(view)
+    yield view
+    Path("go").touch()
+
+
+def test_a_flood_is_sent_at_a_bounded_rate_and_size(browser, card):
+    began = time.monotonic()
+    plan = browser.call(card, "run", name="load")
+    wait_for(lambda: sum("log" in r for c in browser.changes() for r in c.get("changed", [])) >= 3)
+    Path("go").touch()
+    browser.wait_for(1, "committed")
+    changes = browser.changes()
+    assert len(changes) <= (time.monotonic() - began) / SECONDS_BETWEEN_UPDATES + 2
+    assert max(len(json.dumps(change)) for change in changes[1:]) < 2 * LOG_TAIL
+    assert not any("function" in run for change in changes for run in change.get("changed", []))
+    whole = browser.call(plan, "log", number=1)
+    assert whole.startswith("line 1\n") and whole.endswith("the end\n")
+
+
+def test_a_closed_view_stops_watching_and_its_plan_goes_on(browser, lab, card):
+    browser.call(card, "run", name="load")
+    [watcher] = [thread for thread in threading.enumerate() if thread.name == "plan-view"]
+    browser.call(card, "close")
+    watcher.join(10)
+    assert not watcher.is_alive() and lab.plan().status == "running"
+
+
+def test_a_late_cancel_leaves_a_failed_plan_to_be_recovered(browser, lab, card):
+    Path("break").touch()
+    plan = browser.call(card, "run", name="load")
+    Path("go").touch()
+    assert 'raise ValueError("not today")' in browser.wait_for(1, "failed")["error"]
+    browser.call(plan, "cancel")
+    Path("break").unlink()
+    browser.call(plan, "recover")
+    assert browser.wait_for(2, "committed")["continues"] == 1
+    assert lab.versions("rows").height == 1
+
+
+def test_a_preview_shows_its_diffs_and_commits(browser, lab, card):
+    plan = browser.call(card, "run", name="load", preview=True)
+    Path("go").touch()
+    browser.wait_for(1, "previewed")
+    assert browser.call(plan, "tables") == ["rows"]
+    assert browser.call(plan, "diff", table="rows")["state"]["counts"]["added"] == 1
+    assert "1 row added" in repr(widgets.plan(lab, lab.plan(1)))
+    assert lab.versions("rows").is_empty()
+    browser.call(plan, "commit")
+    wait_for(lambda: lab.versions("rows").height == 1)
+
+
+def test_a_bare_plan_draws_the_edges_that_its_runs_recorded(browser, lab, publish):
+    @td.transformer("orders", "copy")
+    def copy(orders):
+        return orders
+
+    lab.register(copy)
+    state = browser.open(widgets.plan(None, publish(id=[1])))
+    assert (state["picture"].count('class="td-edge"'), state["recovers"]) == (1, False)
+
+
+def test_a_log_reads_as_it_would_in_a_terminal():
+    assert log_tail("\x1b[31mred\x1b[0m\r\n 1%\r50%\r99%\n")["text"] == "red\r\n99%\n"
