@@ -143,6 +143,7 @@ class JupyterLab:
     def __init__(self, browser, server, width=1280, height=900, scale=1):
         self.server = server
         self.errors = []
+        self._killed = []
         self.page = browser.new_page(
             viewport={"width": width, "height": height}, device_scale_factor=scale
         )
@@ -258,6 +259,7 @@ class JupyterLab:
             for child in self.server.process.children()
             if any(kernel in word for word in child.cmdline())
         ]
+        self._killed.append(kernel)
         process.kill()
         self.shut_down_kernel()
 
@@ -287,8 +289,10 @@ class JupyterLab:
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
     def _on_console(self, message):
-        if message.type == "error":
-            self.errors.append(f"{message.text} ({message.location['url']})")
+        text = f"{message.text} ({message.location['url']})"
+        # JupyterLab may try to reconnect to a kernel that was killed.
+        if message.type == "error" and not any(kernel in text for kernel in self._killed):
+            self.errors.append(text)
 
     def _on_exception(self, error):
         text = error.stack or error.message
