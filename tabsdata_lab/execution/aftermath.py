@@ -102,7 +102,7 @@ def _drop_superseded(
     pending, holds, batches = dict(plan.pending), [], set()
     for name in sorted(doubtful):
         read, memory = reads.get(name), memories.get(name, NO_MEMORY)
-        if read is None or name not in graph.functions:
+        if read is None:
             del pending[name]
             continue
         batch = (name, read.fingerprint or f"plan {read.plan}")
@@ -110,7 +110,8 @@ def _drop_superseded(
         # An older plan was recovered in between, and this one still has the newest data.
         newest = (
             plan.status == "failed"
-            and memory.read_by < read.plan
+            and name in graph.functions
+            and memory.last_read_by < read.plan
             and not (read.replaceable or read.files or batch[1] == memory.fingerprint)
         )
         if batch not in held_elsewhere and is_only_copy(name, read, graph, memory, loaded):

@@ -16,6 +16,7 @@ from tabsdata_lab.execution.planning.kept import Kept
 from tabsdata_lab.execution.planning.state import NO_MEMORY, staleness
 from tabsdata_lab.resources.graph import Graph, reachable
 from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.specs import Function
 from tabsdata_lab.storage import ledger, plans, versions
 from tabsdata_lab.storage.plans import PlanRecord
 
@@ -75,21 +76,26 @@ def stale_functions(db: sa.Connection, graph: Graph) -> dict[str, str]:
 
 
 def refresh(db: sa.Connection, graph: Graph) -> PlanRecord:
-    stale = sorted(stale_functions(db, graph))
+    found = stale_functions(db, graph)
+    stale = sorted(name for name in found if not _is_manual_export(graph.functions[name]))
     members = _renewing(graph, stale)
     plan = PlanRecord("refresh", renew=members, functions=members)
     plan.pending = dict.fromkeys(stale, 0)
-    plan.notices = [] if stale else ["Nothing is stale."]
+    left = [f"{short(name)} is stale, but exports only by name." for name in found.keys() - stale]
+    plan.notices = sorted(left) if found else ["Nothing is stale."]
     return plan
+
+
+def _is_manual_export(function: Function) -> bool:
+    return function.kind == "subscriber" and not function.spec.triggers
 
 
 def _renewing(graph: Graph, stale: Iterable[str]) -> list[str]:
     """These, and what they may make stale. A source with unchanged code is never read again."""
 
     def readers(name: str) -> list[str]:
-        return [
-            other for other in graph.read_by(name) if graph.functions[other].kind != "publisher"
-        ]
+        found = map(graph.functions.__getitem__, graph.read_by(name))
+        return [f.name for f in found if f.kind != "publisher" and not _is_manual_export(f)]
 
     return sorted(reachable(stale, readers))
 
@@ -121,6 +127,11 @@ def recover(db: sa.Connection, graph: Graph, *, plan_id: int | None) -> PlanReco
     members = [name for name in failed.functions if name in graph.functions]
     memories = ledger.recall(db, members)
     pending = [name for name in failed.pending if name in graph.functions]
+    if gone := [name for name in failed.holds if name not in graph.functions]:
+        raise Conflict(
+            f"Plan {failed.id} holds a batch of {short(gone[0])}, which is no longer registered. "
+            f"Register it again and recover, or cancel plan {failed.id} to drop the batch."
+        )
     for name in failed.holds:
         _check_batch_is_whole(db, failed, name, kept, memories.get(name, NO_MEMORY))
     named = [name for name in pending if name in failed.named or name in kept.reads]
@@ -141,7 +152,14 @@ def recover(db: sa.Connection, graph: Graph, *, plan_id: int | None) -> PlanReco
     renew.update(_renewing(graph, set(pending) - set(named)))
     owed = {entry.function for entry in ledger.all_owed(db)}.intersection(members)
     functions = sorted(graph.downstream([*named, *renew, *owed]))
-    plan = PlanRecord("recover", named, sorted(renew), failed.reset, failed.id, functions=functions)
+    # Starting over now would throw away what has been committed since.
+    overtaken = any(memories.get(n, NO_MEMORY).commit != failed.pending[n] for n in pending)
+    reset = failed.reset and not overtaken
+    plan = PlanRecord("recover", named, sorted(renew), reset, failed.id, functions=functions)
+    if failed.reset and overtaken:
+        plan.notices = [
+            f"Plan {failed.id} was a reset. Its batch is added, and nothing starts over."
+        ]
     plan.pending = dict.fromkeys(pending, 0)
     return plan
 

@@ -26,6 +26,7 @@ class Graph:
                 self.readers[table].append(name)
             for table in function.spec.triggers:
                 self.triggered[table].append(name)
+        self._origins: dict[str, list[str]] = {}
         self.tables = frozenset(tables).union(self.writers)
 
     def function(self, name: str) -> Function:
@@ -69,18 +70,27 @@ class Graph:
         return reachable(names, lambda name: self.writers_of(self.functions[name].upstream_tables))
 
     def _feeding(self, names: Iterable[str]) -> set[str]:
-        return reachable(names, lambda name: self.writers_of(self.functions[name].spec.triggers))
+        return reachable(names, lambda name: self.writers_of(self.functions[name].batch_tables))
+
+    def origins(self, name: str) -> list[str]:
+        """The functions whose batches reach this one."""
+        if name not in self._origins:
+            feeding = self._feeding([name]) - {name}
+            self._origins[name] = sorted(f for f in feeding if not self.functions[f].batch_tables)
+        return self._origins[name]
 
     @cached_property
     def feed_accumulators(self) -> set[str]:
-        """The accumulating functions and all that trigger them, directly or not."""
+        """The accumulating functions and all whose batches reach them."""
         return self._feeding(name for name, found in self.functions.items() if found.accumulates)
 
     @cached_property
     def need_every_batch(self) -> set[str]:
         """The functions for which an older batch is not made moot by a newer one."""
         deliver = (name for name, found in self.functions.items() if found.delivers_each_batch)
-        return self.feed_accumulators | self._feeding(deliver)
+        feeding = self.feed_accumulators | self._feeding(deliver)
+        # A source can only be read as it is now, so a publisher is owed one run at most.
+        return {name for name in feeding if self.functions[name].kind != "publisher"}
 
     def trigger_cycle(self, through: str) -> list[str] | None:
         """A path of triggers that comes back to where it began, below the given function."""
@@ -105,6 +115,8 @@ def reachable(start: Iterable[str], step: Callable[[str], Iterable[str]]) -> set
 
 
 def find(kind: str, name: str, known: Iterable[str], next_step: str) -> str:
+    if not isinstance(name, str):
+        raise NotFound(f"A {kind} is given by its name, not as {name!r}.")
     for candidate in (name, qualify(DEFAULT_COLLECTION, name)):
         if candidate in known:
             return candidate

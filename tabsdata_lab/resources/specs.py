@@ -107,6 +107,11 @@ class Function:
     def upstream_tables(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.other_inputs + self.spec.triggers))
 
+    @property
+    def batch_tables(self) -> tuple[str, ...]:
+        """The tables that bring it batches. With none, its own runs are the batches."""
+        return () if self.kind == "publisher" else self.spec.triggers or self.other_inputs
+
     @cached_property
     def new_inputs(self) -> tuple[str, ...]:
         return tuple(item.table for item in self.spec.inputs if item.reference.form == "new")

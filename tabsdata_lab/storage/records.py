@@ -88,7 +88,8 @@ class Memory:
     # Of its source.
     state: Any = None
     fingerprint: str | None = None
-    read_by: int = 0  # the plan that read its latest batch
+    read_by: int = 0  # the plan that first read its latest batch
+    last_read_by: int = 0  # and the one that last did
     file_list: str = ""  # it has loaded the first `files` entries of this list
     files: int = 0
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tabsdata_lab.exceptions import Conflict, NotFound, did_you_mean
+from tabsdata_lab.execution.planning.notices import batch_notices
 from tabsdata_lab.execution.planning.state import View, is_newer, merge_stems
 from tabsdata_lab.execution.work import Argument, SourceRead, Target
 from tabsdata_lab.resources.names import short
@@ -69,9 +70,8 @@ class _Decision:
         self.state = view.state
         self.last = self.state.memory(function.name)
         self.memory = Memory(commit=self.last.commit) if cause.reset else self.last
-        sources = (
-            () if function.kind == "publisher" else function.spec.triggers or function.other_inputs
-        )
+        self.notices: list[str] = []
+        sources = function.batch_tables
         self.originates = not sources
         self.stem = merge_stems(self.heads[table].stem for table in sources if table in self.heads)
 
@@ -85,12 +85,7 @@ class _Decision:
         if may_withhold and (skip := self._withhold(redo)):
             return skip
 
-        # A function that only feeds an accumulating one must also see its batch again: with a
-        # newer `HEAD^` it would find no change, and the redo below it would lose the batch.
-        rewinds = redo and (
-            self.function.name in self.state.graph.feed_accumulators
-            or bool(self.function.new_inputs)
-        )
+        rewinds = redo and self._must_see_its_batch_again()
         memory = self._memory_after(redo, rewinds)
         if rewinds:
             for table, number in self.memory.late_inputs.items():
@@ -104,10 +99,18 @@ class _Decision:
         if self.originates:
             stem = self.memory.stem if redo else new_batch(self.function, self.view)
             memory = replace(memory, stem=stem)
-        notices = [self._redo_notice()] if redo and self.function.accumulates else []
-        return Work(
-            self.function, self.cause, arguments, targets, bases, redo, stem, memory, notices
-        )
+        work = Work(self.function, self.cause, arguments, targets, bases, redo, stem, memory)
+        work.notices = self.notices + batch_notices(work, self.memory, self.state.graph)
+        return work
+
+    def _must_see_its_batch_again(self) -> bool:
+        """With a newer `HEAD^`, a function that looks for changes would find none. That would
+        lose the batch where its result replaces one that has been counted, or is still owed."""
+        graph, name = self.state.graph, self.function.name
+        if name in graph.feed_accumulators or self.function.new_inputs:
+            return True
+        owed = {other for other, entries in self.state.owed.items() if entries}
+        return bool(owed) and not graph.need_every_batch.isdisjoint(owed & graph.downstream([name]))
 
     def _missing_input(self) -> str | None:
         graph = self.state.graph
@@ -131,11 +134,6 @@ class _Decision:
             return not self.cause.named
         if self.stem and is_newer(self.stem, memory.stem):
             return False
-        if self.function.kind == "subscriber" and any(
-            table in self.heads and table not in memory.read
-            for table in self.function.spec.triggers
-        ):
-            return False
         return not any(self._has_unconsumed(table) for table in self.function.new_inputs)
 
     def _has_unconsumed(self, table: str) -> bool:
@@ -151,7 +149,9 @@ class _Decision:
             reason = "its destination appends, and already has this batch"
             memory = replace(self.memory, code=self.function.digest, read=self._seen())
         elif self.cause.reset and self.last.code is not None:
-            reason = "its destination appends, and a reset would repeat what it already has"
+            reason = (
+                "its destination appends, and may already have some of the rows that a reset loads"
+            )
             memory = self._memory_after(redo=False, rewinds=False)
             memory = replace(
                 memory, consumed={t: c._replace(identity="") for t, c in memory.consumed.items()}
@@ -176,7 +176,7 @@ class _Decision:
         after = replace(
             memory,
             code=self.function.digest,
-            stem=merge_stems([memory.stem, self.stem]),
+            stem=merge_stems([memory.stem, self.stem, self._wired_origins()]),
             read=self._seen(),
             anchors=numbers | memory.anchors if rewinds else numbers,
             consumed=consumed,
@@ -190,6 +190,11 @@ class _Decision:
             return after
         late_inputs = numbers if self.cause.late else {}
         return replace(after, consumed_before=memory.consumed, late_inputs=late_inputs)
+
+    def _wired_origins(self) -> Stem:
+        graph, name = self.state.graph, self.function.name
+        counts = name in graph.need_every_batch or self.function.new_inputs
+        return dict.fromkeys(graph.origins(name), 0) if counts else {}
 
     def _base(self, table: str, redo: bool) -> Version | None:
         """Its own output as of before this batch."""
@@ -249,6 +254,11 @@ class _Decision:
         version: Version | None = head
         while version and version.depth > consumed.depth:
             version = self.view.version(table, version.base)
+        if version and version.identity != consumed.identity and self.function.accumulates:
+            self.notices.append(
+                f"Rows of {short(table)} that {self.name} had already counted have been redone "
+                f"since. To count them as they are now, trigger {self.name} with reset=True."
+            )
         return version.rows if version else 0
 
     def _readable(self, version: Version | None) -> Version | None:
@@ -262,14 +272,6 @@ class _Decision:
     @staticmethod
     def _present(version: Version | None) -> Version | None:
         return None if version is None or version.absent else version
-
-    def _redo_notice(self) -> str:
-        if self.memory.late_inputs:
-            return (
-                f"{self.name} has counted this batch already. It redid its last run, which was "
-                "the batch that was recovered late."
-            )
-        return f"{self.name} redid its last run, since no new batch has been published."
 
 
 def new_batch(function: Function, view: View) -> Stem:

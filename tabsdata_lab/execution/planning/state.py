@@ -71,7 +71,8 @@ def is_newer(stem: Stem, than: Stem) -> bool:
     """Whether data holds a batch that other data does not.
 
     A publisher on one side only does not count while they share another: that is an edit which
-    joins in one more table, and the shared publisher's batch has been counted already.
+    joins in one more table, and the shared publisher's batch has been counted already. One that
+    was wired in all along and had published nothing is remembered with batch 0.
     """
     shared = stem.keys() & than.keys()
     return any(stem[origin] > than[origin] for origin in shared) if shared else True

@@ -11,7 +11,7 @@ from tabsdata_lab.execution.planning.state import State, View, merge_stems
 from tabsdata_lab.execution.work import Result, SourceRead, Written
 from tabsdata_lab.resources.specs import Function
 from tabsdata_lab.storage.plans import RunRecord
-from tabsdata_lab.storage.records import Memory, Owed, Seen, Version
+from tabsdata_lab.storage.records import Memory, Owed, Version
 
 
 @dataclass
@@ -56,8 +56,10 @@ class Transaction(View):
                 head = self.made[table]
             elif head and table in pins:
                 # Never older than what it has already read, or its output would go back in time.
-                number = max(pins[table], last_read.get(table, Seen(0, "")).number)
-                head = self.version(table, min(number, head.number))
+                number, seen = min(pins[table], head.number), last_read.get(table)
+                later = seen and seen.number > number and self.version(table, seen.number)
+                is_same = later and seen and later.identity == seen.identity  # or it was dropped
+                head = later or None if is_same else self.version(table, number)
             if head:
                 heads[table] = head
         return heads
@@ -83,7 +85,7 @@ class Transaction(View):
                 memory = replace(memory, stem=last.stem, code=last.code)
             else:
                 memory = replace(memory, stem=stem, state=result.state, read_by=read_by)
-                memory = replace(memory, fingerprint=source.fingerprint)
+                memory = replace(memory, fingerprint=source.fingerprint, last_read_by=source.plan)
             if source.files and not work.redo:
                 self.files[function.name] = source.files
         for table, written in result.written.items():

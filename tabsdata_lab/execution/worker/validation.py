@@ -75,18 +75,19 @@ def _listed(names: list[str]) -> str:
 
 
 def check_key(table: str, key: tuple[str, ...], rows: pl.LazyFrame) -> None:
-    if not key:
+    if not key or not (schema := rows.collect_schema()):
         return
-    schema, named = rows.collect_schema(), f"The key of {table} ({', '.join(key)})"
+    named = f"The key of {table} ({', '.join(key)})"
     if missing := [name for name in key if name not in schema]:
         raise ResultError(
             f"{named} needs the column {missing[0]!r}, and there are only "
             f"{_listed(schema.names())}. Return that column, or change the key."
         )
-    columns = pl.selectors.by_name(key)
-    null = pl.any_horizontal(columns.is_null())
-    totals = rows.select(columns).select(
-        nulls=null.sum(), repeats=pl.len() - (pl.struct(columns) if key[1:] else columns).n_unique()
+    null = pl.any_horizontal(pl.nth([schema.names().index(name) for name in key]).is_null())
+    keys, real = _key_columns(rows, key)
+    distinct = (pl.struct(pl.all()) if key[1:] else pl.first()).n_unique()
+    totals = keys.select(
+        nulls=pl.any_horizontal(pl.all().is_null()).sum(), repeats=pl.len() - distinct
     )
     nulls, repeats = totals.collect().row(0)
     if nulls:
@@ -95,20 +96,30 @@ def check_key(table: str, key: tuple[str, ...], rows: pl.LazyFrame) -> None:
             + _sample(rows.filter(null))
         )
     if repeats:
-        times = "times" if "times" not in key else "__times"
-        repeated = rows.group_by(columns).len(times).filter(pl.col(times) > 1).sort(key)
+        repeated = keys.filter(pl.struct(pl.all()).is_duplicated()).sort(list(real)).rename(real)
         raise CheckFailed(
             f"{named} is not unique: {_rows(repeats)} too many. Keep one row for each key, for "
             f"example with .sort(...).unique({list(key)}, keep='last').\n{_sample(repeated)}"
         )
 
 
-def check_key_is_new(table: str, key: tuple[str, ...], clashes: pl.LazyFrame) -> None:
+def check_key_is_new(
+    table: str, key: tuple[str, ...], rows: pl.LazyFrame, earlier: pl.LazyFrame
+) -> None:
+    keys, real = _key_columns(rows, key)
+    clashes = _key_columns(earlier, key)[0].join(keys, on=list(real), how="semi")
     if found := clashes.select(pl.len()).collect().item():
         raise CheckFailed(
             f"The key of {table} ({', '.join(key)}) is not unique: it already has {found:,} of "
-            f"the appended keys. Leave those out, or use mode='merge'.\n{_sample(clashes)}"
+            "the appended keys. Leave those out, or use mode='merge'.\n"
+            + _sample(clashes.rename(real))
         )
+
+
+def _key_columns(rows: pl.LazyFrame, key: tuple[str, ...]) -> tuple[pl.LazyFrame, dict[str, str]]:
+    """The key under names that polars cannot take for patterns, and how to name them back."""
+    names, real = rows.collect_schema().names(), {f"k{n}": name for n, name in enumerate(key)}
+    return rows.select(pl.nth(names.index(name)).alias(k) for k, name in real.items()), real
 
 
 def run_checks(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import polars as pl
 
@@ -17,8 +17,6 @@ from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Part, Version
 from tabsdata_lab.tableframe.widening import unite_schemas
 
-_ROW, _MATCHED, _NEW = "__td_row", "__td_matched", "__td_new_"
-
 
 def write_table(
     frame: pl.LazyFrame,
@@ -31,6 +29,12 @@ def write_table(
     table = short(output.table)
     returned = frame.collect_schema()
     validation.check_storable(table, returned)
+    if base and base.columns and not _fits(read_schema(stager.path(base.parts[0])), returned):
+        # Types cannot clash where one side has no rows.
+        if not base.rows:
+            base = None
+        elif not frame.select(pl.len()).collect().item():
+            frame, returned = pl.LazyFrame(), pl.Schema()
     if base is None or not base.columns:
         notices += validation.schema_changes(target, returned, returned)
         parts = changed = stager.store(frame)
@@ -43,9 +47,15 @@ def write_table(
         notices += validation.schema_changes(target, schema, returned)
         combine = _append if output.mode == "append" else _merge
         parts, changed = combine(frame, base, schema, output.key, stager)
-    if checks:
+    if checks and schema:
         validation.run_checks(table, checks, stager.scan(parts), stager.scan(changed))
     return Written(tuple(_compact(parts, stager)), validation.columns_of(schema))
+
+
+def _fits(old: pl.Schema, new: pl.Schema) -> bool:
+    with suppress(ResultError):
+        return unite_schemas(old, new) is not None
+    return False
 
 
 @contextmanager
@@ -73,8 +83,7 @@ def _append(
     if key and base.key == key:
         new_rows = stager.scan(batch)
         validation.check_key(table, key, new_rows)
-        clashes = stager.scan(earlier).select(key).join(new_rows.select(key), on=key, how="semi")
-        validation.check_key_is_new(table, key, clashes)
+        validation.check_key_is_new(table, key, new_rows, stager.scan(earlier))
     else:
         validation.check_key(table, key, stager.scan(parts))
     return parts, batch
@@ -94,34 +103,33 @@ def _merge(
     if base.key != key:
         validation.check_key(table, key, earlier)
 
-    matches = earlier.select(key).with_row_index(_ROW).join(batch.select(key), on=key, how="semi")
+    # polars takes a name such as `*` or `^a$` for a pattern, so columns go by position here.
+    plain = {name: f"c{position}" for position, name in enumerate(schema)}
+    on, values = [plain[name] for name in key], [plain[n] for n in given if n not in key]
+    batch, keys = (
+        batch.rename({name: plain[name] for name in given}),
+        earlier.rename(plain).select(on),
+    )
+
+    matches = keys.with_row_index("row").join(batch.select(on), on=on, how="semi")
     ends = pl.Series([part.rows for part in parts]).cum_sum()
-    rows = matches.select(_ROW).collect()[_ROW].cast(pl.Int64)
+    rows = matches.select("row").collect()["row"].cast(pl.Int64)
     touched = set(ends.search_sorted(rows, side="right").unique())
 
-    values = [name for name in given if name not in key]
-    updates = batch.rename({name: _NEW + name for name in values}).with_columns(**{_MATCHED: True})
+    updates = batch.with_columns(matched=True)
     updated = [
-        pl.when(_column(_MATCHED)).then(_column(_NEW + name)).otherwise(_column(name)).alias(name)
-        if name in values
-        else _column(name)
-        for name in schema
+        pl.when("matched").then(f"{name}_new").otherwise(name).alias(name) for name in values
     ]
+    real = {position: name for name, position in plain.items()}
     changed = []
     for index in sorted(touched) if values else ():
-        joined = stager.scan([parts[index]]).join(
-            updates, on=key, how="left", maintain_order="left"
-        )
-        parts[index] = stager.write(joined.select(updated))
+        old = stager.scan([parts[index]]).rename(plain)
+        joined = old.join(updates, on=on, how="left", suffix="_new", maintain_order="left")
+        parts[index] = stager.write(joined.with_columns(updated).select(list(real)).rename(real))
         changed.append(parts[index])
-    fresh = batch.join(earlier.select(key), on=key, how="anti", maintain_order="left")
-    added = stager.store(fresh, schema)
+    fresh = batch.join(keys, on=on, how="anti", maintain_order="left")
+    added = stager.store(fresh.rename({plain[name]: name for name in given}), schema)
     return without_empty(parts + added), changed + added
-
-
-def _column(name: str) -> pl.Expr:
-    # pl.col would take a name such as `^a$` or `*` for a pattern.
-    return pl.selectors.by_name(name).as_expr()
 
 
 def _compact(parts: list[Part], stager: Stager) -> list[Part]:

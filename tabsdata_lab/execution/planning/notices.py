@@ -1,0 +1,47 @@
+"""What a user should know about how a run treats its batch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.storage.records import Memory
+
+if TYPE_CHECKING:
+    from tabsdata_lab.execution.planning.decide import Work
+
+
+def batch_notices(work: Work, last: Memory, graph: Graph) -> list[str]:
+    function, name = work.function, short(work.function.name)
+    if not function.accumulates:
+        return []
+    if work.redo and last.late_inputs:
+        return [
+            f"{name} has counted this batch already, and redid only its last run, on the batch "
+            "that was recovered late. Changes upstream reach it with the next batch."
+        ]
+    if work.redo:
+        return [f"{name} redid its last run, since no new batch has been published."]
+    merged = [short(table) for table, out in function.outputs.items() if out.mode == "merge"]
+    if merged and work.cause.late:
+        return [
+            f"A late batch was merged into {', '.join(merged)}, over any newer rows of its keys."
+        ]
+    repeated = [origin for origin, batch in work.stem.items() if last.stem.get(origin) == batch > 0]
+    if repeated and not merged and not function.new_inputs:
+        return [
+            f"{name} ran on a new batch beside the one of {', '.join(map(short, repeated))} that "
+            "it had last time, and may count that one again. If only some tables should bring "
+            f"batches, name them with trigger_by= on {short(_confluence(graph, function.name))}."
+        ]
+    return []
+
+
+def _confluence(graph: Graph, name: str) -> str:
+    """The nearest function, going upstream from this one, that several tables bring batches to."""
+    while len(tables := graph.functions[name].batch_tables) == 1 and tables[0] in graph.writers:
+        if graph.functions[graph.writers[tables[0]]].spec.triggers == ():
+            break
+        name = graph.writers[tables[0]]
+    return name
