@@ -32,6 +32,10 @@ class Keeper:
         self.revealed: set[str] = set()
         self._announce = announce
 
+    def recognizable(self) -> set[str]:
+        """Without those, such as "1", that any code may hold without having read them."""
+        return {value for value in self.revealed.copy() if len(value) >= 4}
+
     def note(self, value: str) -> None:
         if value and value not in self.revealed:
             if self._announce:

@@ -4,6 +4,8 @@ from urllib.parse import quote
 
 import pytest
 
+from tabsdata_lab.security import revealing
+
 
 class Planted:
     """A password that no file and no text may hold. Its core survives any escaping."""
@@ -26,6 +28,11 @@ class Planted:
         frames += [lab.runs(name) for name in lab.functions()["function"]]
         self.not_in(lab.export(), lab.graph(), lab.secrets, *(frame.rows() for frame in frames))
         self.not_in(*map(lab.code, lab.functions()["function"]))
+
+
+@pytest.fixture(autouse=True)
+def nothing_revealed_yet(monkeypatch):
+    monkeypatch.setattr(revealing.keeper(), "revealed", set())
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ from support import wait_for
 
 import tabsdata_lab as td
 from tabsdata_lab.execution.discretion import Discretion
-from tabsdata_lab.security import revealing
 from tabsdata_lab.security.managing import Connections
 
 BLABBER = """
@@ -56,7 +55,6 @@ def f(frame):
 def test_a_planted_password_is_found_nowhere(
     lab, register, seen, planted, monkeypatch, given, read
 ):
-    monkeypatch.setattr(revealing.keeper(), "revealed", set())
     monkeypatch.setenv("API", planted.password)
     lab.secrets.set("api", planted.password)
     lab.secrets.set("url", f"pg://ann:{planted.escaped}@db/shop")
@@ -158,6 +156,14 @@ def f():
     lab.secrets.remove("api")
     with pytest.raises(td.PlanFailed, match="There is no secret 'api'"):
         seen()
+
+
+def test_a_trivial_value_read_before_registering_leaves_logs_alone(lab, register, monkeypatch):
+    monkeypatch.setenv("DEBUG", "1")
+    assert td.EnvironmentSecret("DEBUG").secret_value == "1"
+    register("@td.transformer([], 't')\ndef f(): print('step 1')")
+    lab.trigger("f")
+    assert lab.runs("f")["log"].item() == "step 1\n"
 
 
 def test_changing_a_connection_changes_no_function(lab, register, seen):

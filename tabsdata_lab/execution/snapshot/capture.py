@@ -86,7 +86,7 @@ def _revealed_in(payload: bytes) -> set[str]:
     """The secrets that this process has read, and that the function holds as plain text."""
     return {
         value
-        for value in revealing.keeper().revealed.copy()
+        for value in revealing.keeper().recognizable()
         if any(form.encode(errors="surrogatepass") in payload for form in forms_of(value))
     }
 

@@ -88,7 +88,7 @@ def without_credentials(report: str) -> str:
     secrets = Inliner()
     secrets.is_closed = True
     lines = []
-    for line in Redactor(revealing.keeper().revealed.copy())(report).split("\n"):
+    for line in Redactor(revealing.keeper().recognizable())(report).split("\n"):
         with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             for literal in named_literals(ast.parse(line.strip().lstrip("@").rstrip(","))):
                 line = Redactor([str(literal.value)])(line)
