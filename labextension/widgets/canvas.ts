@@ -7,27 +7,7 @@
 import type { Link } from './connection';
 import { div, fill, picture } from './dom';
 import { clamp } from './format';
-
-type Point = [number, number];
-
-export interface Node {
-  id: string;
-  kind: string;
-  detail: string;
-  status: string;
-  x: number;
-  y: number;
-  width: number;
-  height: number;
-}
-
-export interface Layout {
-  nodes: Node[];
-  edges: { source: string; target: string; kind: string; points: Point[] }[];
-  boxes: { x: number; y: number; width: number; height: number }[];
-  width: number;
-  height: number;
-}
+import { curve, type Layout, type Node, outline } from './geometry';
 
 interface Cytoscape {
   add(elements: object[]): void;
@@ -55,18 +35,18 @@ interface Manager {
   create_view(model: unknown): Promise<CytoscapeView>;
 }
 
-const [LEAST_ZOOM, MOST_ZOOM, READABLE_ZOOM] = [0.02, 2, 0.62];
-const [LOWEST, TALLEST] = [130, 460];
+const [LEAST_ZOOM, MOST_ZOOM, READABLE_ZOOM, FAR_ZOOM] = [0.02, 2, 0.62, 0.35];
+const [LOWEST, TALLEST, SPARE] = [130, 460, 24];
 const SMALL_GRAPH = 40;
 const DIMMED = 0.35;
 
 export class Canvas {
   readonly element = div('stage');
   readonly shapes = new Map<string, SVGElement>();
-  private readonly labels = div('labels');
+  private readonly labels = div('labels stateful');
   private layout: Layout = { nodes: [], edges: [], boxes: [], width: 1, height: 1 };
   private cy?: Cytoscape;
-  private model: string | null = null;
+  private revealed?: string;
   private starting = false;
   private view = { zoom: 1, pan: { x: 0, y: 0 } };
   private moved = false;
@@ -83,9 +63,9 @@ export class Canvas {
     link.signal.addEventListener('abort', () => theme.disconnect());
   }
 
-  show(layout: Layout, source: string, model: string | null): void {
+  show(layout: Layout, source: string): void {
     const same = layout.width === this.layout.width && layout.height === this.layout.height;
-    [this.layout, this.model] = [layout, model];
+    this.layout = layout;
     this.moved &&= same;
     fill(this.labels, picture(source));
     this.shapes.clear();
@@ -108,14 +88,16 @@ export class Canvas {
     };
     const all = () => {
       this.shapes.forEach((shape, id) => set(shape, id, lit(id)));
-      this.layout.edges.forEach((edge, index) => set(lines[index], `e:${index}`, lit(edge.source, edge.target)));
+      this.layout.edges.forEach((edge, index) =>
+        set(lines[index], `e:${index}`, lit(edge.source, edge.target))
+      );
     };
     return this.cy ? this.cy.batch(all) : all();
   }
 
   fit(least = LEAST_ZOOM): void {
     const { clientWidth: width, clientHeight: height } = this.element;
-    const zoom = clamp(Math.min(width / this.layout.width, height / this.layout.height), least, 1);
+    const zoom = clamp(Math.min(width / this.layout.width, (height - SPARE) / this.layout.height), least, 1);
     const margin = (room: number, size: number) => Math.max(Math.round((room - size * zoom) / 2), 0);
     this.move(zoom, margin(width, this.layout.width), margin(height, this.layout.height));
   }
@@ -129,11 +111,16 @@ export class Canvas {
 
   /** Bring a node into sight at a size that can be read, unless it already is. */
   reveal(node: Node): void {
+    this.revealed = node.id;
     const { clientWidth: width, clientHeight: height } = this.element;
     const { zoom, pan } = this.view;
     const within = (centre: number, size: number, start: number, room: number) =>
       start + (centre - size / 2) * zoom >= 0 && start + (centre + size / 2) * zoom <= room;
-    if (zoom < READABLE_ZOOM || !within(node.x, node.width, pan.x, width) || !within(node.y, node.height, pan.y, height)) {
+    if (
+      zoom < READABLE_ZOOM ||
+      !within(node.x, node.width, pan.x, width) ||
+      !within(node.y, node.height, pan.y, height)
+    ) {
       const next = zoom < READABLE_ZOOM ? 0.9 : zoom;
       this.moved = true;
       this.move(next, width / 2 - node.x * next, height / 2 - node.y * next);
@@ -143,13 +130,21 @@ export class Canvas {
   private resized(): void {
     const least = this.layout.nodes.length <= SMALL_GRAPH ? READABLE_ZOOM : LEAST_ZOOM;
     if (!this.moved) {
-      const zoom = clamp(this.element.clientWidth / this.layout.width, READABLE_ZOOM, 1);
-      const height = `${Math.ceil(clamp(this.layout.height * zoom + 16, LOWEST, TALLEST))}px`;
+      const zoom = clamp(
+        this.element.clientWidth / this.layout.width,
+        least === READABLE_ZOOM ? least : FAR_ZOOM,
+        1
+      );
+      const height = `${Math.ceil(clamp(this.layout.height * zoom + SPARE, LOWEST, TALLEST))}px`;
       // Changing an element's size from its own resize observer is reported as an error.
       requestAnimationFrame(() => {
         if (this.element.clientWidth) {
           this.element.style.height = height;
           this.fit(least);
+          const node = this.layout.nodes.find(each => each.id === this.revealed);
+          if (node) {
+            this.reveal(node);
+          }
         }
       });
     }
@@ -157,13 +152,14 @@ export class Canvas {
     if (this.theme !== document.body.dataset.jpThemeName) {
       this.paint();
     }
-    if (this.model && !this.starting) {
+    if (!this.starting) {
       this.starting = true;
-      this.start(this.model).catch(error => console.warn('The graph is drawn without ipycytoscape.', error));
+      this.start().catch(error => console.warn('The graph is drawn without ipycytoscape.', error));
     }
   }
 
-  private async start(id: string): Promise<void> {
+  private async start(): Promise<void> {
+    const id = (await this.link.connection.request(this.link.id, 'canvas')) as string;
     const manager = this.link.connection.model.widget_manager as unknown as Manager;
     const model = await manager.get_model(id);
     if (!model.get('graph')) {
@@ -178,8 +174,8 @@ export class Canvas {
       cy.destroy();
       view.remove();
     });
-    this.populate();
     cy.viewport(this.view);
+    this.populate();
     cy.on('dragpan', () => (this.moved = true));
     cy.on('pan', () => {
       this.view = { zoom: this.view.zoom, pan: { ...cy.pan() } };
@@ -200,12 +196,18 @@ export class Canvas {
         position: { x: box.x + box.width / 2, y: box.y + box.height / 2 }
       })),
       ...this.layout.nodes.map(node => ({
-        classes: 'member',
         data: { id: node.id, opacity: opacity(this.shapes.get(node.id)), shape: node },
         position: { x: node.x, y: node.y }
       })),
       ...this.layout.edges.map(({ source, target, kind, points }, index) => ({
-        data: { id: `e:${index}`, source, target, kind, opacity: opacity(lines[index]), ...curve(points, nodes.get(source) as Node, nodes.get(target) as Node) }
+        data: {
+          id: `e:${index}`,
+          source,
+          target,
+          kind,
+          opacity: opacity(lines[index]),
+          ...curve(points, nodes.get(source) as Node, nodes.get(target) as Node)
+        }
       }))
     ]);
     this.paint();
@@ -217,8 +219,16 @@ export class Canvas {
       return;
     }
     this.theme = document.body.dataset.jpThemeName;
-    const shape = (element: { data(key: string): Node }) => element.data('shape');
-    const rect = (element: { data(key: string): Node }) => this.shapes.get(shape(element).id)?.querySelector('rect') as SVGRectElement;
+    // Without this class, no node is shown as hovered, selected or far away.
+    this.labels.classList.remove('stateful');
+    const looks = this.layout.nodes.map(node => {
+      const rect = this.shapes.get(node.id)?.querySelector('rect') as SVGRectElement;
+      const { fill, stroke, strokeDasharray } = getComputedStyle(rect);
+      const border = strokeDasharray === 'none' ? 'solid' : 'dashed';
+      return { id: node.id, fill, stroke, border, outline: outline(node, rect.rx.baseVal.value) };
+    });
+    this.labels.classList.add('stateful');
+    this.cy.batch(() => looks.forEach(look => this.cy?.getElementById(look.id).data('look', look)));
     const line = getComputedStyle(this.labels.querySelector('.td-edge path') ?? this.labels).stroke;
     const styles: Record<string, object> = {
       core: { 'active-bg-opacity': 0 },
@@ -231,13 +241,13 @@ export class Canvas {
         'border-color': '#888',
         'border-opacity': 0.25
       },
-      '.member': {
+      'node[look]': {
         shape: 'polygon',
-        'shape-polygon-points': (each: never) => outline(shape(each), rect(each).rx.baseVal.value),
+        'shape-polygon-points': 'data(look.outline)',
         opacity: 'data(opacity)',
-        'background-color': (each: never) => getComputedStyle(rect(each)).fill,
-        'border-color': (each: never) => getComputedStyle(rect(each)).stroke,
-        'border-style': (each: never) => (getComputedStyle(rect(each)).strokeDasharray === 'none' ? 'solid' : 'dashed')
+        'background-color': 'data(look.fill)',
+        'border-color': 'data(look.stroke)',
+        'border-style': 'data(look.border)'
       },
       edge: {
         'curve-style': 'unbundled-bezier',
@@ -281,31 +291,7 @@ export class Canvas {
   private placeLabels(): void {
     const { zoom, pan } = this.view;
     this.labels.style.transform = `translate(${pan.x}px, ${pan.y}px) scale(${zoom})`;
+    this.labels.classList.toggle('far', zoom < FAR_ZOOM);
+    this.labels.style.setProperty('--zoom', String(zoom < FAR_ZOOM ? zoom : 1));
   }
-}
-
-/** Cytoscape gives control points along and across the line between two centres. */
-function curve(points: Point[], source: Node, target: Node): object {
-  const [dx, dy] = [target.x - source.x, target.y - source.y];
-  const length = Math.hypot(dx, dy);
-  const controls = points.slice(1, -1).map(([x, y]) => [x - source.x, y - source.y]);
-  const offset = ([x, y]: Point, node: Node) => `${x - node.x}px ${y - node.y}px`;
-  return {
-    weights: controls.map(([x, y]) => (x * dx + y * dy) / length ** 2),
-    distances: controls.map(([x, y]) => (y * dx - x * dy) / length),
-    start: offset(points[0], source),
-    end: offset(points[points.length - 1], target)
-  };
-}
-
-/** A rounded rectangle as a polygon from -1 to 1, since Cytoscape's own has one fixed radius. */
-function outline({ width, height }: Node, radius: number): number[] {
-  const steps = radius > 8 ? 10 : 3;
-  const [rx, ry] = [(2 * radius) / width, (2 * radius) / height];
-  return [[1, 1], [-1, 1], [-1, -1], [1, -1]].flatMap(([x, y], corner) =>
-    Array.from({ length: steps + 1 }, (_, step) => {
-      const angle = ((corner + step / steps) * Math.PI) / 2;
-      return [clamp(x * (1 - rx) + rx * Math.cos(angle), -1, 1), clamp(y * (1 - ry) + ry * Math.sin(angle), -1, 1)];
-    }).flat()
-  );
 }

@@ -17,12 +17,23 @@ export const chip = (kind: string, name: string) => span(`chip is-${kind}`, icon
 /** Inputs, function and outputs. A source or a destination stands in for the side that has no tables. */
 export function flow(it: Pick<State, 'name' | 'kind' | 'inputs' | 'outputs' | 'connector'>): HTMLElement {
   const side = (tables: string[], connector: string | null | false) => {
-    const chips = tables.length ? tables.map(name => chip('table', name)) : connector ? [chip('file', connector)] : [];
+    const chips = tables.length
+      ? tables.map(name => chip('table', name))
+      : connector
+        ? [chip('file', connector)]
+        : [];
     return chips.length > 0 && span('side', ...chips);
   };
   const inputs = side(it.inputs, it.kind === 'publisher' && it.connector);
   const outputs = side(it.outputs, it.kind === 'subscriber' && it.connector);
-  return div('flow', inputs, inputs && icon('arrow'), chip(it.kind, it.name), outputs && icon('arrow'), outputs);
+  return div(
+    'flow',
+    inputs,
+    inputs && icon('arrow'),
+    chip(it.kind, it.name),
+    outputs && icon('arrow'),
+    outputs
+  );
 }
 
 /** Run and Preview, and the place where their plan shows. */
@@ -46,5 +57,10 @@ export function card(link: Link, state: State): HTMLElement {
   const { buttons, plan } = launcher(link, state.name, state.kind);
   const tone = { new: 'good', updated: 'accent', unchanged: '' }[state.status];
   const status = badge(state.status === 'new' ? 'new' : `${state.status} · v${state.version}`, tone);
-  return div('', div('bar', flow(state), span('grow', status), buttons), ...state.notices.map(text => note(text)), plan);
+  return div(
+    '',
+    div('bar', flow(state), span('grow', status), buttons),
+    ...state.notices.map(text => note(text)),
+    plan
+  );
 }

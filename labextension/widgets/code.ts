@@ -39,6 +39,8 @@ export function traceback(text: string): HTMLElement {
   const lines = text.trimEnd().split('\n');
   const frame = lines.findLastIndex(line => /^\s+(File "|Cell ).*line \d+/.test(line));
   const raised = frame >= 0 && lines[frame + 1]?.startsWith('    ') ? frame + 1 : -1;
-  const children: Child[] = lines.map((line, index) => (index === raised ? h('mark', {}, line) : `${line}\n`));
+  const children: Child[] = lines.map((line, index) =>
+    index === raised ? h('mark', {}, line) : `${line}\n`
+  );
   return h('pre', { class: 'traceback', tabindex: 0 }, ...children);
 }

@@ -43,7 +43,11 @@ export function diff(link: Link, state: State): HTMLElement {
   } else {
     fill(body, empty('check', 'No differences', 'Both versions have the same rows and columns.'));
   }
-  const label = (kind: Kind): [Kind, Node, string] => [kind, span(`count ${kind}`, number(state.counts[kind])), ` ${kind}`];
+  const label = (kind: Kind): [Kind, Node, string] => [
+    kind,
+    span(`count ${kind}`, number(state.counts[kind])),
+    ` ${kind}`
+  ];
   return div(
     '',
     div(
@@ -54,7 +58,8 @@ export function diff(link: Link, state: State): HTMLElement {
       span('title', state.new),
       span('muted grow', state.key.length ? `by ${state.key.join(', ')}` : 'by whole rows')
     ),
-    state.schema.length > 0 && div('schema-changes', span('muted', 'Columns'), ...state.schema.map(schemaChange)),
+    state.schema.length > 0 &&
+      div('schema-changes', span('muted', 'Columns'), ...state.schema.map(schemaChange)),
     kinds.length > 0 && div('tab-bar', tabs(kinds.map(label), show).element),
     body
   );

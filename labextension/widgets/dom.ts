@@ -54,11 +54,19 @@ function build<E extends HTMLElement | SVGElement>(element: E, attributes: Attri
   return fill(element, ...children);
 }
 
-export function h<Tag extends keyof HTMLElementTagNameMap>(tag: Tag, attributes: Attributes = {}, ...children: Child[]) {
+export function h<Tag extends keyof HTMLElementTagNameMap>(
+  tag: Tag,
+  attributes: Attributes = {},
+  ...children: Child[]
+) {
   return build(document.createElement(tag), attributes, children);
 }
 
-export function s<Tag extends keyof SVGElementTagNameMap>(tag: Tag, attributes: Attributes = {}, ...children: Child[]) {
+export function s<Tag extends keyof SVGElementTagNameMap>(
+  tag: Tag,
+  attributes: Attributes = {},
+  ...children: Child[]
+) {
   return build(document.createElementNS('http://www.w3.org/2000/svg', tag), attributes, children);
 }
 
@@ -66,7 +74,11 @@ export const div = (name: string, ...children: Child[]) => h('div', { class: nam
 export const span = (name: string, ...children: Child[]) => h('span', { class: name }, ...children);
 
 export function icon(name: string): SVGElement {
-  return s('svg', { class: `icon icon-${name}`, viewBox: '0 0 16 16', 'aria-hidden': true }, s('path', { d: ICONS[name] }));
+  return s(
+    'svg',
+    { class: `icon icon-${name}`, viewBox: '0 0 16 16', 'aria-hidden': true },
+    s('path', { d: ICONS[name] })
+  );
 }
 
 /** The kernel's drawing of a graph, in which it has escaped every name. */
@@ -76,9 +88,19 @@ export function picture(source: string): SVGSVGElement {
 }
 
 /** It takes no second click until its action has ended. */
-export function button(label: string, symbol: string | null, act: () => unknown, style = ''): HTMLButtonElement {
+export function button(
+  label: string,
+  symbol: string | null,
+  act: () => unknown,
+  style = ''
+): HTMLButtonElement {
   const bare = style === 'bare';
-  const element = h('button', { class: `button ${style}`, title: bare && label }, symbol && icon(symbol), !bare && label);
+  const element = h(
+    'button',
+    { class: `button ${style}`, title: bare && label },
+    symbol && icon(symbol),
+    !bare && label
+  );
   element.addEventListener('click', async () => {
     if (element.ariaDisabled !== 'true') {
       element.ariaDisabled = 'true';
@@ -88,7 +110,8 @@ export function button(label: string, symbol: string | null, act: () => unknown,
   return element;
 }
 
-export const iconButton = (label: string, symbol: string, act: () => unknown) => button(label, symbol, act, 'bare');
+export const iconButton = (label: string, symbol: string, act: () => unknown) =>
+  button(label, symbol, act, 'bare');
 
 export function badge(text: string, tone = '', symbol?: string): HTMLElement {
   return span(`badge ${tone}`, symbol && icon(symbol), span('clip', text));
@@ -113,7 +136,9 @@ export function searchBox(label: string, typed: (text: string) => void) {
 
 export function tabs<Key extends string>(labels: [Key, ...Child[]][], picked: (key: Key) => void) {
   const keys = labels.map(([key]) => key);
-  const buttons = labels.map(([key, ...label]) => h('button', { role: 'tab', onclick: () => pick(key) }, ...label));
+  const buttons = labels.map(([key, ...label]) =>
+    h('button', { role: 'tab', onclick: () => pick(key) }, ...label)
+  );
   const element = h('div', { class: 'tabs', role: 'tablist' }, ...buttons);
   element.addEventListener('keydown', event => {
     const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];

@@ -1,5 +1,18 @@
 import type { Link } from './connection';
-import { type Child, div, empty, failure, fill, h, icon, iconButton, Region, searchBox, span, tabs } from './dom';
+import {
+  type Child,
+  div,
+  empty,
+  failure,
+  fill,
+  h,
+  icon,
+  iconButton,
+  Region,
+  searchBox,
+  span,
+  tabs
+} from './dom';
 import { counted, moment } from './format';
 import { Grid, type Page } from './grid';
 import { profiles, provenance, schema } from './panels';
@@ -23,12 +36,18 @@ const TABS: [Tab, string][] = [
 
 export function explorer(link: Link, first: State): HTMLElement {
   const root = div('');
-  const reload = iconButton('Reload', 'reload', () => link.call<State>('reload').then(draw, error => root.append(failure(error))));
+  const reload = iconButton('Reload', 'reload', () =>
+    link.call<State>('reload').then(draw, error => root.append(failure(error)))
+  );
 
   function draw(state: State): void {
     if (state.selected === null) {
       const bar = div('bar', icon('table'), span('title grow', state.table), reload);
-      fill(root, bar, empty('clock', 'No versions yet', 'Run the function that writes this table to make the first.'));
+      fill(
+        root,
+        bar,
+        empty('clock', 'No versions yet', 'Run the function that writes this table to make the first.')
+      );
     } else {
       fill(root, ...new Explorer(link, state, reload).parts);
     }
@@ -59,20 +78,36 @@ class Explorer {
   ) {
     this.selection = { index: state.numbers.indexOf(state.selected as number), other: null };
     this.timeline = new Timeline(link, state, (index, second) => this.pick(index, second));
-    this.grid = new Grid(query => link.call<Page>('page', { ...query, version: this.version, search: this.search }), {
-      sortable: true,
-      nothing: () => (this.search || this.grid.isFiltered ? empty('search', 'No rows match') : empty('table', 'This version has no rows'))
-    });
+    this.grid = new Grid(
+      query => link.call<Page>('page', { ...query, version: this.version, search: this.search }),
+      {
+        sortable: true,
+        nothing: () =>
+          this.search || this.grid.isFiltered
+            ? empty('search', 'No rows match')
+            : empty('table', 'This version has no rows')
+      }
+    );
     const search = searchBox('Search rows', text => {
       this.search = text;
       void this.grid.load();
     });
-    const filter = iconButton('Filter by column', 'filter', () => (filter.ariaPressed = String(this.grid.toggleFilters())));
+    const filter = iconButton(
+      'Filter by column',
+      'filter',
+      () => (filter.ariaPressed = String(this.grid.toggleFilters()))
+    );
     this.rowTools = [search.element, filter];
-    const copy = iconButton('Copy the reference', 'copy', () => navigator.clipboard.writeText(`${state.table}@${this.version}`).catch(() => {}));
+    const copy = iconButton('Copy the reference', 'copy', () =>
+      navigator.clipboard.writeText(`${state.table}@${this.version}`).catch(() => {})
+    );
     copy.hidden = !navigator.clipboard;
     const pane = div('pane', div('tab-bar', this.picker.element, this.tools), this.body.element);
-    this.parts = [div('bar', icon('table'), this.heading, span('actions', copy, reload)), this.timeline.chart, div('split', this.timeline.list, pane)];
+    this.parts = [
+      div('bar', icon('table'), this.heading, span('actions', copy, reload)),
+      this.timeline.chart,
+      div('split', this.timeline.list, pane)
+    ];
 
     this.drawSelection();
     if (state.page) {
@@ -104,7 +139,10 @@ class Explorer {
       this.heading,
       span('title clip reference', `${table}@${this.version}`),
       ...markBadges(this.timeline.marksAt(index)),
-      span('muted clip', `${counted(rows[index], 'row')} · ${moment(times[index])} · ${counted(numbers.length, 'version')}`)
+      span(
+        'muted clip',
+        `${counted(rows[index], 'row')} · ${moment(times[index])} · ${counted(numbers.length, 'version')}`
+      )
     );
   }
 
@@ -144,16 +182,28 @@ class Explorer {
     const { numbers } = this.state;
     const against = other ?? index - 1;
     if (against < 0) {
-      const advice = numbers.length > 1 ? 'Hold Shift and pick another to compare it with.' : 'The next run will give you one to compare it with.';
+      const advice =
+        numbers.length > 1
+          ? 'Hold Shift and pick another to compare it with.'
+          : 'The next run will give you one to compare it with.';
       return [empty('clock', 'This is the first version', advice)];
     }
     const pair = { old: numbers[Math.min(index, against)], new: numbers[Math.max(index, against)] };
     const columns = await this.link.call<string[]>('shared_columns', pair);
     const keys = [null, [], ...columns.map(name => [name])];
     this.key = keys.find(key => JSON.stringify(key) === JSON.stringify(this.key)) ?? null;
-    const key = h('select', {}, ...['the table’s key', 'whole rows', ...columns].map(label => h('option', {}, label)));
+    const key = h(
+      'select',
+      {},
+      ...['the table’s key', 'whole rows', ...columns].map(label => h('option', {}, label))
+    );
     key.selectedIndex = keys.indexOf(this.key);
-    const version = h('input', { type: 'number', min: numbers[0], max: numbers[numbers.length - 1], value: numbers[against] });
+    const version = h('input', {
+      type: 'number',
+      min: numbers[0],
+      max: numbers[numbers.length - 1],
+      value: numbers[against]
+    });
     key.addEventListener('change', () => {
       this.key = keys[key.selectedIndex];
       this.show('changes');
@@ -168,7 +218,9 @@ class Explorer {
       h('label', {}, 'Match rows by', key),
       span('muted grow hint', 'or Shift-click a version')
     );
-    const found = await this.link.nest('diff', { ...pair, key: this.key }).then(diff => diff.element, failure);
+    const found = await this.link
+      .nest('diff', { ...pair, key: this.key })
+      .then(diff => diff.element, failure);
     return [controls, found];
   }
 }

@@ -18,7 +18,9 @@ export function duration(seconds: number): string {
     return `${seconds.toFixed(seconds < 9.95 ? 1 : 0)} s`;
   }
   const minutes = Math.floor(Math.round(seconds) / 60);
-  return minutes < 60 ? `${minutes} min ${Math.round(seconds) % 60} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  return minutes < 60
+    ? `${minutes} min ${Math.round(seconds) % 60} s`
+    : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
 const DAY = { month: 'short', day: 'numeric' } as const;
@@ -31,7 +33,10 @@ const TIMES = {
 };
 
 /** In the reader's time zone. */
-export const moment = (milliseconds: number, detail: keyof typeof TIMES = 'minute') => TIMES[detail].format(milliseconds);
+export function moment(milliseconds: number, detail?: keyof typeof TIMES): string {
+  const thisYear = new Date(milliseconds).getFullYear() === new Date().getFullYear();
+  return TIMES[detail ?? (thisYear ? 'minute' : 'day')].format(milliseconds);
+}
 
 export const words = (status: string) => status.replaceAll('_', ' ');
 

@@ -43,10 +43,16 @@ export function functionPanel(link: Link, facts: FunctionFacts, planStopped: () 
       const found = await link.call<{ code: string; runs: PastRun[] }>('function', { name });
       return tab === 'code' ? [code(found.code)] : history(found.runs);
     });
-  const picker = tabs([['code', 'Code'], ['runs', 'Runs and logs']], key => {
-    tab = key;
-    void load();
-  });
+  const picker = tabs(
+    [
+      ['code', 'Code'],
+      ['runs', 'Runs and logs']
+    ],
+    key => {
+      tab = key;
+      void load();
+    }
+  );
   const { buttons, plan } = launcher(link, name, facts.kind, started => {
     started.element.addEventListener(STOPPED, planStopped);
     if (started.element.dataset.status !== 'running') {
@@ -61,7 +67,17 @@ export function functionPanel(link: Link, facts: FunctionFacts, planStopped: () 
     void load();
   }
   update(facts);
-  return { update, element: div('function', div('bar', summary, buttons), reason, plan, div('tab-bar', picker.element), body.element) };
+  return {
+    update,
+    element: div(
+      'function',
+      div('bar', summary, buttons),
+      reason,
+      plan,
+      div('tab-bar', picker.element),
+      body.element
+    )
+  };
 }
 
 function history(runs: PastRun[]): Child[] {
@@ -70,7 +86,8 @@ function history(runs: PastRun[]): Child[] {
   }
   return runs.map((run, index) => {
     const { started_at: from, stopped_at: to, log, error } = run;
-    const outcome = (run.status === 'committed' && run.wrote.join(', ')) || run.reason?.split('\n')[0] || words(run.status);
+    const outcome =
+      (run.status === 'committed' && run.wrote.join(', ')) || run.reason?.split('\n')[0] || words(run.status);
     return h(
       'details',
       { class: 'past-run', open: index === 0 && Boolean(log.text || error) },

@@ -1,14 +1,14 @@
-import { Canvas, type Layout, type Node } from './canvas';
+import { Canvas } from './canvas';
 import type { Link } from './connection';
 import { button, div, empty, failure, fill, h, icon, iconButton, Region, searchBox, span } from './dom';
 import { type FunctionFacts, functionPanel } from './function';
+import type { Layout, Node } from './geometry';
 
 interface State {
   name: string | null;
   summary: string;
   layout: Layout;
   picture: string;
-  canvas: string | null;
   functions: FunctionFacts[];
 }
 
@@ -27,7 +27,13 @@ export function graph(link: Link, state: State): HTMLElement {
   const heading = span('heading-group grow');
   const tally = h('span', { class: 'muted', role: 'status' });
   const problem = div('');
-  const nothing = empty('publisher', 'No functions yet', 'Start a cell with ', h('code', {}, '%%td_publisher'), ' to add the first.');
+  const nothing = empty(
+    'publisher',
+    'No functions yet',
+    'Start a cell with ',
+    h('code', {}, '%%td_publisher'),
+    ' to add the first.'
+  );
   const details = new Region(div('details'));
   let selected: Node | undefined;
   let panel: ReturnType<typeof functionPanel> | undefined;
@@ -66,7 +72,7 @@ export function graph(link: Link, state: State): HTMLElement {
       span('title clip', state.name ?? 'Graph'),
       nodes.length > 0 && span('muted clip roomy', state.summary)
     );
-    canvas.show(state.layout, state.picture, state.canvas);
+    canvas.show(state.layout, state.picture);
     nodes.forEach(makeClickable);
     selected = nodes.find(node => node.id === selected?.id);
     const facts = factsOf(selected);
@@ -106,7 +112,13 @@ export function graph(link: Link, state: State): HTMLElement {
     const shown = panel?.element;
     void details.load(async () => {
       if (node?.status === 'missing') {
-        return [empty('warning', `No function writes ${nameOf(node)}`, 'Register one that does, or correct the name in its readers.')];
+        return [
+          empty(
+            'warning',
+            `No function writes ${nameOf(node)}`,
+            'Register one that does, or correct the name in its readers.'
+          )
+        ];
       }
       return shown ? [shown] : node ? [(await link.nest('table', { name: nameOf(node) })).element] : [];
     });
@@ -142,7 +154,17 @@ export function graph(link: Link, state: State): HTMLElement {
   draw(state);
   return div(
     '',
-    div('bar', heading, tally, search.element, span('actions', tools, iconButton('Reload', 'reload', () => reload()))),
+    div(
+      'bar',
+      heading,
+      tally,
+      search.element,
+      span(
+        'actions',
+        tools,
+        iconButton('Reload', 'reload', () => reload())
+      )
+    ),
     problem,
     nothing,
     canvas.element,
@@ -153,7 +175,10 @@ export function graph(link: Link, state: State): HTMLElement {
 
 function legend(): HTMLElement {
   const entries = { function: 'function', table: 'table', triggers: 'triggers', reads: 'only reads' };
-  return span('legend', ...Object.entries(entries).map(([key, label]) => span('', span(`key key-${key}`), label)));
+  return span(
+    'legend',
+    ...Object.entries(entries).map(([key, label]) => span('', span(`key key-${key}`), label))
+  );
 }
 
 function lineage({ edges }: Layout, id: string): Set<string> {
@@ -169,7 +194,11 @@ function lineage({ edges }: Layout, id: string): Set<string> {
 
 /** The nearest node in a direction. Left and right prefer one that is joined to it. */
 function neighbour({ nodes, edges }: Layout, from: Node, [x, y]: [number, number]): Node | undefined {
-  const joined = new Set(edges.filter(edge => edge.source === from.id || edge.target === from.id).flatMap(edge => [edge.source, edge.target]));
+  const joined = new Set(
+    edges
+      .filter(edge => edge.source === from.id || edge.target === from.id)
+      .flatMap(edge => [edge.source, edge.target])
+  );
   const along = (node: Node) => (node.x - from.x) * x + (node.y - from.y) * y;
   const across = (node: Node) => Math.abs((node.x - from.x) * y + (node.y - from.y) * x);
   const cost = (node: Node) => along(node) + 3 * across(node) + (x && !joined.has(node.id) ? 1e6 : 0);

@@ -44,7 +44,11 @@ export class Grid {
   private readonly body = h('tbody');
   private readonly status = new Region(div('grid-status'));
   private readonly range = span('range');
-  private readonly scroller = h('div', { class: 'scroller', tabindex: 0 }, h('table', {}, this.head, this.body));
+  private readonly scroller = h(
+    'div',
+    { class: 'scroller', tabindex: 0 },
+    h('table', {}, this.head, this.body)
+  );
   private readonly turns: HTMLButtonElement[];
   private readonly typed = new Map<string, string>();
   private sort: Query['sort'] = [];
@@ -148,7 +152,12 @@ export class Grid {
       span('name', span('clip', name), sortable && icon('up')),
       span('type', changes ? span('changes', `${number(changes)} changed`) : type)
     );
-    const filter = h('input', { placeholder: 'Filter', title: FILTER_HELP, 'aria-label': `Filter ${name}`, size: 1 });
+    const filter = h('input', {
+      placeholder: 'Filter',
+      title: FILTER_HELP,
+      'aria-label': `Filter ${name}`,
+      size: 1
+    });
     filter.value = this.typed.get(name) ?? '';
     filter.addEventListener('input', () => {
       this.typed.set(name, filter.value);
@@ -182,7 +191,13 @@ function cell(value: Cell, column: Column): HTMLElement {
   }
   const [old, now] = value;
   const title = `${old ?? 'null'} → ${now ?? 'null'}`;
-  return h('td', { class: `changed ${kind}`, title }, h('del', {}, text(old)), icon('arrow'), h('ins', {}, text(now)));
+  return h(
+    'td',
+    { class: `changed ${kind}`, title },
+    h('del', {}, text(old)),
+    icon('arrow'),
+    h('ins', {}, text(now))
+  );
 }
 
 function text(value: Text): Child {

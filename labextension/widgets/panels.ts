@@ -36,7 +36,8 @@ export function profiles({ columns, width }: { columns: Profile[]; width: number
   if (!rows || !width) {
     return [empty('table', 'Nothing to profile', 'This version has no rows.')];
   }
-  const cut = columns.length < width && note(`These are the first ${columns.length} of ${counted(width, 'column')}.`);
+  const cut =
+    columns.length < width && note(`These are the first ${columns.length} of ${counted(width, 'column')}.`);
   return [div('profiles', ...columns.map(column => profile(column, rows))), cut];
 }
 
@@ -44,11 +45,21 @@ function profile(column: Profile, rows: number): HTMLElement {
   const { histogram, top_values: common, nulls } = column;
   const tallest = Math.max(1, ...histogram.map(bin => bin.count));
   const bins = histogram.map(({ low, high, count }) =>
-    h('span', { title: `${low} to ${high}: ${counted(count, 'row')}`, style: `height: ${count && Math.max((100 * count) / tallest, 4)}%` })
+    h('span', {
+      title: `${low} to ${high}: ${counted(count, 'row')}`,
+      style: `height: ${count && Math.max((100 * count) / tallest, 4)}%`
+    })
   );
-  const values = common.slice(0, 3).map(([value, count]) =>
-    h('div', { title: value, style: `--share: ${(100 * count) / rows}%` }, span('clip grow', value), span('muted', number(count)))
-  );
+  const values = common
+    .slice(0, 3)
+    .map(([value, count]) =>
+      h(
+        'div',
+        { title: value, style: `--share: ${(100 * count) / rows}%` },
+        span('clip grow', value),
+        span('muted', number(count))
+      )
+    );
   const end = (value: string | null) => h('span', { class: 'clip', title: value }, value);
   const facts = [
     nulls ? counted(nulls, 'null') : 'no nulls',
@@ -57,8 +68,14 @@ function profile(column: Profile, rows: number): HTMLElement {
   ];
   return div(
     'profile',
-    div('profile-name', h('span', { class: 'title clip', title: column.name }, column.name), span('muted', column.dtype)),
-    bins.length ? div('shape', div('histogram', ...bins), div('ends muted', end(column.min), end(column.max))) : div('shape common', ...values),
+    div(
+      'profile-name',
+      h('span', { class: 'title clip', title: column.name }, column.name),
+      span('muted', column.dtype)
+    ),
+    bins.length
+      ? div('shape', div('histogram', ...bins), div('ends muted', end(column.min), end(column.max)))
+      : div('shape common', ...values),
     div('muted', facts.filter(Boolean).join(' · '), column.mean && div('', `mean ${column.mean}`))
   );
 }
@@ -72,25 +89,57 @@ export function schema(columns: { name: string; type: string | null; before: str
       h('th', { scope: 'row' }, type && number(index + 1)),
       h('td', { title: name }, type ? name : h('s', {}, name)),
       h('td', { class: 'muted', title: type ?? before }, type ?? before),
-      h('td', { class: 'filler' }, change && badge(change === 'retyped' ? `was ${before}` : change, SCHEMA_TONES[change]))
+      h(
+        'td',
+        { class: 'filler' },
+        change && badge(change === 'retyped' ? `was ${before}` : change, SCHEMA_TONES[change])
+      )
     );
   });
-  const head = h('tr', {}, h('td'), ...['Column', 'Type', ''].map(name => h('th', { scope: 'col' }, div('heading', span('name', name)))));
-  return [div('grid', h('div', { class: 'scroller', tabindex: 0 }, h('table', {}, h('thead', {}, head), h('tbody', {}, ...rows))))];
+  const head = h(
+    'tr',
+    {},
+    h('td'),
+    ...['Column', 'Type', ''].map(name => h('th', { scope: 'col' }, div('heading', span('name', name))))
+  );
+  return [
+    div(
+      'grid',
+      h(
+        'div',
+        { class: 'scroller', tabindex: 0 },
+        h('table', {}, h('thead', {}, head), h('tbody', {}, ...rows))
+      )
+    )
+  ];
 }
 
 export function provenance({ steps, total }: { steps: Step[]; total: number }): Child[] {
-  const cut = steps.length < total && note(`These are the nearest ${steps.length} of ${counted(total, 'version')}.`);
+  const cut =
+    steps.length < total && note(`These are the nearest ${steps.length} of ${counted(total, 'version')}.`);
   return [div('steps', ...steps.map(step), cut)];
 }
 
 function step(it: Step, index: number): HTMLElement {
-  const inputs = it.inputs.length ? it.inputs.map(name => chip('table', name)) : it.source ? [chip('file', it.source)] : [];
-  const made = it.function ? [span('muted', 'by'), span('title clip', it.function), badge(`v${it.code_version}`)] : [span('muted', 'restored')];
+  const inputs = it.inputs.length
+    ? it.inputs.map(name => chip('table', name))
+    : it.source
+      ? [chip('file', it.source)]
+      : [];
+  const made = it.function
+    ? [span('muted', 'by'), span('title clip', it.function), badge(`v${it.code_version}`)]
+    : [span('muted', 'restored')];
   return h(
     'details',
     { class: 'step', open: index === 0 },
-    h('summary', {}, icon('right'), chip('table', `${it.table}@${it.version}`), ...made, span('muted when', `Plan ${it.plan} · ${moment(it.committed_at)}`)),
+    h(
+      'summary',
+      {},
+      icon('right'),
+      chip('table', `${it.table}@${it.version}`),
+      ...made,
+      span('muted when', `Plan ${it.plan} · ${moment(it.committed_at)}`)
+    ),
     inputs.length > 0 && div('flow', span('muted', 'From'), ...inputs),
     it.code && code(it.code)
   );

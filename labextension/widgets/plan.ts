@@ -1,6 +1,21 @@
 import { traceback } from './code';
 import type { Link } from './connection';
-import { badge, button, type Child, div, empty, failure, fill, h, icon, note, picture, Region, span, tabs } from './dom';
+import {
+  badge,
+  button,
+  type Child,
+  div,
+  empty,
+  failure,
+  fill,
+  h,
+  icon,
+  note,
+  picture,
+  Region,
+  span,
+  tabs
+} from './dom';
 import { counted, duration, words } from './format';
 import { MOUNTED } from './outputs';
 import { type Run, RunRow, statusIcon, toneOf } from './runs';
@@ -54,7 +69,16 @@ export function plan(link: Link, state: State): HTMLElement {
   let timer = 0;
 
   const act = (label: string, symbol: string | null, action: string, style = '') =>
-    button(label, symbol, () => link.call(action).then(() => fill(problem), error => fill(problem, failure(error))), style);
+    button(
+      label,
+      symbol,
+      () =>
+        link.call(action).then(
+          () => fill(problem),
+          error => fill(problem, failure(error))
+        ),
+      style
+    );
   const cancel = act('Cancel', 'stop', 'cancel');
   const interrupt = span('muted', 'Interrupt the kernel to stop');
 
@@ -105,12 +129,20 @@ export function plan(link: Link, state: State): HTMLElement {
     const running = status === 'running';
     const what = continues ? `${kind} of plan ${continues}` : `${kind} ${named.join(', ')}`;
     link.element.dataset.status = status;
-    fill(heading, statusIcon(status), span('title', `Plan ${id}`), h('span', { role: 'status' }, badge(status, toneOf(status))), span('muted clip roomy', what));
+    fill(
+      heading,
+      statusIcon(status),
+      span('title', `Plan ${id}`),
+      h('span', { role: 'status' }, badge(status, toneOf(status))),
+      span('muted clip roomy', what)
+    );
     fill(
       actions,
       ...(running ? [cancel, interrupt] : []),
       open && status === 'failed' && state.recovers && act('Recover', 'reload', 'recover', 'primary'),
-      ...(open && status === 'previewed' ? [act('Discard', null, 'discard'), act('Commit', 'check', 'commit', 'primary')] : [])
+      ...(open && status === 'previewed'
+        ? [act('Discard', null, 'discard'), act('Commit', 'check', 'commit', 'primary')]
+        : [])
     );
     fill(ending, ...current.notices.map(text => note(text)), ...conclusion());
     void diffs.load(async () => (open && status === 'previewed' ? previews() : []));
@@ -125,14 +157,25 @@ export function plan(link: Link, state: State): HTMLElement {
   function conclusion(): Child[] {
     const all = [...runs.values()];
     const made = all.filter(run => run.status === 'committed').flatMap(run => run.wrote);
-    const committed = made.length > 0 && div('note good', icon('check'), span('', `Committed ${counted(made.length, 'version')}`));
+    const committed =
+      made.length > 0 &&
+      div('note good', icon('check'), span('', `Committed ${counted(made.length, 'version')}`));
     if (current.status === 'running') {
-      return [current.waiting && note('Waiting for another plan that runs some of the same functions.'), current.error && note(current.error, 'bad')];
+      return [
+        current.waiting && note('Waiting for another plan that runs some of the same functions.'),
+        current.error && note(current.error, 'bad')
+      ];
     }
     return [
-      !all.length && !current.error && current.kind !== 'restore' && empty('check', 'Nothing to run', 'Every function is up to date.'),
+      !all.length &&
+        !current.error &&
+        current.kind !== 'restore' &&
+        empty('check', 'Nothing to run', 'Every function is up to date.'),
       committed,
-      current.error && (current.status === 'failed' ? h('div', { class: 'failure', role: 'alert' }, traceback(current.error)) : note(current.error)),
+      current.error &&
+        (current.status === 'failed'
+          ? h('div', { class: 'failure', role: 'alert' }, traceback(current.error))
+          : note(current.error)),
       current.note && note(`${current.note[0].toUpperCase()}${current.note.slice(1)}`)
     ];
   }
@@ -145,7 +188,10 @@ export function plan(link: Link, state: State): HTMLElement {
     const shown = new Region(div(''));
     const show = (table: string) => shown.load(async () => [(await link.nest('diff', { table })).element]);
     void show(names[0]);
-    const picker = tabs(names.map(name => [name, name]), show);
+    const picker = tabs(
+      names.map(name => [name, name]),
+      show
+    );
     return [div('tab-bar', span('muted roomy', 'Would change'), picker.element), shown.element];
   }
 
@@ -153,7 +199,8 @@ export function plan(link: Link, state: State): HTMLElement {
     const now = current.stopped_at ?? Date.now() / 1000 + skew;
     const all = [...runs.values()];
     const over = all.filter(run => run.status !== 'waiting' && run.status !== 'running').length;
-    const count = current.status === 'running' ? `${over} of ${counted(all.length, 'run')}` : counted(all.length, 'run');
+    const count =
+      current.status === 'running' ? `${over} of ${counted(all.length, 'run')}` : counted(all.length, 'run');
     elapsed.textContent = `${count} · ${duration(now - current.started_at)}`;
     rows.forEach(row => row.tick(current.started_at, now));
     if (timed) {
@@ -166,7 +213,17 @@ export function plan(link: Link, state: State): HTMLElement {
 
   link.onUpdate = apply;
   link.signal.addEventListener('abort', () => window.clearInterval(timer));
-  link.element.addEventListener(MOUNTED, () => requestAnimationFrame(() => rows.forEach(row => row.scrollLog())));
+  link.element.addEventListener(MOUNTED, () =>
+    requestAnimationFrame(() => rows.forEach(row => row.scrollLog()))
+  );
   apply(state);
-  return div('', div('bar', heading, span('grow'), elapsed, actions), problem, graph, list, ending, diffs.element);
+  return div(
+    '',
+    div('bar', heading, span('grow'), elapsed, actions),
+    problem,
+    graph,
+    list,
+    ending,
+    diffs.element
+  );
 }

@@ -52,7 +52,12 @@ const SHORTEST_RATE = 0.1;
 export const toneOf = (status: string) => STATUSES[status]?.[1] ?? '';
 
 export function statusIcon(status: string): HTMLElement {
-  const attributes = { class: `status ${toneOf(status)}`, role: 'img', 'aria-label': words(status), title: words(status) };
+  const attributes = {
+    class: `status ${toneOf(status)}`,
+    role: 'img',
+    'aria-label': words(status),
+    title: words(status)
+  };
   return h('span', attributes, icon(STATUSES[status]?.[0] ?? 'clock'));
 }
 
@@ -88,7 +93,13 @@ export class RunRow {
       this.took,
       icon('right')
     );
-    this.element = h('div', { class: 'run', 'data-function': run.function }, this.line, this.plugin, this.logs);
+    this.element = h(
+      'div',
+      { class: 'run', 'data-function': run.function },
+      this.line,
+      this.plugin,
+      this.logs
+    );
     this.update(run);
   }
 
@@ -131,7 +142,16 @@ export class RunRow {
   }
 
   private drawPlugin(running: boolean, now: number): void {
-    const { done, total, note, chunks, rows, bytes: size, plugin_started, plugin_stopped } = this.run.progress;
+    const {
+      done,
+      total,
+      note,
+      chunks,
+      rows,
+      bytes: size,
+      plugin_started,
+      plugin_stopped
+    } = this.run.progress;
     const active = running && !plugin_stopped;
     const seconds = plugin_started ? (plugin_stopped ?? now) - plugin_started : 0;
     this.plugin.hidden = !plugin_started;
@@ -145,7 +165,8 @@ export class RunRow {
       chunks && counted(chunks, 'chunk'),
       rows && counted(rows, 'row'),
       size && bytes(size),
-      seconds > SHORTEST_RATE && (rows ? `${compact(rows / seconds)} rows/s` : done && `${compact(done / seconds)}/s`),
+      seconds > SHORTEST_RATE &&
+        (rows ? `${compact(rows / seconds)} rows/s` : done && `${compact(done / seconds)}/s`),
       active && share && share < 1 && `${duration(Math.ceil((seconds * (1 - share)) / share))} left`,
       note
     ];
@@ -179,7 +200,11 @@ function outcome(run: Run): string {
   const wrote = run.wrote.map((name, index) => `${name} · ${counted(run.rows[index], 'row')}`).join(', ');
   const reason = run.status === 'canceled' ? null : run.reason?.split('\n')[0];
   const succeeded = toneOf(run.status) === 'good';
-  const unexplained = succeeded ? (run.kind === 'subscriber' ? 'exported' : 'nothing new') : words(run.status);
+  const unexplained = succeeded
+    ? run.kind === 'subscriber'
+      ? 'exported'
+      : 'nothing new'
+    : words(run.status);
   return [
     run.status === 'running' ? run.progress.phase : succeeded ? wrote || reason || unexplained : unexplained,
     (wrote || !succeeded) && run.status !== 'running' && reason,

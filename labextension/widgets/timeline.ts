@@ -49,6 +49,7 @@ export class Timeline {
   private readonly marks: Map<number, Marks>;
   private readonly count: number;
   private readonly most: number;
+  private width = 0;
   private selection: Selection = { index: 0, other: null };
 
   constructor(
@@ -109,7 +110,7 @@ export class Timeline {
   }
 
   private get step(): number {
-    return (this.chart.clientWidth - LEFT - RIGHT) / this.count;
+    return Math.max(this.width - LEFT - RIGHT, 1) / this.count;
   }
 
   private x(index: number): number {
@@ -121,7 +122,16 @@ export class Timeline {
   }
 
   private key(event: KeyboardEvent): void {
-    const steps: Record<string, number> = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1, PageDown: -10, PageUp: 10, Home: -Infinity, End: Infinity };
+    const steps: Record<string, number> = {
+      ArrowLeft: -1,
+      ArrowDown: -1,
+      ArrowRight: 1,
+      ArrowUp: 1,
+      PageDown: -10,
+      PageUp: 10,
+      Home: -Infinity,
+      End: Infinity
+    };
     const { index, other } = this.selection;
     if (event.key in steps || event.key === 'Escape') {
       event.preventDefault();
@@ -138,18 +148,29 @@ export class Timeline {
     if (event.type === 'pointerdown' && event.button === 0) {
       this.chart.setPointerCapture(event.pointerId);
       this.pick(index, event.shiftKey);
-    } else if (this.chart.hasPointerCapture(event.pointerId) && index !== (this.selection.other ?? this.selection.index)) {
+    } else if (
+      this.chart.hasPointerCapture(event.pointerId) &&
+      index !== (this.selection.other ?? this.selection.index)
+    ) {
       this.pick(index, event.shiftKey);
     }
   }
 
   private drawChart(): void {
-    const width = this.chart.clientWidth;
+    const width = (this.width = this.chart.clientWidth);
     const indices = this.versions.numbers.map((_, index) => index);
-    const line = indices.map(index => `${this.x(index).toFixed(1)} ${this.y(index).toFixed(1)}`).join('L');
+    const line = this.outline()
+      .map(index => `${this.x(index).toFixed(1)} ${this.y(index).toFixed(1)}`)
+      .join('L');
     const [first, last] = [this.y(0), this.y(this.count - 1)];
     const whole = `M${LEFT} ${first}L${line}L${width - RIGHT} ${last}`;
-    const dot = (index: number) => s('circle', { class: this.marksAt(index)?.removed ? 'dot removed' : 'dot', cx: this.x(index), cy: this.y(index), r: 3 });
+    const dot = (index: number) =>
+      s('circle', {
+        class: this.marksAt(index)?.removed ? 'dot removed' : 'dot',
+        cx: this.x(index),
+        cy: this.y(index),
+        r: 3
+      });
     const drawing = s(
       'svg',
       { width, height: HEIGHT, 'aria-hidden': true },
@@ -166,6 +187,19 @@ export class Timeline {
     );
     fill(this.chart, drawing, this.hover);
     this.drawCursor();
+  }
+
+  /** The versions that shape the line: the lowest and the highest of each few pixels. */
+  private outline(): number[] {
+    const { rows } = this.versions;
+    const stride = Math.ceil(3 / this.step);
+    const kept = new Set<number>();
+    for (let start = 0; start < this.count; start += stride) {
+      const some = rows.slice(start, start + stride);
+      const extremes = [Math.min(...some), Math.max(...some)].map(count => start + some.indexOf(count));
+      kept.add(Math.min(...extremes)).add(Math.max(...extremes));
+    }
+    return [...kept];
   }
 
   private timeLabels(): Child[] {
@@ -200,7 +234,13 @@ export class Timeline {
         const flipped = x + room > this.chart.clientWidth;
         markers.push(s('path', { class: 'flag', d: `M${x} ${this.y(index) - 3}V8h${flipped ? -3 : 3}` }));
         if ((flipped ? x - room : x) >= lastTag) {
-          markers.push(s('text', { class: 'tag', x: x + (flipped ? -6 : 6), y: 13, 'text-anchor': flipped ? 'end' : 'start' }, name));
+          markers.push(
+            s(
+              'text',
+              { class: 'tag', x: x + (flipped ? -6 : 6), y: 13, 'text-anchor': flipped ? 'end' : 'start' },
+              name
+            )
+          );
           lastTag = flipped ? x : x + room;
         }
       }
@@ -209,14 +249,25 @@ export class Timeline {
   }
 
   private drawCursor(): void {
-    if (!this.chart.clientWidth) {
+    if (!this.width) {
       return;
     }
     const { index, other } = this.selection;
     const handle = (at: number) =>
-      s('g', { class: 'handle' }, s('path', { d: `M${this.x(at)} ${TOP - 8}V${BASE}` }), s('circle', { cx: this.x(at), cy: this.y(at), r: 4.5 }));
+      s(
+        'g',
+        { class: 'handle' },
+        s('path', { d: `M${this.x(at)} ${TOP - 8}V${BASE}` }),
+        s('circle', { cx: this.x(at), cy: this.y(at), r: 4.5 })
+      );
     const between = (at: number) =>
-      s('rect', { class: 'between', x: this.x(Math.min(index, at)), y: TOP - 8, width: Math.abs(index - at) * this.step, height: BASE - TOP + 8 });
+      s('rect', {
+        class: 'between',
+        x: this.x(Math.min(index, at)),
+        y: TOP - 8,
+        width: Math.abs(index - at) * this.step,
+        height: BASE - TOP + 8
+      });
     fill(this.cursor, ...(other === null ? [] : [between(other), handle(other)]), handle(index));
   }
 
@@ -248,7 +299,10 @@ export class Timeline {
         'muted',
         span('clip grow', moment(times[index])),
         span('', rows[index] < 1e5 ? number(rows[index]) : compact(rows[index])),
-        span(`growth ${growth > 0 ? 'good' : 'bad'}`, growth !== 0 && `${growth > 0 ? '+' : '−'}${compact(Math.abs(growth))}`)
+        span(
+          `growth ${growth > 0 ? 'good' : 'bad'}`,
+          growth !== 0 && `${growth > 0 ? '+' : '−'}${compact(Math.abs(growth))}`
+        )
       )
     );
   }

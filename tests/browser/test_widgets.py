@@ -238,7 +238,7 @@ def test_a_view_can_be_an_ordinary_widget(run):
     expect(view.locator(".reference")).to_have_text("orders@4")
 
     view = run("__vsc_ipynb_file__ = 'views.ipynb'\n%td_trigger total\ndel __vsc_ipynb_file__")
-    expect(status(view.locator(".jupyter-widgets, .lm-Panel").last)).to_have_text("committed")
+    expect(status(view.locator("[data-mime-type*=widget-view]"))).to_have_text("committed")
 
 
 def test_a_cleared_output_frees_its_frame_and_a_collapsed_one_stays_live(ui, run, home):

@@ -9,10 +9,10 @@ from tabsdata_lab.notebook.widgets.layout import Edge, Node, arrange
 @st.composite
 def labs(draw):
     """Function n writes table n. Earlier tables trigger it, and it may read any."""
-    count = draw(st.integers(1, 12))
+    count, staged = draw(st.integers(1, 30)), draw(st.booleans())
     nodes, edges = [], []
     for n in range(count):
-        collection = draw(st.sampled_from("abc"))
+        collection = "abc"[3 * n // count] if staged else draw(st.sampled_from("abc"))
         nodes += [Node(f"f:{n}", "transformer", collection), Node(f"t:{n}", "table", collection)]
         edges.append(Edge(f"f:{n}", f"t:{n}", "writes"))
         for table in draw(st.sets(st.integers(0, count - 1), max_size=3)):
@@ -32,7 +32,7 @@ def overlap(one, other):
 
 
 @given(labs())
-@settings(deadline=None, max_examples=150, database=None)
+@settings(deadline=None, max_examples=100, database=None)
 def test_data_flows_left_to_right_and_nothing_overlaps(lab):
     layout = arrange(*lab)
     nodes, boxes = {node.id: node for node in layout.nodes}, layout.boxes

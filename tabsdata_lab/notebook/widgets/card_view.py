@@ -28,7 +28,9 @@ class CardView(Launcher):
     def html(self) -> str:
         it = self.registration
         inputs, outputs = (
-            ", ".join(f"<code>{escape(name)}</code>" for name in side or [it.connector] if name)
+            ", ".join(
+                f"<code>{escape(name)}</code>" for name in side or [it.connector or ""] if name
+            )
             for side in (it.inputs, it.outputs)
         )
         flow = " → ".join(filter(None, [inputs, f"<strong>{escape(it.name)}</strong>", outputs]))

@@ -53,15 +53,18 @@ class GraphView(Launcher):
         return picture.image(self._layout, self.text())
 
     def state(self) -> State:
-        drawn = bool(self._layout.nodes)
         return {
             "name": self._name,
             "summary": self._summary(),
             "layout": asdict(self._layout),
             "picture": picture.svg(self._layout),
-            "canvas": self.hub.canvas.model_id if self.hub and drawn else None,
             "functions": self._graph["functions"],
         }
+
+    def on_canvas(self) -> str:
+        """Asked for once the picture shows, since ipycytoscape takes a second to import pandas."""
+        assert self.hub is not None
+        return str(self.hub.canvas.model_id)
 
     def on_reload(self) -> State:
         self._load()

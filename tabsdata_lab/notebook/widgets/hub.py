@@ -55,7 +55,7 @@ class Hub(anywidget.AnyWidget):
 
         The browser adds the nodes and edges: as widgets, each would be a model of its own.
         """
-        from ipycytoscape import CytoscapeWidget
+        from ipycytoscape import CytoscapeWidget  # type: ignore[import-untyped,unused-ignore]
 
         return CytoscapeWidget(
             cytoscape_layout={"name": "preset", "fit": False},

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from statistics import fmean
 
@@ -17,6 +18,7 @@ _BOX_PADDING, _BOX_TITLE, _BOX_GAP = 14, 16, 14
 _FAN_GAP = 24  # more room where edges split or join
 _LOOP_DEPTH = 11
 _SWEEPS = 4
+_MOST_STACKED = 40  # nodes. With more, collections that share columns make a tall staircase.
 
 Point = tuple[float, float]
 
@@ -114,6 +116,29 @@ def _columns(nodes: list[Node], edges: list[Edge]) -> dict[str, int]:
     return column
 
 
+def _set_side_by_side(nodes: list[Node], edges: list[Edge], column: dict[str, int]) -> None:
+    """Move each collection to the right of those that feed it, unless some feed each other."""
+    collection = {node.id: node.collection for node in nodes}
+    feeders: dict[str, set[str]] = {name: set() for name in collection.values()}
+    for edge in edges:
+        if (
+            collection[edge.source] != collection[edge.target]
+            and column[edge.source] < column[edge.target]
+        ):
+            feeders[collection[edge.target]].add(collection[edge.source])
+    try:
+        order = list(TopologicalSorter(feeders).static_order())
+    except CycleError:
+        return
+    ends: dict[str, int] = {}
+    for name in order:
+        members = [node for node in nodes if node.collection == name]
+        inner = [e for e in edges if collection[e.source] == collection[e.target] == name]
+        start = max((ends[feeder] for feeder in feeders[name]), default=0)
+        column |= {id: start + place for id, place in _columns(members, inner).items()}
+        ends[name] = max(column[node.id] for node in members) + 1
+
+
 def _reachable(starts: Iterable[str], after: dict[str, list[str]]) -> dict[str, None]:
     """In depth-first order."""
     found: dict[str, None] = {}
@@ -130,6 +155,8 @@ class _Grid:
 
     def __init__(self, nodes: list[Node], edges: list[Edge]) -> None:
         columns = _columns(nodes, edges)
+        if len(nodes) > _MOST_STACKED:
+            _set_side_by_side(nodes, edges, columns)
         self.column = {node: columns[node.id] for node in nodes}
         self.by_id = {node.id: node for node in nodes}
         self.spans: dict[str, range] = {}
