@@ -118,7 +118,10 @@ def _table(frame: pl.DataFrame | pl.LazyFrame, null: str = "null") -> Iterator[s
 
 
 def _listing(frame: pl.DataFrame) -> Iterator[str]:
-    return _table(frame.with_columns(pl.col(pl.List(pl.String)).list.join(", ")), null="")
+    """Without the columns that say nothing: empty ones, and the collection, which names show."""
+    frame = frame.with_columns(pl.col(pl.List(pl.String)).list.join(", "))
+    empty = [c.name for c in as_text(frame) if frame.height and (c.fill_null("") == "").all()]
+    return _table(frame.drop(*empty, "collection", strict=False), null="")
 
 
 def _sample(title: str, first: pl.DataFrame, count: int) -> Iterator[str]:

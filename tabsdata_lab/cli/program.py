@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import NoReturn
@@ -34,13 +35,22 @@ class Terminated(KeyboardInterrupt):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit code."""
+    """Run one command, by default this process's own, and return its exit code."""
+    code = _exit_code(list(sys.argv[1:] if arguments is None else arguments))
+    at_work = [thread for thread in threading.enumerate() if not thread.daemon]
+    if arguments is None and code > SIGNALED and len(at_work) > 1:
+        # Python would wait for an abandoned query's next rows, which may be hours away.
+        os._exit(code)
+    return code
+
+
+def _exit_code(arguments: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", newline="")
-    earlier = signal.signal(signal.SIGTERM, terminate)
+    earlier = signal.getsignal(signal.SIGTERM)
     try:
         try:
-            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+            _dispatch(arguments)
         finally:
             sys.stdout.flush()
     except TabsdataError as error:
@@ -115,6 +125,8 @@ def _ask(prompt: str) -> str:
 
 def _run(invocation: Invocation, address: str | None, format: str) -> None:
     operation = invocation.operation
+    if operation.plan:
+        signal.signal(signal.SIGTERM, terminate)
     if invocation.options.get("detach"):
         from tabsdata_lab.cli.detaching import start_detached
 

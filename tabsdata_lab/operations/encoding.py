@@ -24,7 +24,21 @@ class Rows:
     def of(cls, frame: pl.DataFrame | pl.LazyFrame) -> Rows:
         if isinstance(frame, pl.DataFrame):
             return cls(frame.schema, frame.iter_slices(BATCH_ROWS))
-        return cls(frame.collect_schema(), frame.collect_batches(chunk_size=BATCH_ROWS, lazy=True))
+        return cls(frame.collect_schema(), _stream(frame))
+
+
+def _stream(frame: pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    """After Ctrl-C, `collect_batches` ends as though it had given every row, so a last row is
+    added that shows whether the end was reached."""
+    names = frame.collect_schema().names()
+    mark = "_" * (1 + max(map(len, names), default=0))
+    whole = False
+    marked = pl.concat([frame, pl.LazyFrame({mark: [True]})], how="diagonal")
+    for batch in marked.collect_batches(chunk_size=BATCH_ROWS, lazy=True):
+        whole = whole or batch[mark].any()
+        yield batch.filter(pl.col(mark).is_null()).drop(mark)
+    if not whole:
+        raise KeyboardInterrupt
 
 
 def as_text(batch: pl.DataFrame) -> pl.DataFrame:

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,16 @@ def pages(raw):
 """
 
 
+@contextmanager
+def started(words):
+    with subprocess.Popen([*TDLAB, *words], **PIPES) as process:
+        try:
+            yield process
+            process.wait(30)
+        finally:
+            process.kill()
+
+
 def until_begun():
     while not Path("begun").exists():
         time.sleep(0.02)
@@ -58,7 +69,7 @@ def test_a_detached_plan_outlives_its_command(pipeline, tdlab, lab):
 @pytest.mark.parametrize(("how", "code"), [("SIGINT", 130), ("SIGTERM", 143), ("cancel", 1)])
 def test_a_stopped_plan_commits_nothing_and_says_so(how, code, pipeline, tdlab, lab):
     Path("hold").touch()
-    with subprocess.Popen([*TDLAB, "trigger", "load"], **PIPES) as process:
+    with started(["trigger", "load"]) as process:
         until_begun()
         tdlab("cancel", 1) if how == "cancel" else process.send_signal(getattr(signal, how))
         _, said = process.communicate()
@@ -69,12 +80,22 @@ def test_a_stopped_plan_commits_nothing_and_says_so(how, code, pipeline, tdlab, 
 
 @posix
 def test_an_endless_result_streams_and_a_closed_pipe_ends_it_quietly(lab):
-    command = [*TDLAB, "sql", "FROM range(1000000000000)", "--format", "csv"]
-    with subprocess.Popen(command, **PIPES) as process:
+    command = ["sql", "FROM range(1000000000000)", "--format", "csv"]
+    with started(command) as process:
         assert [process.stdout.readline() for _ in range(2)] == ["range\n", "0\n"]
         process.stdout.close()
         assert process.stderr.read() == ""
     assert process.returncode == 141
+
+
+@posix
+def test_an_interrupted_query_is_not_passed_off_as_whole(lab):
+    query = "FROM range(1000000000000) WHERE range < 500000 OR hash(range) = 1"
+    with started(["sql", query, "--format", "json"]) as process:
+        assert process.stdout.readline() == "[\n"
+        process.send_signal(signal.SIGINT)
+        assert not process.stdout.read().endswith("]\n")
+    assert process.returncode == 130
 
 
 @posix
