@@ -37,6 +37,10 @@ class Entry(NamedTuple):
     settled: bool = True  # False while a second change could still leave the same stamp
 
 
+class ChangedMeanwhile(Exception):
+    """Raised by a fetch that finds the file no longer as listed. Its text is the file's label."""
+
+
 @dataclass
 class _Fetched:
     entry: Entry
@@ -70,6 +74,10 @@ class FileSource(FilePaths, SourcePlugin):
         """The absolute path of a local file with the entry's content. It is only read."""
         raise NotImplementedError
 
+    def _fetch_all(self, entries: list[Entry], working_dir: str) -> list[Path]:
+        """Override this in place of `_fetch`, to fetch several files at once."""
+        return [self._fetch(entry, working_dir) for entry in entries]
+
     def _explain_absence(self, path: str) -> str:
         return "Check the path."
 
@@ -80,22 +88,16 @@ class FileSource(FilePaths, SourcePlugin):
 
     @initial_last_modified.setter
     def initial_last_modified(self, given: str | datetime | None) -> None:
-        try:
-            since = datetime.fromisoformat(given) if isinstance(given, str) else given
-            valid = since is None or since.utcoffset() is not None
-        except (ValueError, AttributeError):
-            valid = False
-        if not valid:
-            raise SourceConfigurationError(
-                f"initial_last_modified is {given!r}. Give a time with its zone, such as "
-                "'2025-01-31T00:00:00Z'."
-            )
-        self._since = since
+        self._since = starting_time(given)
 
     def chunk(self, working_dir: str) -> list[Any]:
         try:
             for _ in range(_ATTEMPTS):
-                slots = [self._select(path, working_dir) for path in self._paths]
+                try:
+                    slots = [self._select(path, working_dir) for path in self._paths]
+                except ChangedMeanwhile as change:
+                    changed = [str(change)]
+                    continue
                 files = [file for slot in slots for file in slot]
                 staging = Staging(Path(working_dir).absolute())
                 try:
@@ -148,14 +150,17 @@ class FileSource(FilePaths, SourcePlugin):
             else:
                 loads[load.path] = [load]
 
-        selected, rewritten = [], []
+        wanted = []
         for entry in entries:
             earlier = loads.get(entry.path, [])
             if not earlier and self._since and entry.modified < self._since.timestamp():
                 continue
-            if any(load.stamp == entry.stamp for load in earlier):
-                continue
-            file = _Fetched(entry, self._fetch(entry, working_dir))
+            if not any(load.stamp == entry.stamp for load in earlier):
+                wanted.append(entry)
+
+        selected, rewritten = [], []
+        for entry, local in zip(wanted, self._fetch_all(wanted, working_dir), strict=True):
+            file, earlier = _Fetched(entry, local), loads.get(entry.path, [])
             if any(load.digest == file.digest for load in earlier):
                 continue
             if earlier and wildcard and self._context.feeds_append:
@@ -228,6 +233,21 @@ class FileSource(FilePaths, SourcePlugin):
                 for file in slot
             }
             self._context.loaded_now.extend(loaded.values())
+
+
+def starting_time(given: str | datetime | None) -> datetime | None:
+    """The value of `initial_last_modified`."""
+    try:
+        since = datetime.fromisoformat(given) if isinstance(given, str) else given
+        valid = since is None or since.utcoffset() is not None
+    except (ValueError, AttributeError):
+        valid = False
+    if not valid:
+        raise SourceConfigurationError(
+            f"initial_last_modified is {given!r}. Give a time with its zone, such as "
+            "'2025-01-31T00:00:00Z'."
+        )
+    return since
 
 
 def _digest(path: Path) -> str:
