@@ -1,0 +1,1 @@
+"""Connectors to services: Salesforce, and whatever dlt reaches."""

@@ -1,0 +1,99 @@
+"""Running dlt as a guest: silent, in a scratch folder, and with secrets read at the last moment."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tabsdata_lab.connectors.extras import require
+from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.security import urls
+from tabsdata_lab.security.connections import Connection, Endpoint
+from tabsdata_lab.security.credentials import Credentials
+from tabsdata_lab.security.secrets import Secret, as_secret
+
+_SETTINGS = {
+    "RUNTIME__DLTHUB_TELEMETRY": "false",
+    "RUNTIME__INTERCEPT_SIGNALS": "false",  # or a cancel would wait for dlt
+    "ENABLE_RUNTIME_TRACE": "false",  # a trace holds the configuration
+}
+
+
+@contextmanager
+def running(working_dir: str, action: str, error: type[TabsdataError]) -> Iterator[Any]:
+    """Gives the module `dlt`. Its failures become `error`, in which `action` follows "Cannot"."""
+    with tempfile.TemporaryDirectory(dir=working_dir, ignore_cleanup_errors=True) as scratch:
+        settings = {**_SETTINGS, "DLT_DATA_DIR": os.path.abspath(scratch)}  # noqa: PTH100
+        before = {name: os.environ[name] for name in settings if name in os.environ}
+        os.environ.update(settings)
+        try:
+            dlt = require("dlt", "dlt")
+            _start_afresh()
+            try:
+                yield dlt
+            except TabsdataError:
+                raise
+            except Exception as failure:
+                raise _explained(failure, action, error) from None
+        finally:
+            for name in settings:
+                os.environ.pop(name, None)
+            os.environ.update(before)
+
+
+def _start_afresh() -> None:
+    """This process may have used dlt before: with telemetry, or another folder's `.dlt`."""
+    from dlt.common.configuration.container import Container
+    from dlt.common.configuration.specs.pluggable_run_context import PluggableRunContext
+    from dlt.common.runtime.telemetry import stop_telemetry
+
+    stop_telemetry()
+    Container()[PluggableRunContext].reload_providers()
+
+
+def _explained(failure: BaseException, action: str, error: type[TabsdataError]) -> TabsdataError:
+    # dlt wraps the cause once for its step, and again for the resource.
+    cause = failure
+    while (
+        type(cause).__name__ in ("PipelineStepFailed", "ResourceExtractionError")
+        and cause.__cause__
+    ):
+        cause = cause.__cause__
+    if isinstance(cause, TabsdataError):
+        return cause
+    # A failed job's message holds whole tracebacks, of which the last lines say what happened.
+    said = re.split(r"(?s)Traceback \(most recent call last\):.*\n  [^\n]*\n", str(cause))[-1]
+    text = " ".join(map(urls.masked, said.split()))[:1200].rstrip(".")
+    return error(f"Cannot {action}: {type(cause).__name__}: {text}. Put that right, and try again.")
+
+
+def concealed(value: Any, name: str = "") -> Any:
+    """The same settings with each credential as a secret, which registering moves to the store."""
+    if isinstance(value, Mapping):
+        return {key: concealed(item, str(key)) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(concealed(item, name) for item in value)
+    if not isinstance(value, str):
+        return value
+    if urls.scheme_of(value) or name == "credentials":
+        return Endpoint(value) if urls.find_credentials(value) else value
+    word = name.lower().replace("-", "_")
+    is_credential = urls.names_parameter_credential(word) or word == "authorization"
+    return as_secret(value, word) if is_credential and word != "key" else value
+
+
+def revealed(value: Any) -> Any:
+    """A Connection gives its URL, with its user and password."""
+    if isinstance(value, Mapping):
+        return {key: revealed(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(revealed, value))
+    if isinstance(value, Connection | Endpoint):
+        return value.resolve().url
+    if isinstance(value, Credentials):
+        return revealed(value._fields())
+    return value.secret_value if isinstance(value, Secret) else value

@@ -1,0 +1,198 @@
+"""Any of dlt's sources, with its incremental state committed in the lab's transaction."""
+
+from __future__ import annotations
+
+import base64
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tabsdata_lab.connectors.services.dlt_running import concealed, revealed, running
+from tabsdata_lab.connectors.source import SourcePlugin
+from tabsdata_lab.exceptions import SourceConfigurationError, SourceError, did_you_mean
+from tabsdata_lab.tableframe.frame import concat, scan
+
+_DLT_COLUMNS = ("_dlt_id", "_dlt_load_id")
+
+
+class DltSource(SourcePlugin):
+    """Extracts a dlt source: one argument of the function for each resource.
+
+    Args:
+        source: The configuration of dlt's REST source, or a function that returns a dlt source, a
+            resource or an iterable of records. It is called in each run.
+        resources: A resource's name, or a list of them. By default, all that the source selects.
+        arguments: Keywords for the function. Here and in the configuration, a secret or a
+            `td.Connection` may stand for any text.
+    """
+
+    def __init__(
+        self,
+        source: Mapping[str, Any] | Callable[..., Any],
+        resources: str | Sequence[str] | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(source, Mapping) and not callable(source):
+            raise SourceConfigurationError(
+                f"DltSource was given {type(source).__name__}. Give a REST configuration, or a "
+                "function that returns the source, as in lambda: my_source()."
+            )
+        names = [resources] if isinstance(resources, str) else list(resources or ())
+        if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+            raise SourceConfigurationError(
+                f"resources is {resources!r}. Give a name, or a list with each name once."
+            )
+        self.source = concealed(source) if isinstance(source, Mapping) else source
+        self.resources = names
+        self.arguments = concealed(arguments or {})
+
+    def stream(self, working_dir: str) -> list[Any]:
+        self._context.skips_when_empty = True
+        with running(working_dir, f"read {self._describe()}", SourceError) as dlt:
+            from dlt.common.versioned_state import json_decode_state, json_encode_state
+
+            # Nothing is loaded: this destination only says how to normalize.
+            files_only = dlt.destination(loader_file_format="parquet")(lambda items, table: None)
+            pipeline = dlt.pipeline("tabsdata_lab", destination=files_only, progress=self._meter())
+            try:
+                with pipeline.managed_state() as state:
+                    state["sources"] = json_decode_state(self.initial_values.get("dlt", "{}"))
+                source = self._build(dlt)
+                names = self.resources or list(source.selected_resources)
+                fields = {name: _watch_fields(source.resources[name]) for name in names}
+                pipeline.extract(source, loader_file_format="parquet")
+                pipeline.normalize()
+                states = pipeline.state.get("sources", {})
+                frames = self._collect(pipeline, fields, working_dir)
+            finally:
+                pipeline.deactivate()
+            columns = dict(self.initial_values.get("columns", {}))
+            for name in names:
+                if _is_incremental(source, name, states.get(source.name, {})):
+                    continue
+                # A full read that finds nothing is an empty table, with the columns it last had.
+                if name in frames:
+                    columns[name] = _encoded(frames[name].collect_schema())
+                elif name in columns:
+                    frames[name] = pl.read_ipc(io.BytesIO(base64.b64decode(columns[name]))).lazy()
+            self.initial_values = {"dlt": json_encode_state(states), "columns": columns}
+        return [frames.get(name) for name in names]
+
+    def _build(self, dlt: Any) -> Any:
+        from dlt.extract import DltResource
+        from dlt.extract import DltSource as Source
+        from dlt.sources.rest_api import rest_api_source
+
+        if isinstance(self.source, Mapping):
+            source = rest_api_source(revealed(self.source), **revealed(self.arguments))
+        else:
+            source = self.source(**revealed(self.arguments))
+        if not isinstance(source, Source):
+            if not isinstance(source, DltResource):
+                source = dlt.resource(source, name=next(iter(self.resources), "records"))
+            source = Source(dlt.Schema("records"), "records", [source])
+        for name in self.resources:
+            if name not in source.resources:
+                known = list(source.resources)
+                advice = did_you_mean(name, known) or f"It has {', '.join(map(repr, known))}."
+                raise SourceError(f"The dlt source has no resource {name!r}. {advice}")
+        # One table for a resource, with nested values as JSON.
+        source.max_table_nesting = 0
+        for resource in source.resources.values():
+            resource.max_table_nesting = 0
+        return source.with_resources(*self.resources) if self.resources else source
+
+    def _collect(
+        self, pipeline: Any, fields: dict[str, dict[str, None]], working_dir: str
+    ) -> dict[str, pl.LazyFrame]:
+        """Each resource's rows, in files that outlive dlt's folder."""
+        pieces: dict[str, list[pl.LazyFrame]] = {}
+        for load in pipeline.list_normalized_load_packages():
+            package = pipeline.get_load_package_info(load)
+            for job in sorted(package.jobs["new_jobs"], key=lambda job: job.created_at):
+                table = package.schema.tables[job.job_file_info.table_name]
+                if table["name"] in package.schema.dlt_table_names():
+                    continue
+                path = Path(tempfile.mkdtemp(dir=working_dir), "rows.parquet").absolute()
+                shutil.move(job.file_path, path)
+                frame = scan([str(path)])
+                if frame.select(pl.len()).collect().item():
+                    self._count_staged(path)
+                    seen = fields.get(table["resource"], {})
+                    tidied = self._tidied(frame, table, seen, package.schema.naming)
+                    pieces.setdefault(table["resource"], []).append(tidied)
+        return {name: concat(frames) for name, frames in pieces.items()}
+
+    def _tidied(
+        self, frame: pl.LazyFrame, table: dict[str, Any], fields: Iterable[str], naming: Any
+    ) -> pl.LazyFrame:
+        """Without dlt's bookkeeping, and with one column for each of the source's."""
+        present = frame.collect_schema()
+        variants: dict[str, list[str]] = {naming.normalize_path(str(name)): [] for name in fields}
+        for name, column in table["columns"].items():
+            base = name.rpartition(naming.PATH_SEPARATOR)[0] if column.get("variant") else name
+            if name not in _DLT_COLUMNS:
+                variants.setdefault(base, []).extend([name] if name in present else [])
+        return frame.select(
+            self._united(frame, name, parts).alias(name) for name, parts in variants.items()
+        )
+
+    def _united(self, frame: pl.LazyFrame, name: str, parts: list[str]) -> pl.Expr:
+        """dlt puts values of a second type, such as 2.5 after 2, in a column of their own."""
+        if len(parts) < 2:
+            return pl.col(parts[0]) if parts else pl.lit(None)
+        if set(frame.select(parts).collect_schema().dtypes()) == {pl.Int64(), pl.Float64()}:
+            is_exact = pl.col(pl.Int64).is_between(-(2**53), 2**53).all()
+            if frame.select(parts).select(is_exact).collect().item():
+                return pl.coalesce(pl.col(parts).cast(pl.Float64))
+        self._context.notice(f"The column {name!r} has values of several types, so it is text.")
+        return pl.coalesce(pl.col(parts).cast(pl.String))
+
+    def _meter(self) -> Any:
+        from dlt.common.runtime.collector import NullCollector
+
+        report, counts = self.progress, dict[str, int]()
+
+        class Meter(NullCollector):
+            def update(self, name: str, inc: int = 1, *rest: Any, **options: Any) -> None:
+                if self.step.startswith("Extract") and name != "Resources":
+                    counts[name] = counts.get(name, 0) + inc
+                    report(sum(counts.values()), None, name)
+
+        return Meter()
+
+    def _describe(self) -> str:
+        name = "REST" if isinstance(self.source, Mapping) else getattr(self.source, "__name__", "")
+        return " ".join(filter(None, ["dlt", name.strip("<>"), ", ".join(self.resources)]))
+
+
+def _watch_fields(resource: Any) -> dict[str, None]:
+    """Fills with the names of the records' fields, since dlt drops one that is always null."""
+    fields: dict[str, None] = {}
+
+    def note(record: Any) -> Any:
+        if isinstance(record, dict) and not record.keys() <= fields.keys():
+            fields.update(dict.fromkeys(record))
+        return record
+
+    resource.add_map(note)
+    return fields
+
+
+def _is_incremental(source: Any, name: str, state: dict[str, Any]) -> bool:
+    """Whether the source keeps state for this resource, for one that feeds it, or as a whole."""
+    parents = {child: parent for parent, child in source.resources.selected_dag if child != parent}
+    line = [name]
+    while line[-1] in parents:
+        line.append(parents[line[-1]])
+    kept = state.get("resources", {})
+    return any(key != "resources" for key in state) or any(kept.get(each) for each in line)
+
+
+def _encoded(schema: pl.Schema) -> str:
+    return base64.b64encode(pl.DataFrame(schema=schema).write_ipc(None).getvalue()).decode()
