@@ -30,7 +30,8 @@ class _Publishing(Suite):
         return self.register(publisher(source, Table("rows", mode=mode), name="load")(pass_on))
 
     def published(self) -> pl.DataFrame:
-        return self.lab.read(f"{self.collection}/rows").collect()  # type: ignore[union-attr]
+        rows: pl.LazyFrame = self.lab.read(f"{self.collection}/rows")
+        return rows.collect()
 
     def versions(self) -> int:
         return self.lab.versions(f"{self.collection}/rows").height

@@ -2,9 +2,9 @@ import uuid
 
 import pytest
 
+import tabsdata_lab as td
 from databases.servers import MariaDB, Postgres
 from databases.systems import AnyDestination, AnySource, System, url_of
-from tabsdata_lab.connectors.databases import named
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +25,7 @@ def postgres(postgres_server):
     server = postgres_server
     # Far quicker than a new database.
     server.admin("DROP SCHEMA public CASCADE; CREATE SCHEMA public AUTHORIZATION tester", "tests")
-    classes = named.PostgresSource, named.PostgresDestination
+    classes = td.PostgresSource, td.PostgresDestination
     own = url_of("postgresql+psycopg", server, "tests")
     return System("postgres", url_of("postgres", server, "tests"), own, classes, server)
 
@@ -40,7 +40,7 @@ def generic(postgres):
 def mariadb(mariadb_server):
     server, name = mariadb_server, f"d{uuid.uuid4().hex}"
     server.create(name)
-    classes = named.MariaDBSource, named.MariaDBDestination
+    classes = td.MariaDBSource, td.MariaDBDestination
     return System(
         "mariadb", url_of("mariadb", server, name), server.admin_url(name), classes, server
     )
@@ -48,8 +48,9 @@ def mariadb(mariadb_server):
 
 @pytest.fixture
 def sqlite(tmp_path):
+    (tmp_path / "shop.db").touch()
     url = f"sqlite:///{tmp_path / 'shop.db'}"
-    return System("sqlite", url, url, (named.SQLiteSource, named.SQLiteDestination))
+    return System("sqlite", url, url, (td.SQLiteSource, td.SQLiteDestination))
 
 
 @pytest.fixture(params=["postgres", "mariadb", "sqlite", "generic"])

@@ -7,19 +7,18 @@ from urllib.parse import quote
 import polars as pl
 import sqlalchemy as sa
 
+import tabsdata_lab as td
 from databases.servers import PASSWORD, execute
 from tabsdata_lab.connectors.context import RunContext
-from tabsdata_lab.connectors.databases.destination import SQLDestination
-from tabsdata_lab.connectors.databases.source import SQLSource
 
 
-class AnySource(SQLSource):
+class AnySource(td.SQLSource):
     """Takes the path of a database that has no connector of its own, whatever the URL."""
 
     _module = "alchemy"
 
 
-class AnyDestination(SQLDestination):
+class AnyDestination(td.SQLDestination):
     _module = "alchemy"
 
 

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from tabsdata_lab.connectors.databases import values
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.queries import Bound, Query
-from tabsdata_lab.connectors.databases.session import Column, Session
+from tabsdata_lab.connectors.databases.session import Column, Session, options_of
 from tabsdata_lab.connectors.databases.values import Unfit
 from tabsdata_lab.security.connections import Resolved
 
@@ -52,9 +52,7 @@ class AlchemySession(Session):
     has_transactional_ddl = False  # unknown, and this is safe either way
 
     def connect(self, address: Resolved, writes: bool) -> None:
-        url = self.url_of(address)
-        options = {n: v for n, v in address.options.items() if n not in ("user", "password")}
-        url = url.update_query_dict(options)
+        url = self.url_of(address).update_query_dict(options_of(address))
         try:
             engine = sa.create_engine(
                 url, poolclass=sa.NullPool, **self.engine_options(url, writes)
@@ -130,7 +128,7 @@ class AlchemySession(Session):
         with self.connection.execute(self.statement(query), execution_options=options) as result:
             if not result.returns_rows:
                 values.check_names([])
-            described = result.context.cursor.description or [()] * len(result.keys())
+            described: Any = result.context.cursor.description or [()] * len(result.keys())
             converters = [partial(_series, self.dtype_of(column)) for column in described]
             yield from values.frames_of_rows(result.fetchmany, list(result.keys()), converters)
 
@@ -154,11 +152,11 @@ class AlchemySession(Session):
         return {column["name"]: self.column_of(column["type"]) for column in found}
 
     def column_of(self, type: Any) -> Column:
-        if isinstance(type, sa.Integer):
-            return Column(type.compile(self.dialect), places=0)
         if isinstance(type, sa.Numeric) and not isinstance(type, sa.Float):
             places = None if type.scale is None else max(type.scale, 0)
             return Column(type.compile(self.dialect), places=places)
+        if isinstance(type, sa.Integer):  # Oracle's NUMBER is both
+            return Column(type.compile(self.dialect), places=0)
         if isinstance(type, sa.DateTime | sa.Time):
             return Column(type.compile(self.dialect), seconds=self.second_places(type))
         return Column(type.__visit_name__, seconds="date" if isinstance(type, sa.Date) else None)

@@ -73,9 +73,9 @@ class MSSQLSession(AlchemySession):
             # The usual collations would take "a" and "A" for one key.
             return mssql.NVARCHAR(size, collation="Latin1_General_BIN2" if size else None)
         own: dict[Any, Any] = {
-            pl.Binary: mssql.VARBINARY(size),
+            pl.Binary: sa.VARBINARY(size),
             pl.Date: mssql.DATE(),
-            pl.Time: mssql.TIME(precision=6),
+            pl.Time: mssql.TIME(precision=6),  # type: ignore[no-untyped-call]
         }
         return own.get(dtype.base_type()) or super().sql_type(dtype, key_columns)
 

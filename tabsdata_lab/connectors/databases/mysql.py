@@ -101,8 +101,8 @@ class MySQLSession(AlchemySession):
         super().close()
 
     def begin_snapshot(self, queries: int) -> None:
-        self.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        self.run("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
+        self.run("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        self.run("START TRANSACTION WITH CONSISTENT SNAPSHOT")
 
     def read(self, query: Query) -> Iterator[pl.DataFrame]:
         driver: Any = self.connection.connection.driver_connection
@@ -162,33 +162,39 @@ class MySQLSession(AlchemySession):
         if self.run(f"SELECT GET_LOCK('{name}', {_LOCK_SECONDS})")[0][0] != 1:
             raise Unfit("another export has held it for an hour. Let that end, then recover")
 
-    def _catalog(self, sql: str, table: TableName) -> list[str]:
+    def _catalog(self, sql: str, table: TableName) -> list[Any]:
         names = {"schema": table.schema, "name": table.name}
-        return list(self.connection.execute(sa.text(sql), names).scalars())
+        return list(self.connection.execute(sa.text(sql), names))
 
     def columns(self, table: TableName) -> dict[str, Column] | None:
-        for engine in self._catalog(
+        this = "table_schema = coalesce(:schema, database()) AND table_name = :name"
+        if engine := self._catalog(
             "SELECT engine FROM information_schema.tables JOIN information_schema.engines "
-            "USING (engine) WHERE table_schema = coalesce(:schema, database()) "
-            "AND table_name = :name AND transactions <> 'YES'",
+            f"USING (engine) WHERE {this} AND transactions <> 'YES'",
             table,
         ):
             raise Unfit(
-                f"{table} uses the engine {engine}, which cannot undo a failed export. Run: "
+                f"{table} uses the engine {engine[0][0]}, which cannot undo a failed export. Run: "
                 f"ALTER TABLE {self.spell(table)} ENGINE=InnoDB"
             )
-        return super().columns(table)
+        found = self._catalog(
+            "SELECT column_name, column_type, numeric_scale, datetime_precision "
+            f"FROM information_schema.columns WHERE {this} ORDER BY ordinal_position",
+            table,
+        )
+        return {
+            name: Column(type, places, seconds="date" if type == "date" else seconds)
+            for name, type, places, seconds in found
+        } or None
 
     def cascades(self, table: TableName) -> list[str]:
-        return self._catalog(
+        found = self._catalog(
             "SELECT table_name FROM information_schema.referential_constraints "
             "WHERE unique_constraint_schema = coalesce(:schema, database()) "
             "AND referenced_table_name = :name AND delete_rule NOT IN ('RESTRICT', 'NO ACTION')",
             table,
         )
-
-    def second_places(self, type: Any) -> int | None:
-        return getattr(type, "fsp", None) or 0
+        return [row[0] for row in found]
 
     def column_type(self, dtype: pl.DataType, key_columns: int) -> str:
         if key_columns and dtype in (pl.String, pl.Binary):
@@ -238,7 +244,7 @@ class MySQLSession(AlchemySession):
         self, name: str, table: TableName, columns: Sequence[str], key: Sequence[str]
     ) -> TableName:
         types = self.columns(table) or {}
-        is_long = [types[column].type.endswith(("TEXT", "BLOB")) for column in key]
+        is_long = [types[column].type.endswith(("text", "blob")) for column in key]
         indexed = (self.quote(c) + "(100)" * long for c, long in zip(key, is_long, strict=True))
         # A unique index catches two keys that the table's collation takes for one.
         index = f"{'' if any(is_long) else 'UNIQUE '}INDEX ({', '.join(indexed)})"
@@ -275,6 +281,7 @@ def _literals(column: pl.Series) -> pl.Series:
     dtype = column.dtype
     if dtype.is_float():
         refuse(column, ~column.is_finite(), "and MySQL has no such number. Make it null first")
+    column = column.alias("value")  # polars would take a name such as "^a$" for a pattern
     if dtype.is_numeric() or dtype == pl.Boolean:
         text = column.cast(pl.String)
     elif dtype == pl.Binary:

@@ -98,7 +98,7 @@ class OracleSession(AlchemySession):
         if dtype.is_float():
             return oracle.BINARY_DOUBLE()
         if dtype.is_integer():
-            return oracle.NUMBER({pl.Int16: 5, pl.Int32: 10}.get(dtype.base_type(), 19), 0)
+            return sa.Numeric(5 if dtype == pl.Int16 else 10 if dtype == pl.Int32 else 19, 0)
         if dtype in (pl.String, pl.Time):
             return oracle.VARCHAR2(255 if key_columns else _LONGEST_VARCHAR)
         return super().sql_type(dtype, key_columns)

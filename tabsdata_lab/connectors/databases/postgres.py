@@ -6,16 +6,15 @@ import hashlib
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import date, datetime, time
-from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
 import polars as pl
 
 from tabsdata_lab.connectors.databases.names import TableName
-from tabsdata_lab.connectors.databases.queries import Bound, Query, Syntax
-from tabsdata_lab.connectors.databases.session import CONNECT_SECONDS, Column, Session
+from tabsdata_lab.connectors.databases.postgres_binding import bind
+from tabsdata_lab.connectors.databases.queries import Query, Syntax
+from tabsdata_lab.connectors.databases.session import CONNECT_SECONDS, Column, Session, options_of
 from tabsdata_lab.connectors.databases.storable import as_json
 from tabsdata_lab.connectors.databases.values import Unfit, check_names, decimal_type, innermost
 from tabsdata_lab.connectors.extras import require
@@ -33,14 +32,6 @@ _TYPES: dict[Any, str] = {
     pl.Date: "date",
     pl.Time: "time without time zone",
     pl.Duration: "interval",
-}
-_PARAMETER_TYPES = {
-    bool: "boolean",
-    float: "double precision",
-    Decimal: "numeric",
-    date: "date",
-    time: "time",
-    uuid.UUID: "uuid",
 }
 # The driver reads these faithfully. The server turns any other type into text, or into one of these.
 _NATIVE = {
@@ -68,7 +59,7 @@ class PostgresSession(Session):
         url = "postgresql://" + address.url.partition("://")[2]
         place, _, given = url.partition("?")
         defaults = {"connect_timeout": str(CONNECT_SECONDS), "application_name": "tabsdata-lab"}
-        options = {n: v for n, v in address.options.items() if n not in ("user", "password")}
+        options = options_of(address)
         # Of two values for one option, libpq takes the later.
         settings = [
             f"{name}={quote(value, safe='')}" for name, value in (defaults | options).items()
@@ -102,7 +93,7 @@ class PostgresSession(Session):
         self.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
     def read(self, query: Query) -> Iterator[pl.DataFrame]:
-        sql = self._bind(query)
+        sql = bind(self.run, query)
         with self._connection.cursor() as cursor:
             fields = list(cursor.adbc_execute_schema(sql))
             names = [field.name for field in fields]
@@ -123,49 +114,6 @@ class PostgresSession(Session):
                         raise Unfit(reason)
                 columns = zip(fields, batch.columns, strict=False)
                 yield pl.DataFrame({f.name: self._series(f, array) for f, array in columns})
-
-    def _bind(self, query: Query) -> str:
-        """COPY takes no parameters, and without it the driver holds the whole result in memory. So
-        each value is bound to a setting of the transaction, which the query then reads."""
-        values = {
-            at: part.value
-            for at, part in enumerate(query)
-            if isinstance(part, Bound) and part.value is not None
-        }
-        types = {at: _parameter_type(value) for at, value in values.items()}
-        if None in types.values():
-            types = self._inferred(query, types)
-        for at, value in values.items():
-            self.run(f"SELECT set_config('tdlab.p{at}', $1, true)", str(value))
-        return _filled(
-            query, {at: f"CAST(current_setting('tdlab.p{at}') AS {types[at]})" for at in values}
-        )
-
-    def _inferred(self, query: Query, types: dict[int, str | None]) -> dict[int, str | None]:
-        """Text takes the type that its place in the query calls for, as a literal would."""
-        places, name = list(types), f"tdlab_{uuid.uuid4().hex}"
-        self.run("SAVEPOINT tdlab")
-        while True:
-            marks = {
-                at: f"CAST(${number} AS {types[at]})" if types[at] else f"${number}"
-                for number, at in enumerate(places, 1)
-            }
-            try:
-                self.run(f"PREPARE {name} AS {_filled(query, marks)}")
-                break
-            except Exception as error:
-                is_undecided = getattr(error, "sqlstate", None) == "42P18"
-                number = re.search(r"\$(\d+)", str(error).partition("\n")[0])
-                if not (is_undecided and number) or types[places[int(number[1]) - 1]]:
-                    raise
-                types[places[int(number[1]) - 1]] = "text"
-                self.run("ROLLBACK TO tdlab")
-        found = self.run(
-            "SELECT format_type(type, -1) FROM pg_prepared_statements, unnest(parameter_types) "
-            f"WITH ORDINALITY p(type, place) WHERE name = '{name}' ORDER BY place"
-        )
-        self.run(f"DEALLOCATE {name}")
-        return {at: row[0] for at, row in zip(places, found, strict=True)}
 
     def _selected(self, field: Any) -> str:
         (type, is_array), name = _type_of(field), self.quote(field.name)
@@ -197,7 +145,7 @@ class PostgresSession(Session):
         type, is_array = _type_of(field)
         if type in ("numeric", "money"):
             text = pl.Series(
-                field.name, array.view(pa.list_(pa.string()) if is_array else pa.string())
+                field.name, array.cast(pa.list_(pa.string())) if is_array else array.storage
             )
             modifier = int(field.metadata.get(b"POSTGRESQL:typmod", -1)) - 4
             declared = decimal_type(*divmod(max(modifier, 0), 1 << 16))
@@ -316,27 +264,13 @@ def _at_least_one(reader: Any) -> Iterator[Any]:
     for batch in reader:
         yield batch
     if batch is None:
-        yield pa.RecordBatch.from_pylist([], reader.schema)
+        yield pa.record_batch([pa.nulls(0, each.type) for each in reader.schema], reader.schema)
 
 
 def _type_of(field: Any) -> tuple[str, bool]:
     """The name of its type, or of its items' type if it is an array."""
     name = field.metadata[b"POSTGRESQL:type"].decode()
     return name.removeprefix("_"), name.startswith("_")
-
-
-def _parameter_type(value: Any) -> str | None:
-    if isinstance(value, datetime):
-        return "timestamptz" if value.tzinfo else "timestamp"
-    if type(value) is int:
-        return "integer" if abs(value) < 2**31 else "bigint" if abs(value) < 2**63 else "numeric"
-    return _PARAMETER_TYPES.get(type(value))
-
-
-def _filled(query: Query, marks: dict[int, str]) -> str:
-    return "".join(
-        marks.get(at, "NULL") if isinstance(part, Bound) else part for at, part in enumerate(query)
-    )
 
 
 def _is_document(dtype: Any) -> bool:

@@ -18,6 +18,11 @@ from tabsdata_lab.security.connections import Resolved
 CONNECT_SECONDS = 15
 
 
+def options_of(address: Resolved) -> dict[str, str]:
+    """A Connection's further keywords, which go to the driver."""
+    return {n: value for n, value in address.options.items() if n not in ("user", "password")}
+
+
 @dataclass(frozen=True)
 class Column:
     """A column of an existing table, and how finely it keeps what it is given."""

@@ -65,6 +65,7 @@ class SQLSource(Database, SourcePlugin):
             "initial_values",
             SourceConfigurationError,
         )
+        self._declares_values = bool(self.initial_values)
         self._queries()
         self._cursor(appends=False)
 
@@ -95,6 +96,11 @@ class SQLSource(Database, SourcePlugin):
         key = [] if self.key is None else self._texts("key", self.key, "a column's name")
         return Cursor(self.cursor, key, self._lookback(), appends)
 
+    def _has_parameters(self) -> bool:
+        """Saved values alone do not count: they may be left from an earlier query."""
+        text = " ".join(self._queries())
+        return self._declares_values or any(f":{name}" in text for name in self.initial_values)
+
     def _lookback(self) -> Lookback | None:
         given = self.lookback
         if (
@@ -113,9 +119,6 @@ class SQLSource(Database, SourcePlugin):
         )
 
     def stream(self, working_dir: str) -> list[Any]:
-        if self.cursor is None:
-            # Left by a cursor that this source no longer has.
-            self.initial_values.pop(_CURSORS, None)
         queries, cursor = self._queries(), self._cursor(self._context.feeds_append)
         self._context.skips_when_empty = cursor is not None
         states = _paired(queries, self.initial_values.get(_CURSORS, []))
@@ -151,7 +154,7 @@ class SQLSource(Database, SourcePlugin):
             ]
             query.append(f" OR {session.quote(state['column'])} IS NULL")
         paths = stage(self._counted(session.read(query)), folder, self._count_staged)
-        is_incremental = bool(state if cursor else self.initial_values)
+        is_incremental = bool(state) if cursor else self._has_parameters()
         if cursor:
             paths, state = cursor.advance(paths, state)
             state["query"] = _digest(sql)
@@ -164,7 +167,7 @@ class SQLSource(Database, SourcePlugin):
             yield frame
 
     def _take_state(self, returned: Any, tables: int) -> Any:
-        if self.cursor is not None or not self.initial_values:
+        if self.cursor is not None or not self._has_parameters():
             return returned
         *results, state = returned if isinstance(returned, tuple) and returned else [returned]
         if isinstance(state, Mapping):

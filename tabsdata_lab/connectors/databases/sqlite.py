@@ -19,6 +19,7 @@ from tabsdata_lab.connectors.databases import values
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.queries import Bound, Query, Syntax
 from tabsdata_lab.connectors.databases.session import Column, Session
+from tabsdata_lab.connectors.databases.storable import significant_digits
 from tabsdata_lab.connectors.databases.values import Unfit, refuse
 from tabsdata_lab.security.connections import Resolved
 
@@ -121,8 +122,10 @@ class SQLiteSession(Session):
     def _series(self, dtype: pl.DataType | None, name: str, given: Sequence[Any]) -> pl.Series:
         is_plain = dtype is not None and dtype.is_numeric()
         series = values.series_of(name, given, dtype if is_plain else None)
-        if dtype is None or series.dtype == pl.Null:
-            return series.cast(dtype or pl.Null)
+        if dtype is None:
+            return series
+        if series.dtype == pl.Null:
+            return series.cast(dtype)
         if dtype == pl.Boolean:
             return values.flags(series)
         if series.dtype != pl.String:
@@ -153,19 +156,30 @@ class SQLiteSession(Session):
 
     def column_type(self, dtype: pl.DataType, key_columns: int) -> str:
         if isinstance(dtype, pl.Decimal):
-            is_long = (dtype.precision or 0) > _FLOAT_DIGITS
-            return f"DECIMAL{'_TEXT' * is_long}({dtype.precision},{dtype.scale})"
+            return f"DECIMAL({dtype.precision},{dtype.scale})"
         if isinstance(dtype, pl.Datetime):
             return "TIMESTAMPTZ" if dtype.time_zone else "DATETIME"
         if dtype.is_numeric():
             return "REAL" if dtype.is_float() else "INTEGER"
         return _TYPES.get(dtype.base_type(), "TEXT")
 
+    def column_types(self, frame: pl.LazyFrame, key: Sequence[str]) -> dict[str, str]:
+        """A decimal is stored as a number, so that it sorts as one, unless that would round it."""
+        types = super().column_types(frame, key)
+        digits = significant_digits(pl.selectors.decimal().as_expr()).max()
+        for longest in frame.select(digits).collect(engine="streaming"):
+            if (longest[0] or 0) > _FLOAT_DIGITS:
+                types[longest.name] = types[longest.name].replace("(", "_TEXT(")
+        return types
+
     def prepared(self, frame: pl.DataFrame) -> pl.DataFrame:
         return pl.DataFrame({each.name: _stored(each) for each in super().prepared(frame)})
 
     def insert(self, table: TableName, frames: Iterable[pl.DataFrame]) -> None:
+        columns = self.columns(table) or {}
+        numeric = {name for name, column in columns.items() if column.digits}
         for frame in frames:
+            frame = pl.DataFrame({c.name: _decimal(c, c.name in numeric) for c in frame})
             self._connection.executemany(
                 f"INSERT OR ABORT INTO {self.spell(table)} ({self.listed(frame.columns)}) "
                 f"VALUES ({', '.join('?' * frame.width)})",
@@ -193,7 +207,16 @@ def _stored(column: pl.Series) -> pl.Series:
     if dtype.is_temporal():
         offset = "+00:00" if getattr(dtype, "time_zone", None) else ""
         return column.dt.to_string(_ISO[dtype.base_type()] + offset)  # type: ignore[index]
-    return column.cast(pl.String) if dtype.is_decimal() else column
+    return column
+
+
+def _decimal(column: pl.Series, as_number: bool) -> pl.Series:
+    if not column.dtype.is_decimal():
+        return column
+    text = column.cast(pl.String)
+    # SQLite's own reading of a fraction can miss the nearest float.
+    numbers = text.cast(pl.Float64)
+    return numbers if as_number and (numbers.abs() < 10**_FLOAT_DIGITS).all() else text
 
 
 SESSION = SQLiteSession

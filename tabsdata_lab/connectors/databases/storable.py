@@ -83,14 +83,19 @@ def check_fit(values: pl.Series, column: Column) -> None:
             finer = values.str.contains(rf"^\s*[+-]?\d*\.\d{{{places}}}\d*[1-9]")
             refuse(values, finer, f"{lost} Round it {_ALTER}")
     if column.digits and isinstance(dtype, pl.Decimal) and (dtype.precision or 0) > column.digits:
-        digits = values.cast(pl.String).str.replace(".", "", literal=True).str.strip_chars("-0")
-        refuse(values, digits.str.len_bytes() > column.digits, f"{lost} Round it {_ALTER}")
+        digits = pl.select(significant_digits(pl.lit(values))).to_series()
+        refuse(values, digits > column.digits, f"{lost} Round it {_ALTER}")
     if column.seconds == "date" and dtype == pl.Datetime:
         refuse(values, values.dt.truncate("1d") != values, f"{lost} Use .dt.date() {_ALTER}")
     elif isinstance(column.seconds, int) and column.seconds < 6 and dtype in (pl.Datetime, pl.Time):
         finer = values.dt.microsecond() % 10 ** (6 - column.seconds) != 0
         unit = "1s" if column.seconds < 3 else "1ms"
         refuse(values, finer, f"{lost} Use .dt.truncate({unit!r}) {_ALTER}")
+
+
+def significant_digits(decimals: pl.Expr) -> pl.Expr:
+    digits = decimals.cast(pl.String).str.replace(".", "", literal=True)
+    return digits.str.strip_chars("-0").str.len_bytes()
 
 
 def _items(values: pl.Series) -> pl.Series:

@@ -130,8 +130,13 @@ def moments(text: pl.Series, advice: str) -> pl.Series:
     """ISO dates and times. Those with an offset become UTC."""
     parts = text.str.extract_groups(_ISO_MOMENT).struct.rename_fields(list("dmsz")).struct.unnest()
     zoned = parts["z"].is_not_null().any()
-    pieces = ["d", pl.lit("T"), pl.col("m").fill_null("00:00"), pl.col("s").fill_null(":00")]
-    whole = parts.select(pl.concat_str(*pieces, *["z"][:zoned])).to_series()
+    pieces = [
+        pl.col("d"),
+        pl.lit("T"),
+        pl.col("m").fill_null("00:00"),
+        pl.col("s").fill_null(":00"),
+    ]
+    whole = parts.select(pl.concat_str(*pieces, *[pl.col("z")] * zoned)).to_series()
     parsed = whole.str.to_datetime(
         "%Y-%m-%dT%H:%M:%S%.f" + "%#z" * zoned, time_unit="us", strict=False
     )

@@ -1,0 +1,167 @@
+import json
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+
+import polars as pl
+import pytest
+import sqlalchemy as sa
+
+from tabsdata_lab.connectors.databases import staging
+from tabsdata_lab.exceptions import SourceError
+from tabsdata_lab.execution.worker.incremental_state import decode, encode
+
+NINE = datetime(2024, 5, 1, 9)
+
+
+def following(db, query="t", appends=True, **options):
+    """A function that reads the new ids. Its state goes through JSON, as it does in a lab."""
+    source = db.Source(db.url, query, **{"cursor": "at", **options})
+
+    def new():
+        found = db.pull(source, feeds_append=appends)
+        source.initial_values = decode(json.loads(json.dumps(encode(source.initial_values))))
+        frames = found if isinstance(found, list) else [found]
+        ids = [None if frame is None else sorted(frame["id"]) for frame in frames]
+        return ids if isinstance(found, list) else ids[0]
+
+    new.source = source
+    return new
+
+
+@pytest.mark.parametrize(
+    ("start", "step"),
+    [
+        (NINE.replace(tzinfo=UTC), timedelta(seconds=1)),
+        (date(2024, 5, 1), timedelta(days=1)),
+        (10, 1),
+        (10.5, 0.25),
+        (Decimal("9.75"), Decimal("0.25")),
+    ],
+)
+def test_ties_and_late_rows_with_each_kind_of_cursor(db, start, step):
+    new = following(db)
+    db.write({"id": [1], "at": [start]})
+    assert new() == [1]
+    db.write({"id": [2, 3, 4], "at": [start, start - step, start + step]})
+    assert (new(), new()) == ([2, 3, 4], None)
+
+
+@pytest.mark.parametrize("declared", ["TEXT", "DATETIME"])
+def test_times_in_text_of_any_iso_spelling(sqlite, declared):
+    sqlite.sql(
+        f"CREATE TABLE t (id INT, at {declared}); INSERT INTO t VALUES (1, '2024-05-02T00:30Z')"
+    )
+    new = following(sqlite, lookback="5m")
+    assert new() == [1]
+    sqlite.sql("INSERT INTO t VALUES (2, '2024-05-02 00:29:00Z'), (3, '2024-05-01T22:00:00-05:00')")
+    assert (new(), new()) == ([2, 3], None)
+
+
+def test_a_transaction_that_commits_late_is_read(served):
+    served.write({"id": [1], "at": [NINE]})
+    new = following(served, key="id")
+    with sa.create_engine(served.admin_url, poolclass=sa.NullPool).begin() as slow:
+        slow.execute(sa.text("INSERT INTO t VALUES (2, '2024-05-01 09:01')"))
+        served.write({"id": [3], "at": [NINE + timedelta(minutes=5)]})
+        assert new() == [1, 3]
+    assert new() == [2]
+
+
+def test_bookkeeping_is_bounded_by_the_window(sqlite, monkeypatch):
+    monkeypatch.setattr(staging, "CHUNK_ROWS", 700)
+    new = following(sqlite, lookback=10)
+    for start in (0, 3_000):
+        ids = range(start, start + 3_000)
+        sqlite.write({"id": ids, "at": ids})
+        assert new() == list(ids)
+        assert len(json.dumps(new.source.initial_values)) < 400
+
+
+def test_equal_rows_are_counted(sqlite):
+    new = following(sqlite)
+    for copies in (2, 1):
+        sqlite.write({"id": [1] * copies, "at": [5] * copies})
+        assert new() == [1] * copies
+
+
+@pytest.mark.parametrize(("appends", "again"), [(True, None), (False, [1])])
+def test_a_change_that_keeps_its_time_is_read_unless_it_would_count_twice(sqlite, appends, again):
+    sqlite.write({"id": [1], "at": [NINE], "note": ["a"]})
+    new = following(sqlite, appends=appends, key="id")
+    new()
+    sqlite.sql("UPDATE t SET note = 'b'")
+    assert new() == again
+    sqlite.sql("UPDATE t SET at = '2024-05-01 09:00:01'")
+    assert new() == [1]
+
+
+def test_null_and_future_values_hide_nothing(db):
+    db.write({"id": [1, 2, 3], "at": [NINE, None, datetime(2999, 1, 1)]})
+    new = following(db, key="id")
+    assert new() == [1, 2, 3]
+    db.write({"id": [4, 5], "at": [NINE + timedelta(days=1), None]})
+    assert (new(), new()) == ([4, 5], None)
+
+
+def test_a_row_is_known_again_when_its_batch_has_other_types(postgres):
+    postgres.sql(
+        "CREATE TABLE t (id int, at int, n numeric, ns numeric[], b bytea, bs bytea[], i interval); "
+        "INSERT INTO t VALUES (1, 1, 10, '{1.5}', 'a', '{a}', '1 s')"
+    )
+    new = following(postgres)
+    new()
+    postgres.sql("ALTER TABLE t ADD more int; INSERT INTO t VALUES (2, 1, 0.125, '{0.125}')")
+    assert (new(), new()) == ([2], None)
+
+
+def test_the_first_read_of_an_empty_table_is_typed(sqlite):
+    sqlite.sql("CREATE TABLE t (id INT, AT DATETIME)")
+    new = following(sqlite)
+    assert (new(), new()) == ([], None)
+    sqlite.write({"id": [1], "at": [NINE]})
+    assert (new(), new()) == ([1], None)
+
+
+def test_a_longer_lookback_repeats_nothing(sqlite):
+    sqlite.write({"id": [1, 2], "at": [1, 100]})
+    new = following(sqlite, lookback=0)
+    new()
+    new.source.lookback = 500
+    assert (new(), new()) == (None, None)
+
+
+def test_each_query_keeps_its_place_when_moved_or_edited(sqlite):
+    sqlite.write(({"id": [1], "at": [1]}, {"id": [2], "at": [9_000]}), table=["t", "u"])
+    new = following(sqlite, ["t", "u"])
+    assert new() == [[1], [2]]
+    sqlite.write({"id": [3], "at": [2]})
+    new.source.query = ["u", "t"]
+    assert new() == [None, [3]]
+    new.source.query = ["u", "SELECT id, at FROM t ORDER BY id;"]
+    assert new() == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cursor": "ats"}, "no column 'ats' for cursor=. Did you mean 'at'"),
+        ({"key": "zzz"}, "no column 'zzz' for key=. Add it to the SELECT"),
+        ({"cursor": "note"}, "holds 'a', which is not an ISO date or time. Choose a column"),
+        ({"lookback": 5}, "Make lookback a timedelta"),
+        ({"cursor": "id", "lookback": "1m"}, "Make lookback a number"),
+    ],
+)
+def test_a_cursor_that_cannot_work_says_why(sqlite, options, message):
+    sqlite.write(pl.DataFrame({"id": [1], "at": [NINE], "note": ["a"]}))
+    with pytest.raises(SourceError, match=message):
+        following(sqlite, **options)()
+
+
+@pytest.mark.parametrize("change", [("cursor", "id"), ("query", "SELECT id, at FROM t")])
+def test_a_change_that_would_repeat_or_skip_rows_asks_for_a_reset(sqlite, change):
+    sqlite.write({"id": [1], "at": [NINE], "note": ["a"]})
+    new = following(sqlite)
+    new()
+    setattr(new.source, *change)
+    with pytest.raises(SourceError, match="reset=True"):
+        new()
