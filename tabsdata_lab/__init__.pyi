@@ -32,6 +32,9 @@ from .connectors.files.formats import NDJSONFormat as NDJSONFormat
 from .connectors.files.formats import ParquetFormat as ParquetFormat
 from .connectors.files.local import LocalFileDestination as LocalFileDestination
 from .connectors.files.local import LocalFileSource as LocalFileSource
+from .connectors.services.dlt_destination import DltDestination as DltDestination
+from .connectors.services.dlt_source import DltSource as DltSource
+from .connectors.services.salesforce import SalesforceSource as SalesforceSource
 from .connectors.source import SourcePlugin as SourcePlugin
 from .exceptions import CustomException as CustomException
 from .exceptions import PlanFailed as PlanFailed

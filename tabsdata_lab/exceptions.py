@@ -51,6 +51,10 @@ class DestinationError(TabsdataError):
     """A destination could not be written."""
 
 
+class CredentialError(TabsdataError):
+    """A secret or a Connection is malformed, or cannot be read."""
+
+
 class ResultError(TabsdataError):
     """What a function returned cannot go into its tables."""
 

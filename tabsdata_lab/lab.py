@@ -58,8 +58,9 @@ class Lab:
     ) -> None:
         if isolation not in ("warm", "fresh"):
             raise TabsdataError(f"isolation is {isolation!r}. Choose 'warm' or 'fresh'.")
-        if workers is not None and (type(workers) is not int or workers < 1):
-            raise TabsdataError(f"workers is {workers!r}. Give a whole number, 1 or more.")
+        _check_counts(workers=workers)
+        if not isinstance(path, str | os.PathLike | None):
+            raise TabsdataError(f"A lab is given by the path of its folder, not as {path!r}.")
         self.path = Path(path or os.environ.get("TDLAB_PATH") or ".tdlab").expanduser().resolve()
         self._isolation, self._workers = isolation, workers
         self._store = Store(self.path)
@@ -110,11 +111,18 @@ class Lab:
 
     def code(self, function: str, version: int | None = None) -> str:
         """The readable source of a function's current version, or of an earlier one."""
+        _check_counts(version=version)
         with self._reading() as (db, graph):
             return str(provenance.code(db, graph, function, version).source)
 
+    def code_versions(self, function: str) -> pl.DataFrame:
+        """Each `version` of a function's code, when it was `registered_at`, and if it is `current`."""
+        with self._reading() as (db, graph):
+            return listings.code_versions(db, graph, function)
+
     def diff_code(self, function: str, old: int | None = None, new: int | None = None) -> str:
         """A unified diff of two code versions: by default the current one and the one before."""
+        _check_counts(old=old, new=new)
         with self._reading() as (db, graph):
             return provenance.diff_code(db, graph, function, old, new)
 
@@ -247,13 +255,7 @@ class Lab:
 
         with self._reading() as (db, graph):
             old, new = (reading.one_version(db, graph, ref) for ref in (old_ref, new_ref))
-        columns = (
-            reading.declared_key(graph, new)
-            if key is None
-            else (key,)
-            if isinstance(key, str)
-            else tuple(key)
-        )
+        columns = reading.key_for(graph, new, key)
         before, after = (reading.readable(self._store, version) for version in (old, new))
         return diff_versions(
             before, after, columns or None, tolerance, unique=old.key == new.key == columns
@@ -277,12 +279,14 @@ class Lab:
 
     def plans(self, limit: int | None = None) -> pl.DataFrame:
         """All plans, or the newest `limit`, oldest first."""
+        _check_counts(limit=limit)
         self._engine.reap()
         with self._reading() as (db, _):
             return listings.recent_plans(db, limit)
 
     def runs(self, function: str, limit: int = 20) -> pl.DataFrame:
         """A function's newest runs with their logs, newest first."""
+        _check_counts(limit=limit)
         with self._reading() as (db, graph):
             found = plans.runs_of_function(
                 db, provenance.code_versions(db, graph, function)[0], limit
@@ -340,6 +344,7 @@ class Lab:
         """Remove garbage, and the versions past every limit given that nothing needs."""
         from tabsdata_lab.history.vacuuming import vacuum
 
+        _check_counts(keep_last=keep_last)
         return vacuum(self._store, keep_last, older_than, dry_run)
 
     def verify(self) -> Verified:
@@ -383,6 +388,12 @@ class Lab:
     def _stored(self, ref: str) -> Stored:
         with self._reading() as (db, graph):
             return reading.readable(self._store, reading.one_version(db, graph, ref))
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (type(count) is not int or not 0 < count < 2**31):
+            raise TabsdataError(f"{name} is {count!r}. Give a whole number, 1 or more.")
 
 
 def _name(function: str | TabsdataFunction) -> str:

@@ -7,7 +7,6 @@ import io
 import os
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import NoReturn
@@ -36,12 +35,7 @@ class Terminated(KeyboardInterrupt):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, by default this process's own, and return its exit code."""
-    code = _exit_code(list(sys.argv[1:] if arguments is None else arguments))
-    at_work = [thread for thread in threading.enumerate() if not thread.daemon]
-    if arguments is None and code > SIGNALED and len(at_work) > 1:
-        # Python would wait for an abandoned query's next rows, which may be hours away.
-        os._exit(code)
-    return code
+    return _exit_code(list(sys.argv[1:] if arguments is None else arguments))
 
 
 def _exit_code(arguments: list[str]) -> int:

@@ -67,6 +67,9 @@ class SourcePlugin(Plugin):
             for slot in arguments
         ]
 
+    def _check_modes(self, modes: list[str]) -> None:
+        """Refuse, at registration, to feed tables with these write modes."""
+
     def _take_state(self, returned: Any, tables: int) -> Any:
         """What the function returned for its tables. A source whose functions return its next
         state as well takes that off here."""

@@ -105,14 +105,15 @@ def _drop_superseded(
         if read is None:
             del pending[name]
             continue
-        batch = (name, read.fingerprint or f"plan {read.plan}")
+        content = repr((read.fingerprint, [file[0] for file in read.files]))
+        batch = (name, content if read.fingerprint else f"plan {read.plan}")
         loaded = loaded_files(db, memory) if read.files else set()
         # An older plan was recovered in between, and this one still has the newest data.
         newest = (
             plan.status == "failed"
             and name in graph.functions
             and memory.last_read_by < read.plan
-            and not (read.replaceable or read.files or batch[1] == memory.fingerprint)
+            and not (read.replaceable or read.files or read.repeats(memory))
         )
         if batch not in held_elsewhere and is_only_copy(name, read, graph, memory, loaded):
             holds.append(name)
@@ -148,7 +149,7 @@ def abandon(db: sa.Connection, plan: PlanRecord, *, must_drop: bool) -> None:
             f"Plan {plan.id} is {plan.status}{f' and {plan.note}' if plan.note else ''}, so there "
             "is nothing to cancel. To undo a commit, restore an earlier plan."
         )
-    ledger.settle(db, owed)
+    ledger.forgive(db, owed)
     for member in family:
         if member.status != "running" and (member.open or member.id == plan.id):
             member.open, member.pending, member.holds, member.note = False, {}, [], None

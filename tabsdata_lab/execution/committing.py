@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -75,7 +76,8 @@ class Recorder:
                 for name, files in changes.files.items():
                     changes.memories[name] = ledger.add_files(db, changes.memories[name], files)
                 ledger.remember(db, commit, changes.memories)
-                ledger.settle(db, changes.settle)
+                ledger.settle(db, changes.settle, commit, done=step.transaction.satisfied)
+                changes.owe = [replace(entry, since=commit) for entry in changes.owe]
                 ledger.owe(db, [e for e in changes.owe if e.function in graph.functions])
                 self._planner.committing(step, commit)
                 self._save(db, reads=True)

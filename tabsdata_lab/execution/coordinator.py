@@ -173,6 +173,7 @@ class Coordinator:
             state=memory.state,
             loaded_before=loaded,
             source=start.source,
+            read_only=start.read_only,
             plan=plan.id,
             transaction=f"{start.transaction.origin}-{run.stage + 1}",
             run=f"{plan.id}-{run.number}-{run.attempts}",

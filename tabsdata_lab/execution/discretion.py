@@ -7,7 +7,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from tabsdata_lab.exceptions import NotFound, TabsdataError
+from tabsdata_lab.exceptions import CredentialError, NotFound, TabsdataError
 from tabsdata_lab.execution.executors import Event
 from tabsdata_lab.execution.pinning import Pinned, unseal
 from tabsdata_lab.execution.work import Task
@@ -16,7 +16,6 @@ from tabsdata_lab.security import store
 from tabsdata_lab.security.keys import Key
 from tabsdata_lab.security.lab_keys import lab_key
 from tabsdata_lab.security.redaction import Redactor
-from tabsdata_lab.security.revealing import CredentialError
 from tabsdata_lab.storage.catalog import Catalog
 
 _LONGEST_REASON = 2_000

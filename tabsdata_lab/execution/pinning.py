@@ -9,7 +9,8 @@ import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution import requests
-from tabsdata_lab.execution.planning.kept import Kept
+from tabsdata_lab.execution.aftermath import loaded_files
+from tabsdata_lab.execution.planning.kept import Kept, keep_only, unloaded
 from tabsdata_lab.execution.planning.state import State
 from tabsdata_lab.execution.planning.wording import unwritten_near
 from tabsdata_lab.resources.graph import Graph
@@ -20,7 +21,7 @@ from tabsdata_lab.security.lab_keys import lab_key
 from tabsdata_lab.storage import credentials, ledger, plans, registry, versions
 from tabsdata_lab.storage.catalog import Catalog
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import Owed, Version
+from tabsdata_lab.storage.records import Memory, Owed, Version
 
 
 @dataclass
@@ -40,6 +41,10 @@ class CatalogHistory:
     def versions(self, table: str, numbers: Iterable[int]) -> dict[int, Version]:
         with self._catalog.read() as db:
             return versions.numbered(db, table, numbers)
+
+    def memory(self, function: str, commit: int) -> Memory:
+        with self._catalog.read() as db:
+            return ledger.recall(db, [function], commit).get(function, Memory())
 
     def number_at(self, table: str, point: Tag | Time) -> int:
         with self._catalog.read() as db:
@@ -80,6 +85,10 @@ def _take_over(db: sa.Connection, plan: PlanRecord, earlier: PlanRecord) -> Kept
         for name, read in kept.reads.items()
         if name in earlier.pending or read.committed is not None or earlier.kind == "preview"
     }
+    for name, memory in ledger.recall(db, earlier.holds).items():
+        read = kept.reads[name]
+        if read.files and (files := unloaded(read, loaded_files(db, memory))) != read.files:
+            keep_only(read, files)
     earlier.open, earlier.pending, earlier.holds = False, {}, []
     earlier.note = f"{'committed' if plan.kind == 'commit' else 'continued'} by plan {plan.id}"
     left = {"preview": kept.preview} if kept.preview else None

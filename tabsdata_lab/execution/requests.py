@@ -11,7 +11,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import Conflict, NotFound
-from tabsdata_lab.execution.aftermath import loaded_files
 from tabsdata_lab.execution.planning.kept import Kept
 from tabsdata_lab.execution.planning.state import NO_MEMORY, staleness
 from tabsdata_lab.resources.graph import Graph, reachable
@@ -132,8 +131,6 @@ def recover(db: sa.Connection, graph: Graph, *, plan_id: int | None) -> PlanReco
             f"Plan {failed.id} holds a batch of {short(gone[0])}, which is no longer registered. "
             f"Register it again and recover, or cancel plan {failed.id} to drop the batch."
         )
-    for name in failed.holds:
-        _check_batch_is_whole(db, failed, name, kept, memories.get(name, NO_MEMORY))
     named = [name for name in pending if name in failed.named or name in kept.reads]
 
     def has_new_code(name: str) -> bool:
@@ -162,20 +159,6 @@ def recover(db: sa.Connection, graph: Graph, *, plan_id: int | None) -> PlanReco
         ]
     plan.pending = dict.fromkeys(pending, 0)
     return plan
-
-
-def _check_batch_is_whole(
-    db: sa.Connection, plan: PlanRecord, name: str, kept: Kept, memory: Any
-) -> None:
-    loaded = loaded_files(db, memory)
-    files = {path: (path, digest) in loaded for path, digest, _ in kept.reads[name].files}
-    if any(files.values()):
-        raise Conflict(
-            f"Plan {plan.id} read several files as one batch, and some have been loaded since, so "
-            "recovering it would count those twice. These are not loaded: "
-            f"{', '.join(path for path, done in files.items() if not done)}. Put them back and "
-            f"trigger {short(name)}, or cancel plan {plan.id}."
-        )
 
 
 def basis(db: sa.Connection, graph: Graph, members: Sequence[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tabsdata_lab.execution.slots import Slot, files_of
 from tabsdata_lab.resources.specs import Input, Output, Spec
-from tabsdata_lab.storage.records import Columns, Part, Version
+from tabsdata_lab.storage.records import Columns, Memory, Part, Version
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Target:
     base: Version | None = None  # what an append or a merge builds on
     previous: Columns | None = None  # the columns of HEAD, to which schema changes are relative
     reset: bool = False
+    # In a redo or a reset, HEAD has rows that must go even if the function returns None.
+    undone: Version | None = None
+    before: Version | None = None  # what it goes back to then; None for no rows
 
 
 @dataclass
@@ -49,7 +52,17 @@ class SourceRead:
     connector_digest: str = ""
     plan: int = 0
     committed: int | None = None
+    for_accumulator: bool = False
     replaceable: bool = False  # the next run would read the same again, or it was nothing new
+
+    def repeats(self, memory: Memory) -> bool:
+        """Whether it has the content of the last batch. A newly loaded file is always new."""
+        same = self.fingerprint is not None and self.fingerprint == memory.fingerprint
+        return same and bool(self.paths()) and not (self.files and memory.files)
+
+    @property
+    def has_wildcard(self) -> bool:
+        return self.fingerprint is not None and any(isinstance(slot, list) for slot in self.slots)
 
     def paths(self) -> list[str]:
         return files_of(self.slots)
@@ -94,6 +107,7 @@ class Task:
     state: Any
     loaded_before: list[tuple[str, str, str]]
     source: SourceRead | None  # given when the source must not be read again
+    read_only: bool  # stop once the source has been read
 
     plan: int
     transaction: str

@@ -17,8 +17,9 @@ from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.references import Head
 from tabsdata_lab.resources.selection import select_numbers
 from tabsdata_lab.resources.specs import Function
-from tabsdata_lab.storage import ledger, plans, registry, versions
+from tabsdata_lab.storage import ledger, plans, versions
 from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage.records import Memory
 
 Needed = dict[str, set[int]]
 
@@ -38,39 +39,36 @@ def needed_versions(db: sa.Connection, graph: Graph, open_plans: list[PlanRecord
 
     for function in graph.functions.values():
         read_from(function, {item.table: heads.get(item.table, 0) for item in function.spec.inputs})
-    for entry in ledger.all_owed(db):
-        if entry.function in graph.functions:
-            read_from(graph.functions[entry.function], entry.pins)
-
-    # A redo needs the versions that its first run had, now or after a restore to a tag.
-    unfinished = {name for plan in open_plans for name in plan.functions}
     for commit in (versions.LATEST, *tagged):
-        for name, memory in ledger.recall(db, registry.all_function_names(db), commit).items():
-            known = graph.functions.get(name)
-            if (
-                known
-                and name in graph.feed_accumulators
-                and (known.kind != "publisher" or name in unfinished)
-            ):
-                read_from(known, memory.bases | memory.late_inputs)
-                earlier = _read_by(db, known, memory.anchors)
-                for table, number in (
-                    pair for pair in earlier if pair[1] < memory.anchors[pair[0]]
-                ):
-                    needed[table].add(number)
+        # Owed work and a redo need the versions of their time, now or after a restore to a tag.
+        for entry in ledger.owed_as_of(db, commit):
+            if entry.function in graph.functions:
+                read_from(graph.functions[entry.function], entry.pins)
+        for name, memory in ledger.recall(db, graph.functions, commit).items():
+            if _may_redo(graph, graph.functions[name], memory, open_plans):
+                read_from(graph.functions[name], memory.bases | memory.late_inputs)
+                for table, number in _read_by(db, graph.functions[name], memory.anchors):
+                    if number < memory.anchors[table]:
+                        needed[table].add(number)
 
     for plan in open_plans:
         if plan.status == "running" and plan.pin is not None:
             # It runs the code that it started with, which may read other tables than today's.
+            pinned = {table: versions.head_number(db, table, plan.pin) for table in heads}
             for table, head in heads.items():
-                pinned = versions.head_number(db, table, plan.pin)
-                needed[table].update(range(pinned, head + 1))
-            for function in map(
-                graph.functions.__getitem__, graph.functions.keys() & plan.functions
-            ):
-                tables = [item.table for item in function.spec.inputs]
-                read_from(function, {t: versions.head_number(db, t, plan.pin) for t in tables})
+                needed[table].update(range(pinned[table], head + 1))
+            for name in graph.functions.keys() & plan.functions:
+                read_from(graph.functions[name], pinned)
     return needed
+
+
+def _may_redo(
+    graph: Graph, function: Function, memory: Memory, open_plans: list[PlanRecord]
+) -> bool:
+    if function.kind != "publisher":
+        return function.name in graph.need_every_batch
+    rereads_files = memory.fingerprint is not None and not memory.files
+    return rereads_files or any(function.name in plan.functions for plan in open_plans)
 
 
 def _read_by(

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tabsdata_lab.exceptions import InvalidReference, NotFound
+from tabsdata_lab.exceptions import InvalidReference, NotFound, QueryError
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import Reference, parse_reference
@@ -81,7 +81,12 @@ def relations(
     return found
 
 
-def declared_key(graph: Graph, version: Version) -> tuple[str, ...]:
-    """The key that the version was written with, or else the one that its table has now."""
+def key_for(graph: Graph, version: Version, given: object) -> tuple[str, ...]:
+    """The given key, or the one that the version was written with, or its table's present one."""
+    columns = [given] if isinstance(given, str) else given
+    if isinstance(columns, list | tuple) and all(isinstance(name, str) for name in columns):
+        return tuple(columns)
+    if given is not None:
+        raise QueryError(f"key is {given!r}. Give a column's name, or a list of them.")
     writer = graph.functions.get(graph.writers.get(version.table, ""))
     return version.key or (writer.outputs[version.table].key if writer else ())

@@ -79,7 +79,7 @@ def _scope(graph: Graph, tables: Sequence[str] | None) -> tuple[set[str], set[st
     """The functions and the tables that go back together."""
     if tables is None:
         return set(graph.functions), set(graph.tables)
-    if not tables:
+    if not tables or not isinstance(tables, list | tuple | set):
         raise NotFound("Name at least one table to restore, or pass None for the whole lab.")
     chosen = {graph.table(name) for name in tables}
     readers = [name for table in chosen for name in graph.readers.get(table, ())]
@@ -113,30 +113,69 @@ def _restore(
         if (head.identity != then[table].identity if table in then else not head.absent)
     ]
     past, present = ledger.recall(db, functions, target), ledger.recall(db, functions)
+    # A destination that has nothing newer than the restored tables keeps knowing what it has.
+    subscribers = {name for name in plan.functions if graph.functions[name].kind == "subscriber"}
+    level = {name for name in subscribers & present.keys() if _has_read(present[name], then)}
     memories = {
         name: past.get(name, NO_MEMORY)
         for name, memory in present.items()
-        if memory.to_json() != past.get(name, NO_MEMORY).to_json()
+        if name not in level and memory.to_json() != past.get(name, NO_MEMORY).to_json()
     }
-    undone = [
-        entry
-        for entry in ledger.all_owed(db)
-        if entry.function in functions
-        and any(entry.pins.get(new.table, 0) > (new.copy_of or 0) for new in made)
-    ]
     previous = db.scalar(sa.select(commits.c.plan).where(commits.c.id == plan.pin))
     commit, _ = versions.new_commit(db, plan.id)
     versions.add_versions(db, commit, made)
     ledger.remember(db, commit, memories)
-    ledger.settle(db, undone)
+    owed_notices = _restore_owed(db, set(plan.functions), subscribers, target, commit)
     plan.status, plan.open, plan.stopped_at = "committed", False, now()
     plan.note = f"to {label}"
     plan.notices = [
         _summary(made, label, previous),
-        *(f"The work that plan {e.plan} owed to {short(e.function)} is canceled." for e in undone),
+        *owed_notices,
+        *_batches_skipped(db, graph, plan.functions, tables, target),
         *_destinations_ahead(graph, {name: present[name] for name in memories}, made),
     ]
     aftermath.review(db, graph, plans.open_plans(db))
+
+
+def _has_read(memory: Memory, heads: dict[str, Version]) -> bool:
+    shared = memory.read.keys() & heads.keys()
+    return bool(shared) and all(memory.read[t].identity == heads[t].identity for t in shared)
+
+
+def _restore_owed(
+    db: sa.Connection, functions: set[str], subscribers: set[str], target: int, commit: int
+) -> list[str]:
+    """Owe what was owed back then, except what a destination has been sent since."""
+    sent = [pair for pair in ledger.done_since(db, target) if pair[0] in subscribers]
+    today = [entry for entry in ledger.all_owed(db) if entry.function in functions]
+    then = [
+        entry
+        for entry in ledger.owed_as_of(db, target)
+        if entry.function in functions and (entry.function, entry.stem) not in sent
+    ]
+    undone = [entry for entry in today if entry not in then]
+    again = [replace(entry, since=commit) for entry in then if entry not in today]
+    ledger.settle(db, undone, commit)
+    ledger.owe(db, again)
+    return [
+        f"The work that plan {entry.plan} owed to {short(entry.function)} is {fate}."
+        for entries, fate in ((undone, "canceled"), (again, "owed again; a refresh does it"))
+        for entry in entries
+    ]
+
+
+def _batches_skipped(
+    db: sa.Connection, graph: Graph, functions: list[str], restored: set[str], target: int
+) -> list[str]:
+    return [
+        f"{short(table)} was not restored and has moved on, and {short(name)} will count only its "
+        f"HEAD. To load the batches in between again, restore {short(table)} too."
+        for name in sorted(graph.feed_accumulators.intersection(functions))
+        for table in graph.functions[name].batch_tables
+        if table not in restored
+        and table not in graph.functions[name].new_inputs
+        and versions.head_number(db, table) > versions.head_number(db, table, target) + 1
+    ]
 
 
 def _copy(folder: Folder, plan: PlanRecord, head: Version, old: Version | None) -> Version:

@@ -57,8 +57,6 @@ def vacuum(
     older_than: timedelta | datetime | str | None,
     dry_run: bool,
 ) -> Vacuumed:
-    if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
-        raise TabsdataError(f"keep_last is {keep_last!r}. Give a whole number, 1 or more.")
     cutoff = None if older_than is None else _cutoff(older_than)
     folder = store.folder
     with store.catalog.write() as db:

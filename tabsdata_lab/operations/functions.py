@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tabsdata_lab.exceptions import NotFound, RegistrationError
+from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.operations.definition import Argument, flag, operation
 from tabsdata_lab.operations.parsing import UsageError
 from tabsdata_lab.operations.results import Code, Done, FunctionCode, Lineage
@@ -50,25 +50,10 @@ def functions(lab: Lab, name: str | None, version: int | None) -> pl.DataFrame |
             raise UsageError("--version picks the code of one function. Name that function.")
         return lab.functions()
     code = lab.code(name, version)
-    current = _current_version(lab, name)
-    newest = current or 1
-    while _has_version(lab, name, newest + 1):  # going back to earlier code reuses its number
-        newest += 1
-    return FunctionCode(name, version or current or newest, current, [*range(1, newest + 1)], code)
-
-
-def _current_version(lab: Lab, name: str) -> int | None:
-    found: dict[str, int] = dict(lab.functions().select("function", "version").iter_rows())
-    elsewhere = (number for full, number in found.items() if full.partition("/")[2] == name)
-    return found.get(name.removeprefix("main/")) or next(elsewhere, None)
-
-
-def _has_version(lab: Lab, name: str, number: int) -> bool:
-    try:
-        lab.code(name, number)
-    except NotFound:
-        return False
-    return True
+    known = lab.code_versions(name)
+    numbers = known["version"].to_list()
+    current = next(iter(known.filter(current=True)["version"]), None)
+    return FunctionCode(name, version or current or numbers[-1], current, numbers, code)
 
 
 @operation(

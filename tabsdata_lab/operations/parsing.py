@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -68,6 +69,10 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(argument.label, action=action, help=help)
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized") and {"secret", "connection"} & set(
+            re.findall("[a-z]+", self.prog)
+        ):
+            message = "it has too many arguments. A password is asked for, and never typed here"
         raise UsageError(f"{self.prog}: {message}.\n{self.format_usage().rstrip()}")
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
+from queue import SimpleQueue
 from typing import ParamSpec, TypeVar
 
 import duckdb
@@ -19,15 +21,18 @@ T = TypeVar("T")
 _HEARTBEAT_SECONDS = 0.1
 _RETRY_SECONDS = 0.005
 _thread = threading.local()
+_in_use: set[duckdb.DuckDBPyConnection] = set()
 
 
 @contextmanager
 def using(cursor: duckdb.DuckDBPyConnection) -> Iterator[duckdb.DuckDBPyConnection]:
     """Close a cursor after use, stopping any query that another thread still runs on it."""
     getattr(_thread, "cursors", []).append(cursor)
+    _in_use.add(cursor)
     try:
         yield cursor
     finally:
+        _in_use.discard(cursor)
         while True:
             try:
                 cursor.close()
@@ -76,14 +81,34 @@ def with_heartbeat(batches: Iterator[T], nothing: T) -> Generator[T, None, None]
 
     polars reads a source on a thread that gets no signals, and heeds Ctrl-C only between batches.
     """
-    thread = ThreadPoolExecutor(1)
+    asked: SimpleQueue[Future[T | None] | None] = SimpleQueue()
+
+    def fetch() -> None:
+        while (coming := asked.get()) is not None:
+            try:
+                coming.set_result(next(batches, None))
+            except BaseException as error:
+                coming.set_exception(error)
+
+    # A daemon, or Python could not exit while a stream that was abandoned waits for rows.
+    threading.Thread(target=fetch, daemon=True).start()
     try:
         while True:
-            coming = thread.submit(next, batches, None)
+            coming: Future[T | None] = Future()
+            asked.put(coming)
             while not wait([coming], _HEARTBEAT_SECONDS).done:
                 yield nothing
             if (batch := coming.result()) is None:
                 return
             yield batch
     finally:
-        thread.shutdown(wait=False)  # Closing the cursor ends the query that it waits for.
+        asked.put(None)  # Closing the cursor ends the query that it waits for.
+
+
+@atexit.register
+def _stop_abandoned_queries() -> None:
+    if _in_use:
+        for cursor in list(_in_use):
+            with suppress(duckdb.ConnectionException):
+                cursor.interrupt()
+        time.sleep(_HEARTBEAT_SECONDS)  # for their threads to leave DuckDB

@@ -252,6 +252,11 @@ def _check_connector(role: str, connector: object, base: str) -> None:
         return
     if not isinstance(connector, type) and getattr(connector, "_role", None) == role:
         return
+    if type(connector).__name__ == "Connection":
+        raise DecoratorConfigurationError(
+            f"A Connection is an address, and {role}= needs its connector around it, such as "
+            f"td.S3{role.title()}({connector!r}, ...) or td.Postgres{role.title()}({connector!r}, ...)."
+        )
     given = f"the class {connector.__name__}" if isinstance(connector, type) else None
     raise DecoratorConfigurationError(
         f"{role}= takes a file path, a URL or an instance of a td.{base}, "

@@ -117,11 +117,14 @@ class Function:
         return tuple(item.table for item in self.spec.inputs if item.reference.form == "new")
 
     @cached_property
+    def accumulated(self) -> frozenset[str]:
+        """The outputs that build on their own earlier versions."""
+        read = {item.table for item in self.spec.inputs}
+        return frozenset(t for t, out in self.outputs.items() if out.mode != "replace" or t in read)
+
+    @property
     def accumulates(self) -> bool:
-        """Whether its result builds on its earlier results."""
-        return any(out.mode != "replace" for out in self.outputs.values()) or any(
-            item.table in self.outputs for item in self.spec.inputs
-        )
+        return bool(self.accumulated)
 
     @property
     def delivers_each_batch(self) -> bool:

@@ -6,9 +6,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from tabsdata_lab.exceptions import CredentialError
 from tabsdata_lab.security import revealing, urls
 from tabsdata_lab.security.credentials import Credentials, UserPasswordCredentials, as_identifier
-from tabsdata_lab.security.revealing import CredentialError
 from tabsdata_lab.security.secrets import (
     EnvironmentSecret,
     HashiCorpSecret,

@@ -10,8 +10,7 @@ from urllib.error import HTTPError
 from urllib.parse import quote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
-from tabsdata_lab.exceptions import did_you_mean
-from tabsdata_lab.security.revealing import CredentialError
+from tabsdata_lab.exceptions import CredentialError, did_you_mean
 
 TIMEOUT_SECONDS = 30
 

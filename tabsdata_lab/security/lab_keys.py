@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from tabsdata_lab.exceptions import CredentialError
 from tabsdata_lab.security import keys
 from tabsdata_lab.security.keys import Key, load_key
-from tabsdata_lab.security.revealing import CredentialError
 from tabsdata_lab.storage import credentials
 from tabsdata_lab.storage.catalog import Catalog
 

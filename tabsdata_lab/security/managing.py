@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.exceptions import CredentialError, TabsdataError
 from tabsdata_lab.security import revealing
 from tabsdata_lab.security.connections import Connection, Definition, Resolved
 from tabsdata_lab.security.credentials import Credentials
 from tabsdata_lab.security.redaction import Redactor
-from tabsdata_lab.security.revealing import CredentialError, Kind
+from tabsdata_lab.security.revealing import Kind
 from tabsdata_lab.security.secrets import Secret, check_name
 from tabsdata_lab.storage import credentials as rows
 from tabsdata_lab.storage.store import Store

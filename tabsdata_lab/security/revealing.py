@@ -14,14 +14,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
-from tabsdata_lab.exceptions import TabsdataError
-
 Kind = Literal["secret", "connection"]
 LookUp = Callable[[Kind, str], str]
-
-
-class CredentialError(TabsdataError):
-    """A secret or a Connection is malformed, or cannot be read."""
 
 
 class Keeper:

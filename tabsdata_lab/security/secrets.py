@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 
+from tabsdata_lab.exceptions import CredentialError
 from tabsdata_lab.security import revealing
-from tabsdata_lab.security.revealing import CredentialError
 
 _NAME = re.compile(r"\w[\w./-]{0,299}")
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from tabsdata_lab.exceptions import NotFound, did_you_mean
+from tabsdata_lab.exceptions import CredentialError, NotFound, did_you_mean
 from tabsdata_lab.security import keys
 from tabsdata_lab.security.keys import Key, load_key
 from tabsdata_lab.security.lab_keys import lab_key
-from tabsdata_lab.security.revealing import CredentialError
 from tabsdata_lab.storage import credentials
 from tabsdata_lab.storage.catalog import Catalog
 from tabsdata_lab.storage.folder import CATALOG

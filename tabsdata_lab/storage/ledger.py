@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
 
 from tabsdata_lab.storage.catalog import KEYS, insert, rows_for
-from tabsdata_lab.storage.records import Memory, Owed
-from tabsdata_lab.storage.schema import functions, loaded_files, memories, owed
+from tabsdata_lab.storage.records import Memory, Owed, Stem
+from tabsdata_lab.storage.schema import functions, loaded_files, memories, once_owed, owed
 from tabsdata_lab.storage.versions import LATEST
 
 File = tuple[str, str, str]  # path, digest and stamp
@@ -30,9 +30,12 @@ _MEMORIES = (
     .where(functions.c.name.in_(KEYS))
 )
 _OWED = sa.select(owed).order_by(owed.c.plan)
-_SETTLE = owed.delete().where(
-    owed.c.function == sa.bindparam("name"), owed.c.plan == sa.bindparam("origin")
-)
+_DELETES = {
+    table: table.delete().where(
+        table.c.function == sa.bindparam("name"), table.c.plan == sa.bindparam("origin")
+    )
+    for table in (owed, once_owed)
+}
 _file = loaded_files.c
 
 
@@ -65,7 +68,7 @@ def inherit(db: sa.Connection, heir: str, previous: str, *, with_state: bool) ->
     ]
     insert(db, memories, rows)
     entries = all_owed(db)
-    settle(db, [entry for entry in entries if entry.function == heir])
+    forgive(db, [entry for entry in entries if entry.function == heir])
     owe(db, [replace(entry, function=heir) for entry in entries if entry.function == previous])
 
 
@@ -104,6 +107,35 @@ def owe(db: sa.Connection, entries: list[Owed]) -> None:
     insert(db, owed, [vars(entry) for entry in entries])
 
 
-def settle(db: sa.Connection, entries: list[Owed]) -> None:
+def settle(db: sa.Connection, entries: list[Owed], commit: int, done: Container[str] = ()) -> None:
+    """End these entries. The functions in `done` have run on theirs."""
+    _delete(db, owed, entries)
+    ended = [vars(entry) | {"until": commit, "done": entry.function in done} for entry in entries]
+    insert(db, once_owed, ended)
+
+
+def forgive(db: sa.Connection, entries: list[Owed]) -> None:
+    """Drop these entries for good, so that not even a restore brings them back."""
+    _delete(db, owed, entries)
+    _delete(db, once_owed, entries)
+
+
+def _delete(db: sa.Connection, table: sa.Table, entries: list[Owed]) -> None:
     if entries:
-        db.execute(_SETTLE, [{"name": entry.function, "origin": entry.plan} for entry in entries])
+        keys = [{"name": entry.function, "origin": entry.plan} for entry in entries]
+        db.execute(_DELETES[table], keys)
+
+
+def owed_as_of(db: sa.Connection, commit: int) -> list[Owed]:
+    spanning = (once_owed.c.since <= commit) & (once_owed.c.until > commit)
+    ended = db.execute(sa.select(*(once_owed.c[name] for name in owed.c.keys())).where(spanning))  # noqa: SIM118
+    return [*(Owed(*row) for row in ended), *(e for e in all_owed(db) if e.since <= commit)]
+
+
+def done_since(db: sa.Connection, commit: int) -> list[tuple[str, Stem]]:
+    """Each function that has since run on a batch that it was owed, with that batch."""
+    query = sa.select(once_owed.c.function, once_owed.c.stem)
+    return [
+        (name, stem)
+        for name, stem in db.execute(query.where(once_owed.c.done, once_owed.c.until > commit))
+    ]

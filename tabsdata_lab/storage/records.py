@@ -116,3 +116,4 @@ class Owed:
     stem: Stem
     reset: bool = False
     late: bool = False  # a batch that was recovered after newer ones had committed
+    since: int = 0  # the commit that made it owed

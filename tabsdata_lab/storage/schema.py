@@ -106,9 +106,10 @@ memories = _table("memories", "function commit", function=Text, commit=Int, memo
 loaded_files = _table(
     "loaded_files", "list position", list=Text, position=Int, path=Text, digest=Text, stamp=Text
 )
-owed = _table(
-    "owed", "function plan", function=Text, plan=Int, pins=Json, stem=Json, reset=Flag, late=Flag
-)
+_OWED = {"function": Text, "plan": Int, "pins": Json, "stem": Json, "reset": Flag, "late": Flag}
+owed = _table("owed", "function plan", **_OWED, since=Int)
+# What was owed between two commits, which a restore to that time owes again.
+once_owed = _table("once_owed", "function plan since", **_OWED, since=Int, until=Int, done=Flag)
 tags = _table("tags", "name", name=Text, commit=Int, at=Moment)
 
 plans = _table(

@@ -150,3 +150,11 @@ def test_a_secret_is_never_a_word_of_the_command(pipeline, tdlab, monkeypatch):
     assert tdlab("vault", "set", "db").out == "db 7\n"
     tdlab("vault", "set", "db", "hunter2", code=2)
     assert "goes on with one of: set" in tdlab("vault", code=2).err
+
+
+def test_a_password_typed_as_an_argument_is_not_repeated(capsys):
+    from tabsdata_lab.cli import main
+
+    assert main(["secret", "set", "db", "hunter2"]) == 2
+    error = capsys.readouterr().err
+    assert ("too many arguments" in error, "hunter2" in error) == (True, False)

@@ -151,7 +151,7 @@ def test_reset_starts_everything_downstream_over(lab, keeper):
     lab.register(keeper("copy"), collection="b")
     publish(lab, 1)
     put(1, 2)
-    assert "a reset would repeat" in lab.trigger("load", reset=True).notices[0]
+    assert "rows that a reset loads" in lab.trigger("load", reset=True).notices[0]
     assert (ids(lab, "log"), ids(lab, "log@1"), delivered()) == ([1, 2], [1], [[1]])
 
 
@@ -327,19 +327,27 @@ def test_a_batch_that_failed_twice_is_held_once_and_cancel_drops_it(lab, keeper)
     assert (publish(lab, 3).notices, staged_files(lab), ids(lab, "log")) == ([], [], [2, 3])
 
 
-def test_files_loaded_since_are_never_recovered_again(lab):
+@pytest.fixture
+def two_files_failed(lab):
     lab.register(td.publisher("day*.csv", appended("log"), name="load")(lambda f: td.concat(f)))
     lab.register(gated("log", "copy", "gate"))
     put(1, path="day1.csv")
     put(2, path="day2.csv")
-    failed = publish(lab, fails="gate")
+    return publish(lab, fails="gate")
+
+
+def test_only_the_files_not_loaded_since_are_recovered(lab, two_files_failed):
     Path("day1.csv").unlink()
     lab.trigger("load")
-    with pytest.raises(Conflict, match=r"not loaded: day1\.csv"):
-        lab.recover(failed)
+    lab.recover(two_files_failed)
     put(1, path="day1.csv")
-    assert lab.trigger("load").notices == []
+    lab.trigger("load")
     assert ids(lab, "log") == [2, 1]
+
+
+def test_a_corrected_file_supersedes_the_one_that_failed(lab, two_files_failed):
+    put(20, path="day2.csv")
+    assert (lab.trigger("load").notices, ids(lab, "log")) == ([], [1, 20])
 
 
 def test_a_delivery_has_one_name_however_often_it_is_tried(lab):

@@ -153,10 +153,9 @@ def test_an_append_table_gets_each_content_of_a_plain_path_once(load):
 def test_an_append_table_refuses_a_changed_file_under_a_wildcard(load, files):
     put("a.csv", 1)
     assert load("*.csv") == [1]
-    first = files.context.fingerprint
     put("b.csv", 1)
     assert load("*.csv") == [1]
-    assert files.context.fingerprint != first
+    assert [load.path for load in files.context.loaded_now] == ["b.csv"]
     put("a.csv", 2)
     with pytest.raises(SourceError, match=r"'a.csv' changed after loading.*reset=True"):
         load("*.csv")

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+from support import Outbox, appended, delivered, gated, ids, passing, put, staged_files
 
 import tabsdata_lab as td
-from support import Outbox, appended, delivered, gated, ids, passing, put, staged_files
 from tabsdata_lab.exceptions import Conflict, NotFound
 
 SEEDS = int(os.environ.get("TDLAB_MODEL_SEEDS", "6"))

@@ -160,3 +160,42 @@ def test_a_tag_moves_only_on_request(lab):
         lab.read("t@v1.0")
     with pytest.raises(td.TabsdataError, match="cannot name a tag"):
         lab.tag("head")
+
+
+def test_what_was_owed_then_is_owed_again(lab):
+    lab.register(gated("main/t", appended("far"), "far"), collection="b")
+    lab.register(passing("sub", "t", Outbox("append"), "send"))
+    publish(lab, 1)
+    Path("far").touch()
+    for id in (2, 3):
+        with pytest.raises(td.PlanFailed):
+            publish(lab, id)
+    Path("far").unlink()
+    lab.tag("behind")
+    publish(lab, 4)
+    lab.vacuum(keep_last=1)
+    assert "owed again" in " ".join(lab.restore("behind").notices)
+    publish(lab, 5)
+    assert (ids(lab, "far"), delivered()) == ([1, 2, 3, 5], [[1], [2], [3], [4], [5]])
+
+
+def test_undoing_a_restore_brings_back_the_deliveries_that_it_canceled(lab):
+    lab.register(passing("sub", "log@NEW", Outbox("append"), "send"))
+    publish(lab, 1)
+    Path("down").touch()
+    for id in (2, 3):
+        with pytest.raises(td.PlanFailed):
+            publish(lab, id)
+    Path("down").unlink()
+    lab.restore(1)
+    lab.restore(3)
+    lab.refresh()
+    lab.restore(3)
+    publish(lab, 4)
+    assert delivered() == [[1], [2], [3], [4]]
+
+
+def test_a_partial_restore_names_the_batches_that_it_leaves_out(lab):
+    for id in (1, 2, 3):
+        publish(lab, id)
+    assert "keep will count only its HEAD" in lab.restore(1, ["log"]).notices[1]

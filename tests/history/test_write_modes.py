@@ -282,3 +282,20 @@ def test_many_small_appends_stay_in_few_parts_and_are_rewritten_rarely():
         written += sum(size for size, group in zip(sizes, groups, strict=True) if len(group) > 1)
     assert len(sizes) <= MOST_ALLOWED
     assert written < 5 * sum(sizes)
+
+
+@pytest.mark.parametrize("mode", ["append", "merge"])
+@pytest.mark.parametrize("key", ["*", "^a.*$", "matched", "c1"])
+def test_any_column_name_can_be_a_key(lab, table, mode, key):
+    write = table(mode=mode, key=key)
+    write(**{key: [1], "ab": [0]})
+    write(**{key: [2] if mode == "append" else [2, 1], "ab": [5] if mode == "append" else [5, 7]})
+    assert rows(lab) == [(1, 0 if mode == "append" else 7), (2, 5)]
+
+
+def test_types_cannot_clash_where_there_are_no_rows(lab, table):
+    write = table(mode="append", key="id")
+    write(pl.DataFrame(schema={"id": pl.String}))
+    write(id=[1])
+    write(pl.DataFrame(schema={"id": pl.String}))
+    assert (rows(lab), lab.schema("t")) == ([(1,)], {"id": pl.Int64})

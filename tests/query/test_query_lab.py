@@ -1,7 +1,10 @@
 """SQL and diffs through a lab."""
 
+import subprocess
+
 import polars as pl
 import pytest
+from support import python
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import NotFound
@@ -42,3 +45,17 @@ def test_sql_and_diff_over_committed_versions(lab, publish):
     )
     with pytest.raises(NotFound, match="Did you mean"):
         lab.sql("FROM ordrs")
+
+
+def test_an_abandoned_stream_does_not_keep_python_from_exiting():
+    code = """
+        import tabsdata_lab as td
+        query = "FROM range(1000000000000) WHERE range < 500000 OR hash(range) = 1"
+        batches = td.Lab().sql(query, lazy=True).collect_batches()
+        print(next(iter(batches)).height > 0)
+    """
+    with python(code, stdout=subprocess.PIPE) as process:
+        try:
+            assert (process.communicate(timeout=60)[0], process.returncode) == ("True\n", 0)
+        finally:
+            process.kill()

@@ -74,6 +74,11 @@ class LocalFileSource(_LocalPaths, FileSource):
     def _fetch(self, entry: Entry, working_dir: str) -> Path:
         return _locate(entry.path).resolve()
 
+    def _identity(self, path: str) -> str:
+        # Relative to the function's folder if it lies within, so that a project can move.
+        place, here = Path(os.path.abspath(_locate(path))), Path.cwd()  # noqa: PTH100 (keeps links)
+        return (place.relative_to(here) if place.is_relative_to(here) else place).as_posix()
+
     def _has_changed(self, entry: Entry) -> bool:
         now = _entry(entry.path)
         return now is None or now.stamp != entry.stamp

@@ -78,6 +78,10 @@ class FileSource(FilePaths, SourcePlugin):
         """Override this in place of `_fetch`, to fetch several files at once."""
         return [self._fetch(entry, working_dir) for entry in entries]
 
+    def _identity(self, path: str) -> str:
+        """The name under which a loaded file is remembered, however its path was spelled."""
+        return path
+
     def _explain_absence(self, path: str) -> str:
         return "Check the path."
 
@@ -152,7 +156,7 @@ class FileSource(FilePaths, SourcePlugin):
 
         wanted = []
         for entry in entries:
-            earlier = loads.get(entry.path, [])
+            earlier = loads.get(self._identity(entry.path), [])
             if not earlier and self._since and entry.modified < self._since.timestamp():
                 continue
             if not any(load.stamp == entry.stamp for load in earlier):
@@ -160,7 +164,7 @@ class FileSource(FilePaths, SourcePlugin):
 
         selected, rewritten = [], []
         for entry, local in zip(wanted, self._fetch_all(wanted, working_dir), strict=True):
-            file, earlier = _Fetched(entry, local), loads.get(entry.path, [])
+            file, earlier = _Fetched(entry, local), loads.get(self._identity(entry.path), [])
             if any(load.digest == file.digest for load in earlier):
                 continue
             if earlier and wildcard and self._context.feeds_append:
@@ -220,19 +224,31 @@ class FileSource(FilePaths, SourcePlugin):
         return False
 
     def _record(self, slots: list[list[_Fetched]]) -> None:
-        # To an incremental source a new name is a new batch, even with the last one's content.
-        named = self._incremental
-        contents = [sorted((f.digest, f.entry.path if named else "") for f in s) for s in slots]
+        contents = [sorted(file.digest for file in slot) for slot in slots]
         self._context.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(contents).encode())
-        if self._incremental:
-            loaded = {
-                file.entry.path: LoadedFile(
-                    file.entry.path, file.digest, file.entry.stamp if file.entry.settled else ""
-                )
-                for slot in slots
-                for file in slot
-            }
-            self._context.loaded_now.extend(loaded.values())
+        if not self._incremental:
+            return
+        self._context.loaded_now.extend(
+            LoadedFile(
+                self._identity(f.entry.path), f.digest, f.entry.stamp if f.entry.settled else ""
+            )
+            for slot in slots
+            for f in slot
+        )
+        if self._context.feeds_append and any(slots):
+            for path, slot in zip(self._paths, slots, strict=True):
+                if not slot and not has_wildcard(path):
+                    self._context.notice(
+                        f"{self._label(path)} was loaded before, so the function got None for it. "
+                        "To look things up in a file, publish it as a table of its own."
+                    )
+
+    def _check_modes(self, modes: list[str]) -> None:
+        if len(self._paths) > 1 and "append" in modes and set(modes) != {"append"}:
+            raise SourceConfigurationError(
+                "Files that feed an append table load only once, which would leave this "
+                "publisher's other tables out of date. Give those a publisher of their own."
+            )
 
 
 def starting_time(given: str | datetime | None) -> datetime | None:

@@ -46,6 +46,8 @@ class Work:
     stem: Stem  # of its outputs
     memory: Memory  # to keep if it succeeds, apart from what the run itself adds
     notices: list[str] = field(default_factory=list)
+    # What it builds on depends on whether its files are the last batch again. Read them first.
+    depends_on_files: bool = False
 
     def delivery(self, lab_id: str) -> str:
         """Names a batch on its way to a destination, until the lab has recorded its arrival."""
@@ -94,14 +96,19 @@ class _Decision:
         bases = {table: self._base(table, redo) for table in self.function.outputs}
         memory = replace(memory, bases={t: base.number if base else 0 for t, base in bases.items()})
         arguments = tuple(self._argument(item, bases, memory) for item in self.function.spec.inputs)
-        targets = {table: self._target(table, base) for table, base in bases.items()}
+        targets = {table: self._target(table, base, redo) for table, base in bases.items()}
         stem = memory.stem if memory.late_inputs else self.stem
         if self.originates:
             stem = self.memory.stem if redo else new_batch(self.function, self.view)
             memory = replace(memory, stem=stem)
         work = Work(self.function, self.cause, arguments, targets, bases, redo, stem, memory)
         work.notices = self.notices + batch_notices(work, self.memory, self.state.graph)
+        work.depends_on_files = self.cause.source is None and self._rereads_files()
         return work
+
+    def _rereads_files(self) -> bool:
+        """Whether it accumulates from files, with no list of those that it has loaded."""
+        return self.function.accumulates and bool(self.memory.fingerprint) and not self.memory.files
 
     def _must_see_its_batch_again(self) -> bool:
         """With a newer `HEAD^`, a function that looks for changes would find none. That would
@@ -129,7 +136,8 @@ class _Decision:
         if memory.code is None:
             return False
         if self.function.kind == "publisher":
-            return self.cause.source is not None and self.cause.source.committed is not None
+            read = self.cause.source
+            return read is not None and (read.committed is not None or read.repeats(memory))
         if self.originates:
             return not self.cause.named
         if self.stem and is_newer(self.stem, memory.stem):
@@ -181,15 +189,27 @@ class _Decision:
             anchors=numbers | memory.anchors if rewinds else numbers,
             consumed=consumed,
         )
-        if (
-            self.function.kind == "publisher"
-            and not self.state.heads.keys() & self.function.outputs
-        ):
-            after = replace(after, file_list="", files=0)  # its tables are new, and hold no file
+        if memory.files:
+            loaded = self._when_its_tables_were_loaded()
+            after = replace(after, file_list=loaded.file_list, files=loaded.files)
         if redo:
             return after
         late_inputs = numbers if self.cause.late else {}
         return replace(after, consumed_before=memory.consumed, late_inputs=late_inputs)
+
+    def _when_its_tables_were_loaded(self) -> Memory:
+        """The files that it has loaded are those in its tables, which may not be its last ones."""
+        heads = [
+            self.state.heads[table] for table in self.function.outputs.keys() & self.state.heads
+        ]
+        if not heads:
+            return Memory()
+        if any(head.table in self.memory.wrote for head in heads):
+            return self.memory
+        then = self.state.history.memory(
+            self.function.name, max(head.commit or 0 for head in heads)
+        )
+        return then if then.files else self.memory
 
     def _wired_origins(self) -> Stem:
         graph, name = self.state.graph, self.function.name
@@ -201,6 +221,9 @@ class _Decision:
         head = self.state.heads.get(table)
         if head is None or self.cause.reset or not self.function.accumulates:
             return None
+        read, was_replaced = self.cause.source, head.base == 0 and not head.lineage
+        if read and read.files and read.has_wildcard and was_replaced and self._rereads_files():
+            return None  # it has just been made to append, and HEAD came from these same files
         number = head.number
         if redo and self.memory.wrote.get(table) == head.identity:
             number = self.memory.bases.get(table, head.base)
@@ -209,12 +232,14 @@ class _Decision:
             number = head.number if is_newer(self.stem, head.stem) else head.base
         return self._readable(self.view.version(table, number))
 
-    def _target(self, table: str, base: Version | None) -> Target:
-        output, head = self.function.outputs[table], self.state.heads.get(table)
-        previous = head.columns if head and not head.absent else None
-        return Target(
-            output, None if output.mode == "replace" else base, previous, self.cause.reset
-        )
+    def _target(self, table: str, base: Version | None, redo: bool) -> Target:
+        output, head = self.function.outputs[table], self._present(self.state.heads.get(table))
+        builds_on = None if output.mode == "replace" else base
+        target = Target(output, builds_on, head.columns if head else None, self.cause.reset)
+        goes_back = (redo or self.cause.reset) and table in self.function.accumulated
+        if head and goes_back and (head.identity != base.identity if base else head.rows):
+            return replace(target, undone=head, before=base)
+        return target
 
     def _argument(self, item: Input, bases: dict[str, Version | None], memory: Memory) -> Argument:
         table = item.table

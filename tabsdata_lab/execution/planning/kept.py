@@ -51,7 +51,10 @@ def signature(work: Work, source: SourceRead | None) -> str:
         work.function.digest,
         source and source.slots,
         [(list(map(content, argument.versions)), argument.skip) for argument in work.arguments],
-        [(t, content(to.base), to.previous, to.reset) for t, to in work.targets.items()],
+        [
+            (t, content(to.base), to.previous, to.reset, content(to.undone))
+            for t, to in work.targets.items()
+        ],
     )
     return hashlib.sha256(repr(given).encode()).hexdigest()[:32]
 
@@ -60,8 +63,28 @@ def is_only_copy(
     name: str, read: SourceRead, graph: Graph, memory: Memory, loaded: set[tuple[str, str]]
 ) -> bool:
     """Whether an accumulating function would miss this batch for good if it were dropped."""
-    if name not in graph.feed_accumulators or read.replaceable or read.committed is not None:
+    # An accumulating function that has been deleted since may be about to be registered again.
+    wanted = read.for_accumulator or name in graph.feed_accumulators
+    if not wanted or read.replaceable or read.committed is not None:
         return False
-    if read.files:
-        return any((path, digest) not in loaded for path, digest, _ in read.files)
-    return read.fingerprint is None or read.fingerprint != memory.fingerprint
+    return bool(unloaded(read, loaded)) if read.files else not read.repeats(memory)
+
+
+def unloaded(read: SourceRead, loaded: set[tuple[str, str]]) -> list[Any]:
+    """Its files that no commit has. Under a wildcard, a path loaded since is the file corrected."""
+    paths = {path for path, _ in loaded} if read.has_wildcard and read.skips_when_empty else set()
+    return [
+        file for file in read.files if (file[0], file[1]) not in loaded and file[0] not in paths
+    ]
+
+
+def keep_only(read: SourceRead, files: list[Any]) -> None:
+    """Leave the other files out of a batch. Its frames are in the order of its files."""
+    wanted = iter([file in files for file in read.files])
+    read.slots = [
+        [item for item in slot if next(wanted)]
+        if isinstance(slot, list)
+        else (slot if slot and next(wanted) else None)
+        for slot in read.slots
+    ]
+    read.files = files

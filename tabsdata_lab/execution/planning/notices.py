@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tabsdata_lab.execution.work import SourceRead
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.specs import Function
 from tabsdata_lab.storage.records import Memory
 
 if TYPE_CHECKING:
@@ -36,6 +38,27 @@ def batch_notices(work: Work, last: Memory, graph: Graph) -> list[str]:
             f"batches, name them with trigger_by= on {short(_confluence(graph, function.name))}."
         ]
     return []
+
+
+def source_notices(function: Function, read: SourceRead, last: Memory, graph: Graph) -> list[str]:
+    name, notices = short(function.name), list(read.notices)
+    if read.skips_when_empty and not read.paths() and last.code not in (None, function.digest):
+        notices.append(
+            f"The new code of {name} applies to what it loads from now on. To load everything "
+            "again with it, trigger it with reset=True."
+        )
+    rereads = (
+        read.has_wildcard and not read.files and last.fingerprint not in (None, read.fingerprint)
+    )
+    if rereads and read.paths() and not function.accumulates:
+        appending = (graph.functions[other] for other in sorted(graph.triggered_by(function.name)))
+        notices += [
+            f"{name} reads all of its files each time, and {short(other.name)} appends them again. "
+            f"To count each file once, make {name} append, and have {short(other.name)} read @NEW."
+            for other in appending
+            if any(output.mode == "append" for output in other.outputs.values())
+        ]
+    return notices
 
 
 def _confluence(graph: Graph, name: str) -> str:

@@ -10,6 +10,7 @@ from itertools import count
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.execution.planning.decide import Cause, Skip, Work, decide
 from tabsdata_lab.execution.planning.kept import Kept, signature
+from tabsdata_lab.execution.planning.notices import source_notices
 from tabsdata_lab.execution.planning.stages import plan_stages
 from tabsdata_lab.execution.planning.state import State, staleness
 from tabsdata_lab.execution.planning.transaction import Changes, Transaction
@@ -32,6 +33,10 @@ class Start:
     work: Work
     transaction: Transaction
     source: SourceRead | None
+
+    @property
+    def read_only(self) -> bool:
+        return self.work.depends_on_files
 
 
 @dataclass
@@ -83,12 +88,18 @@ class Planner:
         function, memory = start.work.function, self.state.memory(start.run.function)
         read.connector_digest, read.plan = function.connector_digest, self.plan.id
         moves_on = not read.files and read.state is not None and read.state != memory.state
-        repeats = read.fingerprint is not None and read.fingerprint == memory.fingerprint
-        read.replaceable = moves_on or not read.paths() or (repeats and not read.files)
+        read.replaceable = moves_on or not read.paths() or read.repeats(memory)
+        read.for_accumulator = function.name in self.state.graph.feed_accumulators
         start.source = self.kept.reads[function.name] = read
         self.plan.pending[function.name] = memory.commit
 
     def succeeded(self, start: Start, result: Result) -> None:
+        if start.work.depends_on_files:
+            # Its files have been read, and now the run can be decided.
+            start.run.attempts -= 1
+            self._consider(start.transaction, start.run)
+            self._advance()
+            return
         if start.work.function.kind != "subscriber":
             self.kept.results[signature(start.work, start.source)] = result
         self._recomputed.update(result.written)
@@ -311,7 +322,10 @@ class Planner:
         transaction.record(run, start.work, result, start.source)
         made = (transaction.made[table] for table in result.written)
         run.wrote = {new.table: {"version": new.number, "rows": new.rows} for new in made}
-        self.notice(*(start.source.notices if start.source else ()), *result.notices)
+        if start.source:
+            last = self.state.memory(run.function)
+            self.notice(*source_notices(start.work.function, start.source, last, self.state.graph))
+        self.notice(*result.notices)
         self._succeeded.add(run.function)
         self._finish(transaction, run, "done", reason)
 

@@ -16,9 +16,11 @@ NO_MEMORY = Memory()
 
 
 class History(Protocol):
-    """Committed versions, which never change, so that looking them up is no side effect."""
+    """What has been committed, which never changes, so that looking it up is no side effect."""
 
     def versions(self, table: str, numbers: Iterable[int]) -> dict[int, Version]: ...
+
+    def memory(self, function: str, commit: int) -> Memory: ...
 
     def number_at(self, table: str, point: Tag | Time) -> int: ...
 

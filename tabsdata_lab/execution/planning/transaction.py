@@ -77,16 +77,14 @@ class Transaction(View):
         function, last = work.function, self.state.memory(work.function.name)
         memory, stem, late = work.memory, work.stem, work.cause.late
         if source is not None:
-            repeats = source.fingerprint is not None and source.fingerprint == last.fingerprint
-            read_by = source.plan
-            if repeats and not late and not work.cause.reset:
-                stem, read_by = last.stem, last.read_by
+            repeats = source.repeats(last) and not late and not work.cause.reset
+            stem = last.stem if repeats else stem
             if late:
                 memory = replace(memory, stem=last.stem, code=last.code)
             else:
-                memory = replace(memory, stem=stem, state=result.state, read_by=read_by)
-                memory = replace(memory, fingerprint=source.fingerprint, last_read_by=source.plan)
-            if source.files and not work.redo:
+                memory = _after_reading(replace(memory, stem=stem, state=result.state), source)
+                memory = replace(memory, read_by=last.read_by) if repeats else memory
+            if source.files and source.committed is None:
                 self.files[function.name] = source.files
         for table, written in result.written.items():
             self._add(self._version(table, written, run, work, stem), work)
@@ -187,6 +185,15 @@ class Transaction(View):
                 late=_meet(triggers, self.passing) or any(e.late for e in same),
             )
         )
+
+
+def _after_reading(memory: Memory, read: SourceRead) -> Memory:
+    memory = replace(memory, read_by=read.plan, last_read_by=read.plan)
+    if not read.paths():
+        return memory
+    if read.fingerprint and not read.files:
+        memory = replace(memory, file_list="", files=0)  # it read whole, and tracks no files
+    return replace(memory, fingerprint=read.fingerprint)
 
 
 def _meet(tables: Iterable[str], others: set[str]) -> bool:

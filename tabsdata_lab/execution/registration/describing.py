@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tabsdata_lab.connectors.addresses import connector_for
 from tabsdata_lab.connectors.plugin import Plugin
+from tabsdata_lab.connectors.source import SourcePlugin
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.resources.functions import TabsdataFunction
 from tabsdata_lab.resources.graph import Graph
@@ -41,6 +42,8 @@ def describe(
         )
         for table in function.output_tables
     )
+    if isinstance(connector, SourcePlugin):
+        connector._check_modes([output.mode for output in outputs])
     own = {output.table for output in outputs}
     inputs = _inputs(function, collection, graph, own)
     named = function.trigger_tables

@@ -174,7 +174,7 @@ def _inherit(db: sa.Connection, heir: Function) -> None:
 
 def _remove(db: sa.Connection, function: Function) -> None:
     registry.delete_function(db, function.name)
-    ledger.settle(db, [entry for entry in ledger.all_owed(db) if entry.function == function.name])
+    ledger.forgive(db, [entry for entry in ledger.all_owed(db) if entry.function == function.name])
 
 
 def delete(store: Store, name: str) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from tabsdata_lab.exceptions import NotFound
-from tabsdata_lab.security.revealing import CredentialError, Keeper
+from tabsdata_lab.exceptions import CredentialError, NotFound
+from tabsdata_lab.security.revealing import Keeper
 
 
 def keeper_for_run(ask: Callable[[str, str], dict[str, Any] | None]) -> Keeper:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ from tabsdata_lab.execution.work import Result, SourceRead, Task
 from tabsdata_lab.execution.worker import incremental_state
 from tabsdata_lab.execution.worker.returns import destination_results, table_results
 from tabsdata_lab.execution.worker.staging import Stager
-from tabsdata_lab.execution.worker.writing import write_table
+from tabsdata_lab.execution.worker.writing import undo, write_table
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.tableframe.frame import concat
 
@@ -116,10 +117,13 @@ class _Run:
     def _publish(self) -> Result:
         source = self.code.connector
         read = self.task.source or self._read(source)
+        if self.task.read_only:
+            return Result({})
         if read.state is not None:
             source.initial_values = incremental_state.decode(read.state)
         if read.skips_when_empty and not read.paths():
-            return Result({}, read.state or self.task.state, remark="its source has nothing new")
+            result = self._store((None,) * len(self.spec.outputs), read.state or self.task.state)
+            return replace(result, remark="its source has nothing new")
         self.channel.report(phase="running")
         value = self._call(frames_of(read.slots, self.stager.folder))
         if self.code.body is not None:
@@ -163,7 +167,10 @@ class _Run:
         self.channel.report(phase="saving")
         written = {}
         for output, frame in zip(self.spec.outputs, table_results(self.spec, value), strict=True):
-            if frame is not None and (target := self.task.targets.get(output.table)):
+            target = self.task.targets.get(output.table)
+            if target and frame is None and target.undone:
+                written[output.table] = undo(target, self.stager)
+            elif target and frame is not None:
                 checks = self.code.checks.get(output.table.partition("/")[2], {})
                 written[output.table] = write_table(
                     frame, target, checks, self.stager, self.notices

@@ -52,6 +52,16 @@ def write_table(
     return Written(tuple(_compact(parts, stager)), validation.columns_of(schema))
 
 
+def undo(target: Target, stager: Stager) -> Written:
+    """The table as it was before the run that is being redone or reset."""
+    if target.before:
+        return Written(target.before.parts, target.before.columns)
+    assert target.undone is not None
+    return Written(
+        (stager.write(stager.scan(target.undone.parts[:1]).clear()),), target.undone.columns
+    )
+
+
 def _fits(old: pl.Schema, new: pl.Schema) -> bool:
     with suppress(ResultError):
         return unite_schemas(old, new) is not None
@@ -97,7 +107,9 @@ def _merge(
     parts = _base_parts(base, schema, stager)
     if not given:
         return parts, parts
-    batch = stager.scan(stager.store(frame, pl.Schema({name: schema[name] for name in given})))
+    batch: pl.LazyFrame = stager.scan(
+        stager.store(frame, pl.Schema({name: schema[name] for name in given}))
+    )
     validation.check_key(table, key, batch)
     earlier = stager.scan(parts)
     if base.key != key:

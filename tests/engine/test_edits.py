@@ -1,0 +1,223 @@
+"""Pipelines that are rewired, reset or edited while they hold data."""
+
+from pathlib import Path
+
+import polars as pl
+import pytest
+from support import Api, Outbox, appended, delivered, gated, ids, marks, passing, put, statuses
+
+import tabsdata_lab as td
+from tabsdata_lab.exceptions import Conflict
+
+
+def failing(switch, action):
+    Path(switch).touch()
+    with pytest.raises(td.PlanFailed) as caught:
+        action()
+    Path(switch).unlink()
+    return caught.value.plan
+
+
+def loading(path, table, body=lambda raw: td.concat(raw) if isinstance(raw, list) else raw):
+    return td.publisher(path, table, name="load")(body)
+
+
+def publish(lab, *batch, **options):
+    put(*batch, path="d/a.csv")
+    return lab.trigger("load", **options)
+
+
+@pytest.mark.parametrize("path", ["d/a.csv", "d/*.csv"])
+def test_making_a_publisher_append_loads_nothing_twice(lab, path):
+    lab.register(loading(path, "t"))
+    publish(lab, 1)
+    lab.register(loading(path, appended("t")))
+    put(2, path="d/b.csv")
+    lab.refresh()
+    lab.trigger("load")
+    assert ids(lab, "t") == ([1, 2] if "*" in path else [1])
+
+
+def test_moving_the_append_into_a_transformer_counts_nothing_twice(lab):
+    lab.register(loading("d/a.csv", appended("log")))
+    publish(lab, 1)
+    publish(lab, 2)
+    lab.register(loading("d/a.csv", "t"))
+    lab.register(passing("tr", "t", appended("log"), "keep"))
+    lab.trigger("load")
+    assert ids(lab, "log") == [1, 2]
+
+
+def test_an_edited_publisher_redoes_its_merge_and_says_so_of_its_append(lab):
+    merged = td.Table("t", mode="merge", key="id")
+    lab.register(loading("d/a.csv", merged))
+    publish(lab, 1)
+    publish(lab, -2)
+    lab.vacuum(keep_last=1)
+    lab.register(loading("d/a.csv", merged, lambda raw: raw.select(pl.all().abs())))
+    lab.refresh()
+    assert ids(lab, "t") == [1, 2]
+
+    lab.register(loading("d/a.csv", appended("log")))
+    publish(lab, 3)
+    lab.register(loading("d/a.csv", appended("log"), lambda raw: raw.head(0)))
+    assert "reset=True" in lab.refresh().notices[0]
+
+
+def test_loaded_files_follow_the_table_and_not_the_spelling_of_their_path(lab):
+    for day, (path, table) in enumerate(
+        [("d/*.csv", "t"), ("d/*.csv", "u"), (Path("d/*.csv").absolute(), "t")]
+    ):
+        put(day, path=f"d/{day}.csv")
+        lab.register(loading(path, appended(table)))
+        lab.trigger("load")
+    assert (ids(lab, "t"), ids(lab, "u")) == ([0, 1, 2], [0, 1])
+
+
+def test_several_files_cannot_feed_both_an_append_table_and_another(lab):
+    both = td.publisher(["a.csv", "b.csv"], [appended("a"), "b"], name="load")(lambda a, b: (a, b))
+    with pytest.raises(td.TabsdataError, match="a publisher of their own"):
+        lab.register(both)
+
+
+def test_a_redo_that_returns_none_takes_its_rows_back(lab):
+    outputs = [appended("good"), appended("bad")]
+    lab.register(loading("d/a.csv", "t"))
+    lab.register(td.transformer("t", outputs, name="split")(lambda t: (t.head(1), t.tail(1))))
+    publish(lab, 1, 2)
+    publish(lab, 3, 4)
+    lab.register(td.transformer("t", outputs, name="split")(lambda t: (t, None)))
+    lab.refresh()
+    assert (ids(lab, "good"), ids(lab, "bad")) == ([1, 3, 4], [2])
+
+
+def test_a_reset_that_finds_nothing_still_starts_over(lab):
+    lab.register(loading("d/*.csv", appended("t")))
+    publish(lab, 1)
+    Path("d/a.csv").unlink()
+    lab.trigger("load", reset=True)
+    assert ids(lab, "t") == []
+    publish(lab, 1)
+    assert ids(lab, "t") == [1]
+
+
+@pytest.fixture
+def kept(lab):
+    lab.register(loading("d/a.csv", "t"))
+    lab.register(gated("t", appended("log"), "keep"))
+    publish(lab, 1)
+
+
+def test_recovering_a_failed_reset_keeps_what_has_committed_since(lab, kept):
+    failed = failing("keep", lambda: publish(lab, 2, reset=True))
+    publish(lab, 3)
+    lab.recover(failed)
+    assert ids(lab, "log") == [1, 3, 2]
+
+
+def test_a_held_batch_outlives_the_deletion_of_its_accumulator(lab, kept):
+    failed = failing("keep", lambda: publish(lab, 2))
+    lab.delete("keep")
+    publish(lab, 3)
+    lab.register(gated("t", appended("log"), "keep"))
+    lab.refresh()
+    lab.recover(failed)
+    assert ids(lab, "log") == [1, 3, 2]
+
+
+def test_a_held_batch_outlives_the_renaming_of_its_publisher(lab, kept):
+    failed = failing("keep", lambda: publish(lab, 2))
+    lab.register(passing("pub", "d/a.csv", "t", "renamed"), replace=True)
+    put(3, path="d/a.csv")
+    lab.trigger("renamed")
+    with pytest.raises(Conflict, match="load, which is no longer registered"):
+        lab.recover(failed)
+    lab.register(loading("d/a.csv", "t"), replace=True)
+    lab.recover(failed)
+    assert ids(lab, "log") == [1, 3, 2]
+
+
+def test_putting_the_earlier_file_back_supersedes_the_bad_one(lab):
+    lab.register(loading("d/a.csv", "t"))
+    lab.register(gated("t", "u", "gate"))
+    publish(lab, 1)
+    failed = failing("gate", lambda: publish(lab, 666))
+    publish(lab, 1)
+    with pytest.raises(Conflict, match="superseded"):
+        lab.recover(failed)
+
+
+def test_a_second_publishers_first_batch_is_a_new_one(lab, kept):
+    @td.transformer
+    def newest(t, other=None):
+        return t if other is None else other
+
+    lab.register(passing("pub", Api(), "other", "other"))
+    lab.register(newest)
+    lab.register(gated("newest", appended("log"), "keep"))
+    lab.trigger("newest")
+    put(2)
+    assert "trigger_by= on newest" in lab.trigger("other").notices[0]
+    assert ids(lab, "log") == [1, 2]
+
+
+def test_a_rerun_while_a_delivery_is_owed_does_not_empty_it(lab):
+    lab.register(loading("d/a.csv", "t"))
+    lab.register(td.sql_transformer("FROM t EXCEPT FROM t@HEAD^", "fresh"))
+    lab.register(passing("sub", "fresh", Outbox("append"), "send"))
+    publish(lab, 1)
+    failing("down", lambda: publish(lab, 1, 2))
+    publish(lab, 1, 2)
+    assert delivered() == [[1], [2]]
+
+
+def test_a_triggered_publisher_reads_its_source_once_in_a_plan(lab):
+    lab.register(loading("d/a.csv", "tick"))
+    lab.register(passing("pub", Api(), "t", "api", trigger_by="main/tick"), collection="b")
+    lab.register(gated("t", appended("log"), "keep"), collection="b")
+    put(1)
+    failed = failing("keep", lambda: publish(lab, 1))
+    put(2)
+    marks()
+    publish(lab, 2)
+    lab.recover(failed)
+    assert (ids(lab, "log"), marks().count("source")) == ([2, 1], 1)
+
+
+def test_the_numbers_of_a_dropped_table_do_not_skip_an_owed_batch(lab):
+    functions = loading("d/a.csv", "t"), passing("sub", "t", Outbox(), "send")
+    for function in functions:
+        lab.register(function)
+    publish(lab, 1)
+    publish(lab, 2)
+    for function in functions:
+        lab.delete(function)
+    lab.drop("t")
+    for function in functions:
+        lab.register(function)
+    for id in (3, 4):
+        failing("down", lambda id=id: publish(lab, id))
+    lab.recover()
+    assert delivered() == [[1], [2], [3], [4]]
+
+
+def test_refresh_never_runs_an_export_that_is_manual(lab, kept):
+    lab.register(passing("sub", "t", Outbox(), "send", trigger_by=None))
+    plan = lab.refresh()
+    assert (statuses(plan), plan.notices) == ({}, ["send is stale, but exports only by name."])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda lab: lab.versions(None),
+        lambda lab: lab.runs("load", limit="a"),
+        lambda lab: lab.restore(1, tables=5),
+        lambda lab: lab.diff("t", "t", key=5),
+        lambda lab: lab.code("load", "x"),
+        lambda lab: td.Lab(5),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_explained(lab, kept, call):
+    with pytest.raises(td.TabsdataError, match=r"given by|Give a|Name at least"):
+        call(lab)
