@@ -31,7 +31,7 @@ interface CytoscapeView {
 }
 
 interface Manager {
-  get_model(id: string): Promise<{ get(key: string): unknown }>;
+  get_model(id: string): Promise<unknown>;
   create_view(model: unknown): Promise<CytoscapeView>;
 }
 
@@ -50,6 +50,7 @@ export class Canvas {
   private starting = false;
   private view = { zoom: 1, pan: { x: 0, y: 0 } };
   private moved = false;
+  private width = 0;
   private theme?: string;
 
   constructor(private readonly link: Link) {
@@ -123,11 +124,18 @@ export class Canvas {
     ) {
       const next = zoom < READABLE_ZOOM ? 0.9 : zoom;
       this.moved = true;
-      this.move(next, width / 2 - node.x * next, height / 2 - node.y * next);
+      // As near the middle as it can be without leaving an empty margin.
+      const start = (centre: number, size: number, room: number) =>
+        size * next < room
+          ? (room - size * next) / 2
+          : clamp(room / 2 - centre * next, room - size * next, 0);
+      this.move(next, start(node.x, this.layout.width, width), start(node.y, this.layout.height, height));
     }
   }
 
   private resized(): void {
+    this.moved &&= this.element.clientWidth === this.width;
+    this.width = this.element.clientWidth;
     const least = this.layout.nodes.length <= SMALL_GRAPH ? READABLE_ZOOM : LEAST_ZOOM;
     if (!this.moved) {
       const zoom = clamp(
@@ -162,10 +170,11 @@ export class Canvas {
     const id = (await this.link.connection.request(this.link.id, 'canvas')) as string;
     const manager = this.link.connection.model.widget_manager as unknown as Manager;
     const model = await manager.get_model(id);
-    if (!model.get('graph')) {
+    const view = await manager.create_view(model);
+    // In place of a view that it cannot make, the manager gives one that shows an error.
+    if (!('init_render' in view)) {
       throw new Error('Its extension is not installed where JupyterLab is.');
     }
-    const view = await manager.create_view(model);
     this.element.prepend(view.el);
     view.trigger('displayed');
     await view.displayed;
@@ -181,7 +190,9 @@ export class Canvas {
       this.view = { zoom: this.view.zoom, pan: { ...cy.pan() } };
       this.placeLabels();
     });
-    this.element.classList.add('drawn');
+    // Resizing clears the canvas. Until it is drawn again, the picture stands in.
+    cy.on('resize', () => this.element.classList.remove('drawn'));
+    cy.on('render', () => this.element.classList.add('drawn'));
   }
 
   private populate(): void {

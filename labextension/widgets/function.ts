@@ -41,7 +41,14 @@ export function functionPanel(link: Link, facts: FunctionFacts, planStopped: () 
   const load = () =>
     body.load(async () => {
       const found = await link.call<{ code: string; runs: PastRun[] }>('function', { name });
-      return tab === 'code' ? [code(found.code)] : history(found.runs);
+      if (tab === 'runs') {
+        return history(found.runs);
+      }
+      return [
+        found.code.trim()
+          ? code(found.code)
+          : empty(facts.kind, 'No code of its own', 'It passes data through, or comes from a package.')
+      ];
     });
   const picker = tabs(
     [

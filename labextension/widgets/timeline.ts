@@ -2,7 +2,7 @@
 
 import type { Link } from './connection';
 import { badge, type Child, div, fill, h, s, span } from './dom';
-import { clamp, compact, counted, moment, number } from './format';
+import { clamp, compact, counted, moment } from './format';
 
 interface Marks {
   version: number;
@@ -298,7 +298,7 @@ export class Timeline {
       div(
         'muted',
         span('clip grow', moment(times[index])),
-        span('', rows[index] < 1e5 ? number(rows[index]) : compact(rows[index])),
+        span('', rows[index] < 1e4 ? counted(rows[index], 'row') : `${compact(rows[index])} rows`),
         span(
           `growth ${growth > 0 ? 'good' : 'bad'}`,
           growth !== 0 && `${growth > 0 ? '+' : '−'}${compact(Math.abs(growth))}`

@@ -130,6 +130,17 @@ def test_clicking_nodes_opens_their_details(run):
     expect(view.locator(".reference")).to_have_text("orders@4")
 
 
+def test_the_canvas_follows_the_theme(ui, run):
+    view = run("%td_dag")
+    fill = "cy.getElementById('t:orders').style('background-color')"
+    assert drawn(view, fill) == "rgb(255,255,255)"
+    ui.set_theme("Dark")
+    assert drawn(view, fill) == "rgb(17,17,17)"
+    inked = """canvas => canvas.getContext('2d')
+        .getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean)"""
+    assert view.locator(".drawn canvas[data-id$=node]").evaluate(inked)
+
+
 def test_search_focus_and_dragging(ui, run):
     view = run("%td_dag")
     view.get_by_label("Find").fill("chu")
@@ -238,7 +249,9 @@ def test_a_view_can_be_an_ordinary_widget(run):
     expect(view.locator(".reference")).to_have_text("orders@4")
 
     view = run("__vsc_ipynb_file__ = 'views.ipynb'\n%td_trigger total\ndel __vsc_ipynb_file__")
-    expect(status(view.locator("[data-mime-type*=widget-view]"))).to_have_text("committed")
+    expect(status(view)).to_have_text("committed")
+    # JupyterLab chose the widget, and so did not render the static HTML.
+    expect(view.locator(".td-view > p")).to_have_count(0)
 
 
 def test_a_cleared_output_frees_its_frame_and_a_collapsed_one_stays_live(ui, run, home):

@@ -87,7 +87,8 @@ def static_table(names: Iterable[str], rows: Iterable[Sequence[Any]]) -> str:
     """A cell is text, None, or a pair of the old and the new."""
     head = "".join(f"<th>{escape(name)}</th>" for name in names)
     body = "".join(f"<tr>{''.join(f'<td>{_cell(c)}</td>' for c in row)}</tr>" for row in rows)
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    parts = f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody>"
+    return f'<table style="white-space: nowrap">{parts}</table>'
 
 
 def static_grid(page: Grid) -> str:
