@@ -49,6 +49,7 @@ _ROWS_A_CALL = 10_000
 
 
 class AlchemySession(Session):
+    connection: sa.Connection
     has_transactional_ddl = False  # unknown, and this is safe either way
 
     def connect(self, address: Resolved, writes: bool) -> None:
@@ -78,15 +79,6 @@ class AlchemySession(Session):
     def run(self, sql: str) -> list[Any]:
         result = self.connection.exec_driver_sql(sql, execution_options={"no_parameters": True})
         return list(result) if result.returns_rows else []
-
-    def commit(self) -> None:
-        self.connection.commit()
-
-    def rollback(self) -> None:
-        self.connection.rollback()
-
-    def close(self) -> None:
-        self.connection.close()
 
     def version(self) -> str:
         return ".".join(map(str, (self.dialect.server_version_info or ())[:3]))

@@ -65,21 +65,12 @@ class PostgresSession(Session):
             f"{name}={quote(value, safe='')}" for name, value in (defaults | options).items()
         ]
         query = "&".join(filter(None, [*settings, given, "client_encoding=UTF8"]))
-        self._connection = driver.connect(f"{place}?{query}")
+        self.connection = driver.connect(f"{place}?{query}")
 
     def run(self, sql: str, *values: str) -> list[Any]:
-        with self._connection.cursor() as cursor:
+        with self.connection.cursor() as cursor:
             cursor.execute(sql, values or None)
             return list(cursor.fetchall()) if cursor.description else []
-
-    def commit(self) -> None:
-        self._connection.commit()
-
-    def rollback(self) -> None:
-        self._connection.rollback()
-
-    def close(self) -> None:
-        self._connection.close()
 
     def version(self) -> str:
         return str(self.run("SELECT current_setting('server_version')")[0][0].split()[0])
@@ -94,7 +85,7 @@ class PostgresSession(Session):
 
     def read(self, query: Query) -> Iterator[pl.DataFrame]:
         sql = bind(self.run, query)
-        with self._connection.cursor() as cursor:
+        with self.connection.cursor() as cursor:
             fields = list(cursor.adbc_execute_schema(sql))
             names = [field.name for field in fields]
             check_names(names)
@@ -218,7 +209,7 @@ class PostgresSession(Session):
                     landing = TableName("pg_temp", f"tdlab_{uuid.uuid4().hex}")
                     self.run(self.create_statement(landing, sent, ()))
             rows = frame.to_arrow(compat_level=pl.CompatLevel.oldest())
-            with self._connection.cursor() as cursor:
+            with self.connection.cursor() as cursor:
                 cursor.adbc_ingest(
                     landing.name,
                     rows.to_reader(_ROWS_A_MESSAGE),

@@ -36,6 +36,7 @@ class Column:
 class Session(ABC):
     """Closing it rolls back whatever was not committed."""
 
+    connection: Any
     product: str
     syntax = Syntax()
     # Where it is not, creating or altering a table commits.
@@ -58,14 +59,14 @@ class Session(ABC):
     def run(self, sql: str) -> list[Any]:
         """Run a statement of ours, and return its rows, if it has any."""
 
-    @abstractmethod
-    def commit(self) -> None: ...
+    def commit(self) -> None:
+        self.connection.commit()
 
-    @abstractmethod
-    def rollback(self) -> None: ...
+    def rollback(self) -> None:
+        self.connection.rollback()
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self.connection.close()
 
     @abstractmethod
     def version(self) -> str: ...

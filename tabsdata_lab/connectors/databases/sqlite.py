@@ -50,6 +50,7 @@ _ISO = {pl.Date: "%Y-%m-%d", pl.Time: "%H:%M:%S%.f", pl.Datetime: "%Y-%m-%d %H:%
 
 
 class SQLiteSession(Session):
+    connection: sqlite3.Connection
     product = "SQLite"
     syntax = Syntax(name=r'"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]', casts_typed_strings=False)
 
@@ -62,7 +63,7 @@ class SQLiteSession(Session):
             path.parent.mkdir(parents=True, exist_ok=True)
         elif not path.is_file():
             raise Unfit(f"there is no file {str(path)!r}. Check the path")
-        self._connection = sqlite3.connect(
+        self.connection = sqlite3.connect(
             f"{path.as_uri()}?mode={'rwc' if writes else 'ro'}",
             _WAIT_SECONDS,
             isolation_level=None,
@@ -70,16 +71,7 @@ class SQLiteSession(Session):
         )
 
     def run(self, sql: str, *values: object) -> list[Any]:
-        return self._connection.execute(sql, values).fetchall()
-
-    def commit(self) -> None:
-        self._connection.commit()
-
-    def rollback(self) -> None:
-        self._connection.rollback()
-
-    def close(self) -> None:
-        self._connection.close()
+        return self.connection.execute(sql, values).fetchall()
 
     def version(self) -> str:
         self.run("SELECT count(*) FROM sqlite_master")  # fails on a file of another kind
@@ -104,7 +96,7 @@ class SQLiteSession(Session):
         declared = self._declared_types(query)
         sql = "".join("?" if isinstance(part, Bound) else part for part in query)
         bound = [_parameter(part.value) for part in query if isinstance(part, Bound)]
-        cursor = self._connection.execute(sql, bound)
+        cursor = self.connection.execute(sql, bound)
         names = [column[0] for column in cursor.description or ()]
         converters = [partial(self._series, _dtype(type)) for type in declared or [""] * len(names)]
         return values.frames_of_rows(cursor.fetchmany, names, converters)
@@ -180,7 +172,7 @@ class SQLiteSession(Session):
         numeric = {name for name, column in columns.items() if column.digits}
         for frame in frames:
             frame = pl.DataFrame({c.name: _decimal(c, c.name in numeric) for c in frame})
-            self._connection.executemany(
+            self.connection.executemany(
                 f"INSERT OR ABORT INTO {self.spell(table)} ({self.listed(frame.columns)}) "
                 f"VALUES ({', '.join('?' * frame.width)})",
                 frame.iter_rows(),
