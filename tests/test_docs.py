@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+import tabsdata_lab as td
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -29,3 +31,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize("kind", [td.Lab, td.Plan])
+def test_every_public_member_is_in_the_reference(kind):
+    words = set(re.findall(r"`(\w+)", (ROOT / "docs" / "api.md").read_text()))
+    assert {name for name in vars(kind) if not name.startswith("_")} - words == set()
