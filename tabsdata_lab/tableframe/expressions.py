@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 import polars as pl
+from polars.expr.meta import ExprMetaNameSpace
 
 from tabsdata_lab.tableframe.grok import Column, captures
 
+_PARSERS = ("to_date", "to_datetime", "to_time", "strptime")
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"),
     *("radd", "rsub", "rmul", "rtruediv", "rfloordiv", "rmod", "rpow", "rand", "ror", "rxor"),
@@ -28,13 +32,38 @@ class Expr(pl.Expr):
         target = dtype() if isinstance(dtype, type) else dtype
         return self.pipe_with_dtype(_temporal_cast(target, options))  # type: ignore[return-value]
 
+    def is_in(self, other: Any, **options: Any) -> Expr:
+        """As polars' `is_in`. A list of numbers may mix whole ones with others."""
+        is_list = isinstance(other, list | tuple | set | frozenset)
+        if not (is_list and other and all(type(item) in (int, float) for item in other)):
+            return _adopted(super().is_in(other, **options))  # type: ignore[no-any-return]
+        return self.pipe_with_dtype(_among(list(other), options))  # type: ignore[return-value]
+
     @property
     def str(self) -> Any:
-        return _Text(super().str, self)
+        return _Text(self)
 
     @property
     def dt(self) -> Any:
         return _Namespace(super().dt)
+
+    @property
+    def meta(self) -> ExprMetaNameSpace:
+        return _Meta(self)
+
+
+class _Meta(ExprMetaNameSpace):
+    """Polars cannot tell these of an expression that waits to see its column's type."""
+
+    def is_row_separable(self, *args: Any, **options: Any) -> bool:
+        with suppress(pl.exceptions.ColumnNotFoundError):
+            return super().is_row_separable(*args, **options)
+        return False
+
+    def is_scalar(self, *args: Any, **options: Any) -> bool:
+        with suppress(pl.exceptions.ColumnNotFoundError):
+            return super().is_scalar(*args, **options)
+        return False
 
 
 def is_parsed_from_text(dtype: object) -> bool:
@@ -68,6 +97,49 @@ def _temporal_cast(target: Any, options: dict[str, Any]) -> Callable[[pl.Expr, A
     return cast
 
 
+def _among(numbers: list[Any], options: dict[str, Any]) -> Callable[[pl.Expr, Any], pl.Expr]:
+    def is_in(column: pl.Expr, dtype: Any) -> pl.Expr:
+        if dtype.is_float():
+            return column.is_in(
+                pl.Series(list(map(float, numbers)), dtype=dtype).implode(), **options
+            )
+        wholes = [int(number) for number in numbers if number % 1 == 0]
+        return column.is_in(wholes if dtype.is_integer() else numbers, **options)
+
+    return is_in
+
+
+def _as_text(format: str) -> Callable[[pl.Expr, Any], pl.Expr]:
+    """Dates that a reader has parsed go back to text, so that the result is what `format` gives."""
+
+    def as_text(column: pl.Expr, dtype: Any) -> pl.Expr:
+        if not dtype.is_temporal():
+            return column.cast(pl.String) if dtype == pl.Null else column
+        moments = column.cast(pl.Datetime("us")) if dtype == pl.Date else column
+        return moments.dt.to_string(format.replace("%#z", "%z"))
+
+    return as_text
+
+
+def _parsed_once(method: str, bound: dict[str, Any]) -> Callable[[pl.Expr, Any], pl.Expr]:
+    """Without a format, parsing what is already a date or a time only settles its type."""
+
+    def parse(column: pl.Expr, dtype: Any) -> pl.Expr:
+        if not dtype.is_temporal():
+            text = column.cast(pl.String) if dtype == pl.Null else column
+            return getattr(text.str, method)(**bound)  # type: ignore[no-any-return]
+        kind = {"to_date": pl.Date, "to_time": pl.Time}.get(method, bound.get("dtype", pl.Datetime))
+        if kind != pl.Datetime:
+            return column.cast(kind)
+        had = getattr(dtype, "time_zone", None)
+        unit: Any = bound.get("time_unit") or getattr(kind, "time_unit", None) or "us"
+        zone = bound.get("time_zone") or getattr(kind, "time_zone", None) or had
+        moments = column.cast(pl.Datetime(unit, had))
+        return moments.dt.convert_time_zone(zone) if had else moments.dt.replace_time_zone(zone)  # type: ignore[arg-type]
+
+    return parse
+
+
 def _adopted(result: Any) -> Any:
     return Expr._from_pyexpr(result._pyexpr) if type(result) is pl.Expr else result
 
@@ -87,6 +159,10 @@ for _name, _method in vars(pl.Expr).items():
         setattr(Expr, _name, _adopting(_method))
 
 
+def _renamed(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {"format" if name == "fmt" else name: value for name, value in keywords.items()}
+
+
 class _Namespace:
     def __init__(self, polars: object) -> None:
         self._polars = polars
@@ -98,9 +174,7 @@ class _Namespace:
 
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if "fmt" in kwargs:
-                kwargs["format"] = kwargs.pop("fmt")
-            return _adopted(method(*args, **kwargs))
+            return _adopted(method(*args, **_renamed(kwargs)))
 
         return call
 
@@ -109,9 +183,24 @@ class _Namespace:
 
 
 class _Text(_Namespace):
-    def __init__(self, polars: object, column: pl.Expr) -> None:
-        super().__init__(polars)
-        self._column = column
+    def __init__(self, column: pl.Expr) -> None:
+        self._column = pl.Expr._from_pyexpr(column._pyexpr)
+        super().__init__(self._column.str)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _PARSERS:
+            return super().__getattr__(name)
+        method = getattr(self._polars, name)
+
+        @functools.wraps(method)
+        def parse(*args: Any, **kwargs: Any) -> Any:
+            bound = dict(inspect.signature(method).bind(*args, **_renamed(kwargs)).arguments)
+            if (format := bound.get("format")) is None:
+                return _adopted(self._column.pipe_with_dtype(_parsed_once(name, bound)))
+            text = self._column.pipe_with_dtype(_as_text(format))
+            return _adopted(getattr(text.str, name)(**bound))
+
+        return parse
 
     def grok(self, pattern: str, schema: Mapping[str, Column]) -> Any:
         """For each line, a list of the captures that `schema` names, as text."""

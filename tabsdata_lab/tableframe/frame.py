@@ -196,6 +196,8 @@ class TableFrame(pl.LazyFrame):
         def join(self, *args, **options):
             if "join_nulls" in options:
                 options["nulls_equal"] = options.pop("join_nulls")
+            if options.get("how") == "outer":
+                options["how"] = "full"
             return super().join(*args, **options)
 
 

@@ -29,7 +29,7 @@ class Column:
 
 def captures(text: pl.Expr, pattern: str, schema: Mapping[str, Column]) -> pl.Expr:
     """A struct of the captures that `schema` names. They are null where a line does not match."""
-    compiled = _compiled(pattern)
+    compiled, text = _compiled(pattern), text.cast(pl.String)
     if not schema or not all(isinstance(column, Column) for column in schema.values()):
         raise TabsdataError("grok's schema maps captures to columns: {'n': Column('n', td.Int64)}.")
     for name in schema:

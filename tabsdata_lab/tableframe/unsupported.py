@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import sys
 from collections.abc import Iterable
 
 import polars as pl
@@ -17,7 +19,10 @@ _ADVICE = {
     "Use td.Lab().": "TabsdataServer api",
     "Give a table checks, with td.Table(name, checks=...).": "DataQuality dataquality",
     "Subclass td.SourcePlugin or td.DestinationPlugin.": "SrcPlugin DestPlugin",
-    "Write Iceberg tables from a td.DestinationPlugin.": "AWSGlue",
+    "Write Iceberg tables with td.DltDestination(..., table_format='iceberg').": "AWSGlue",
+    "Load a warehouse with td.DltDestination.": (
+        "SnowflakeDestination DatabricksDestination BigQueryDest BigQueryConn"
+    ),
     "Call to_polars_lf() or to_polars_df() on the frame.": "to_polars",
 }
 _CONNECTOR_ENDINGS = ("Source", "Destination", "Src", "Dest", "Conn", "Credentials", "Secret")
@@ -27,9 +32,17 @@ class UnsupportedName(TabsdataError, AttributeError):
     """Also an AttributeError, so that `hasattr` and `getattr` with a default still work."""
 
 
-def missing_name(name: str, module: str, known: Iterable[str]) -> UnsupportedName:
+class UnsupportedImport(TabsdataError, ImportError):
+    """For `from ... import`, which would replace an AttributeError's text with its own."""
+
+
+def missing_name(name: str, module: str, known: Iterable[str]) -> TabsdataError:
     """What the `__getattr__` of `module` raises. `known` is the names that it does have."""
-    return UnsupportedName(
+    asker = sys._getframe(1).f_back
+    is_import = asker and dis.opname[asker.f_code.co_code[asker.f_lasti]] == "IMPORT_FROM"
+    # A submodule that is still being imported is found only after an AttributeError.
+    is_missing = is_import and f"{module}.{name}" not in sys.modules
+    return (UnsupportedImport if is_missing else UnsupportedName)(
         f"{module} has no {name!r}. {_advice(name, known)}".rstrip()
         + ' "Coming from Tabsdata" (docs/coming-from-tabsdata.md) lists what is not supported.'
     )
