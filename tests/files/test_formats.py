@@ -45,7 +45,8 @@ RICH = PLAIN.with_columns(
 )
 def test_what_is_written_reads_back(files, kind, compression):
     table = RICH if kind in ("parquet", "avro", "arrow") else PLAIN
-    files.write(name := f"out.{kind}{compression}", table)
+    exact = td.CSVFormat(output_escape_formulas=False) if kind in ("csv", "tsv") else None
+    files.write(name := f"out.{kind}{compression}", table, format=exact)
     assert_frame_equal(files.read(name), table, check_exact=True)
     magic = {"": b"", ".gz": b"\x1f\x8b", ".zst": b"\x28\xb5"}[compression]
     assert Path(name).read_bytes().startswith(magic)

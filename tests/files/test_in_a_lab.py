@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 import tabsdata_lab as td
@@ -40,3 +41,56 @@ def test_an_append_table_gets_each_file_once(lab):
         lab.trigger("load")
     lab.trigger("load", reset=True)
     assert sorted(lab.read("sales").collect()["n"]) == [1, 2, 5]
+
+
+@pytest.mark.parametrize("mode", ["replace", "append"])
+def test_a_column_keeps_its_type_on_the_days_that_it_is_empty(lab, mode):
+    @td.publisher(td.LocalFileSource("in.csv"), td.Table("notes", mode=mode))
+    def load(rows):
+        return rows.select(pl.col("note").str.to_uppercase(), pl.col("day").dt.year())
+
+    lab.register(load)
+    for lines in ("1,late,2024-01-31\n", "2,,\n", "", "3,,\n"):
+        Path("in.csv").write_text("id,note,day\n" + lines)
+        lab.trigger("load")
+    rows = lab.read("notes").collect().rows()
+    assert rows == [("LATE", 2024), (None, None), (None, None)][0 if mode == "append" else 2 :]
+
+
+def test_a_column_that_starts_empty_still_widens(lab):
+    @td.publisher(td.LocalFileSource("*.csv"), td.Table("stock", mode="append"))
+    def load(days):
+        return td.concat(days)
+
+    lab.register(load)
+    for name, kg in {"a": "", "b": "2", "c": "", "d": "2.5"}.items():
+        Path(f"{name}.csv").write_text(f"id,kg\n{name},{kg}\n")
+        lab.trigger("load")
+    assert lab.read("stock").collect()["kg"].to_list() == [None, 2, None, 2.5]
+
+
+@pytest.mark.parametrize("choice", [None, False])
+def test_exported_text_does_not_run_in_a_spreadsheet(lab, choice):
+    formulas = ["=1+1", " =A1", "@SUM(A1)", "-2+3", "+cmd|'x'!A0"]
+    plain = ["+44 (20) 7946-0000", "-5", "@ann", "- milk", "=", "a=b", None]
+    pl.DataFrame({"text": formulas + plain, "=n": -1}).write_parquet("in.parquet")
+
+    @td.publisher("in.parquet", "texts")
+    def load(texts):
+        return texts
+
+    format = td.CSVFormat(output_escape_formulas=choice)
+
+    @td.subscriber("texts", td.LocalFileDestination("out.csv", format))
+    def export(texts):
+        return texts
+
+    lab.register(load)
+    lab.register(export)
+    said = "".join(lab.trigger("load").notices)
+    mark = "'" if choice is None else ""
+    assert pl.read_csv("out.csv").to_dict(as_series=False) == {
+        "text": [mark + text for text in formulas] + plain,
+        f"{mark}=n": [-1] * 12,
+    }
+    assert ("'text'" in said and "output_escape_formulas=False" in said) == (choice is None)

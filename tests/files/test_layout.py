@@ -3,6 +3,7 @@ import gzip
 import pyarrow as pa
 import pytest
 
+from tabsdata_lab.connectors.files.delimited_body import Body
 from tabsdata_lab.connectors.files.staging import MAX_COLUMNS, MAX_LINE_BYTES
 from tabsdata_lab.exceptions import SourceError
 
@@ -103,12 +104,17 @@ def test_a_broken_line_is_named(files, before, line, cause):
 
 def test_a_file_cut_short_is_pointed_out(files):
     assert files.csv("n,v\n" + FILLER + "7").row(-1) == (7, None)
-    assert "The last line of 'in.csv' has 1 of 2 fields" in files.said
+    assert "Line 302 of 'in.csv' has 1 of 2 fields" in files.said
 
 
 def test_a_row_of_totals_is_pointed_out(files):
     assert files.csv("name,n\n" + "Ann,1\n" * 300 + '"Grand total",300\n,\n').height == 301
     assert "The last row of 'in.csv' starts with 'Grand total'" in files.said
+
+
+def test_a_repeated_header_is_pointed_out(files):
+    assert files.csv(("k,v\n" + "p,x\n" * 300) * 3).height == 902
+    assert "The header of 'in.csv' comes again in 2 of its rows" in files.said
 
 
 def test_a_missing_header_is_pointed_out(files):
@@ -169,3 +175,44 @@ def test_limits(files):
         files.csv(b"a\n" + b"x" * (MAX_LINE_BYTES + (2 << 20)))
     with pytest.raises(SourceError, match="has more than 20,000 columns"):
         files.csv("a," * MAX_COLUMNS + "a\n")
+
+
+@pytest.mark.parametrize("filler", ["0,x,y\n", '0,"x,\n""y""",\n', '0,5" x,y\n'])
+@pytest.mark.parametrize("short", ["7", '7,"a,b"'])
+@pytest.mark.parametrize("options", [{}, {"input_missing_is_null": False}])
+def test_short_lines_are_pointed_out_however_deep(files, filler, short, options):
+    half = filler * (1_200_000 // len(filler) if short == "7" and not options else 300)
+    files.csv(f"n,v,w\n{half}{short}\n{filler}{short}\n{filler * 300}", **options)
+    line = half.count("\n") + 2
+    assert f"Line {line:,} of 'in.csv' has {1 if short == '7' else 2} of 3 fields" in files.said
+    assert "1 later line(s) are short too" in files.said
+
+
+def test_whole_lines_with_gaps_need_no_second_parse(files, monkeypatch):
+    monkeypatch.delattr(Body, "_checked_records")
+    table = files.csv("n,v,w\r\n" + '0,"x,\n""y""",\r\n' * 200_000 + "\r\n")
+    assert (table.height, files.notices) == (200_000, [])
+
+
+@pytest.mark.parametrize(("end", "odd"), [("\n", "x"), ("\r", "x"), ("\n", '5" x')])
+def test_empty_text_is_not_null_on_any_route(files, end, odd):
+    table = files.csv(end.join(["a,b,c", f"{odd},,y", '"p,"",q","",', ',,""', ""]))
+    assert table.rows() == [(odd, None, "y"), ('p,",q', "", None), (None, None, "")]
+    assert files.csv(end.join(["a", odd, '""', "y"]))["a"].to_list() == [odd, None, "y"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("a^b\n1^2\n", "Give separator='^'"), ("a   b\n10  2\n", "lined up with spaces")],
+)
+def test_an_unknown_separator_is_pointed_out(files, content, cause):
+    assert files.csv(content).width == 1
+    assert cause in files.said
+    files.csv(content, separator=",")
+    assert files.notices == []
+
+
+def test_an_error_of_ours_does_not_come_under_one_of_polars(files):
+    with pytest.raises(SourceError) as caught:
+        files.csv("a,b\n1,2\n1,2\n1,2,3\n")
+    assert caught.value.__context__ is None

@@ -254,3 +254,26 @@ def test_files_that_cannot_agree(files):
     pl.DataFrame({"v": [1]}).write_parquet("b.parquet")
     with pytest.raises(SourceError, match=r"'v' is List\(Int64\) in 'a.parquet' and Int64 in"):
         files.read("*.parquet")
+
+
+@pytest.mark.parametrize("before", [0, LATE])
+@pytest.mark.parametrize("comma", [False, True])
+@pytest.mark.parametrize("schema", [None, {"x": pl.Float64}])
+def test_amounts_signed_as_banks_sign_them(files, before, comma, schema):
+    lines = "a;1.50\n" * (before + 1) + "a;+2,500.00\na;(5.00)\na;12.50-\na;\u22121.25\n"
+    lines = lines.translate(str.maketrans(".,", ",.")) if comma else lines
+    table = files.csv("k;x\n" + lines, schema=schema)
+    assert table["x"].tail(5).to_list() == [1.5, 2500, -5, -12.5, -1.25]
+
+
+def test_signs_without_decimals_stay_text(files):
+    assert files.csv("a,b,c\n(1),12-,+44\n(2),13-,+45\n").dtypes == [pl.String] * 3
+
+
+def test_a_decimal_comma_in_quotes_puts_points_in_doubt(files):
+    assert files.csv('n,x\n1.250,"2,5"\n3.500,"3,25"\n')["n"].to_list() == ["1.250", "3.500"]
+    assert "the point in '1.250' may mark thousands" in files.said
+
+
+def test_a_null_among_json_records_adds_no_column(files):
+    assert files.parse('[{"a": 1}, null]', name="in.json").to_dicts() == [{"a": 1}, {"a": None}]

@@ -103,9 +103,12 @@ class Column:
     def _readings(self, example: str) -> Iterator[Reading]:
         rules = self.conventions
         if self.declared is not None:
+            comma = rules.decimal_comma
+            if comma is None:
+                comma = rules.continental and not rules.comma_separated
             if rules.decimal_comma is None and type_declared(self.declared).is_numeric():
-                yield POINT_TWO_WAYS if rules.continental else COMMA_TWO_WAYS
-            comma = rules.continental if rules.decimal_comma is None else rules.decimal_comma
+                yield from [POINT_TWO_WAYS] if rules.continental else []
+                yield from [] if comma else [COMMA_TWO_WAYS]
             yield from declared_readings(self.declared, example, comma)
             return
         if rules.numbers:

@@ -9,7 +9,7 @@ from functools import cache, partial
 import polars as pl
 
 from tabsdata_lab.connectors.files.dates import date_readings, parse_moments
-from tabsdata_lab.connectors.files.readings import Reading, Step, ungrouped
+from tabsdata_lab.connectors.files.readings import Reading, Step, signed, ungrouped
 from tabsdata_lab.exceptions import SourceError
 
 _TRUTHS = {
@@ -71,6 +71,7 @@ def _formatted(text: pl.Expr, format: str) -> pl.Expr:
 
 
 def _number(text: pl.Expr, dtype: pl.DataType, decimal_comma: bool) -> pl.Expr:
+    text = signed(text)
     # Only a mark before three digits is one of thousands: 1,5 must not become 15.
     mark = "\\." if decimal_comma else ","
     sound = ~text.str.contains(f"{mark}(?:[0-9]{{0,2}}(?:[^0-9]|$)|[0-9]{{4}})|^[+-]?0?{mark}")

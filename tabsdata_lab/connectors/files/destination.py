@@ -64,7 +64,9 @@ class FileDestination(FilePaths, DestinationPlugin):
                 self.progress(len(drafts), len(exports), name)
                 try:
                     drafts.append((self._draft_path(target, working_dir), target))
-                    write_file(frame, format_of(target, self.format), drafts[-1][0], name)
+                    format = format_of(target, self.format)
+                    if notice := write_file(frame, format, drafts[-1][0], name):
+                        self._context.notice(notice)
                 except OSError as error:
                     raise self._cannot_write(target, error) from None
         except BaseException:

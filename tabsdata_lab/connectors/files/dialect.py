@@ -32,7 +32,8 @@ class Records:
 
     def __init__(self, dialect: Dialect, lines: Iterable[str], strict: bool) -> None:
         self.first_line = self.last_line = 0
-        self._between = True
+        self._dialect, self._between = dialect, True
+        self._written: list[str] = []
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
         self._reader = csv.reader(
             self._without_comments(lines, dialect.comment),
@@ -48,12 +49,28 @@ class Records:
             self._between = True
             yield row
 
+    def with_nulls(self, row: list[str]) -> list[str | None]:
+        """The latest row, with None for an empty field that had no quotes. The parser hides that."""
+        text, quote = "".join(self._written), self._dialect.quote
+        if quote is None or "" not in row or quote * 2 not in text:
+            return [cell or None for cell in row]
+        cells, at = [], 0
+        for cell in row:
+            while self._dialect.spaced and text.startswith(" ", at):
+                at += 1
+            quoted = text.startswith(quote, at)
+            cells.append(cell if cell or quoted else None)
+            at += len(cell) + 1 + (cell.count(quote) + 2 if quoted else 0)
+        return cells
+
     def _without_comments(self, lines: Iterable[str], comment: str | None) -> Iterator[str]:
         for self.last_line, line in enumerate(lines, 1):
             if self._between:
                 if comment and line.startswith(comment):
                     continue
                 self.first_line, self._between = self.last_line, False
+                self._written.clear()
+            self._written.append(line)
             yield line
 
 

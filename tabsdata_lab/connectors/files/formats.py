@@ -68,7 +68,7 @@ class CSVFormat(FileFormat):
     output_maintain_order: bool = True
     _: KW_ONLY
     schema: Schema | None = None
-    output_escape_formulas: bool = False
+    output_escape_formulas: bool | None = None
 
 
 @dataclass(repr=False)

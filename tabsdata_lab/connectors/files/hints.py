@@ -1,4 +1,4 @@
-"""Notices about what spreadsheets leave in a table, for sheets and for the CSV saved from them."""
+"""Notices about what spreadsheets and reports leave in a table."""
 
 from __future__ import annotations
 
@@ -27,6 +27,23 @@ def totals_row(file: str, last: Sequence[str]) -> str | None:
         f"The last row of {file!r} starts with {shown(label)}, and was kept. If it is a row of "
         "totals, filter it out in the function, or sums will count everything twice."
     )
+
+
+def other_separator(file: str, lines: Sequence[str]) -> str | None:
+    """For a file that was read as one column, though something divides all its lines alike."""
+    for mark in (*"^~:\x01\x1f", " {2,}"):
+        pattern = re.compile(mark if len(mark) > 1 else re.escape(mark))
+        counts = {len(pattern.findall(line.strip())) for line in lines}
+        if len(lines) > 1 and len(counts) == 1 and counts != {0}:
+            cause = (
+                "its values are lined up with spaces. Split it in the function"
+                if len(mark) > 1
+                else f"{mark!r} divides each of its lines. Give separator={mark!r}"
+            )
+            return (
+                f"{file!r} was read as one column, though {cause}, or confirm with separator=','."
+            )
+    return None
 
 
 def serial_dates(file: str, column: str, values: Sequence[str]) -> str | None:

@@ -19,7 +19,8 @@ from tabsdata_lab.connectors.files.formats import Schema
 from tabsdata_lab.connectors.files.readings import EMPTY
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import SourceError, did_you_mean
-from tabsdata_lab.storage.parquet import PARQUET_OPTIONS
+from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, read_schema
+from tabsdata_lab.tableframe.frame import scan
 
 SAMPLE_ROWS = 100
 
@@ -41,6 +42,8 @@ class Draft:
     missing_text: str | None = None
     # Gives the rows by a more careful route when polars cannot parse them, or says what is wrong.
     reparse: Callable[[], pl.LazyFrame] | None = None
+    # Looks for lines that lack fields. It is only needed when the last column has gaps.
+    check_lines: Callable[[], None] | None = None
 
 
 def declared_type(schema: Schema | None, column: str) -> pl.DataType | str | None:
@@ -81,9 +84,31 @@ def write_typed(
                     "cast the column in the function."
                 )
 
+    for draft, path in zip(drafts, paths, strict=True):
+        if draft.check_lines and (draft.missing_text is not None or _ends_in_gaps(path)):
+            draft.check_lines()
+        staging.notice(_repeated_header(draft.name, path))
     for column, guess in zip(columns.values(), guesses, strict=True):
         staging.notice(column.notice(guess))
     return paths
+
+
+def _ends_in_gaps(path: Path) -> bool:
+    return any(scan([str(path)]).select(pl.last().null_count()).collect().row(0))
+
+
+def _repeated_header(file: str, path: Path) -> str | None:
+    """As left by joining files end to end. It makes every column text, so no others are searched."""
+    schema = read_schema(path)
+    if len(schema) < 2 or set(schema.values()) != {pl.String()}:
+        return None
+    same = [pl.nth(position) == name for position, name in enumerate(schema.names()[:10])]
+    if not (count := scan([str(path)]).filter(same).select(pl.len()).collect().item()):
+        return None
+    return (
+        f"The header of {file!r} comes again in {count:,} of its rows, which were kept and make "
+        "every column text. Remove them, or read the parts as separate files with a wildcard."
+    )
 
 
 def _check_declared_names(drafts: list[Draft]) -> None:
@@ -119,8 +144,11 @@ def _parsing(draft: Draft, action: Callable[[], object]) -> None:
     except (pl.exceptions.ComputeError, pl.exceptions.SchemaError):
         if draft.reparse is None:
             raise
-        draft.rows, draft.reparse = draft.reparse(), None
-        action()
+    else:
+        return
+    # Outside the handler, so that polars' complaint is not shown above ours.
+    draft.rows, draft.reparse = draft.reparse(), None
+    action()
 
 
 def _typed(draft: Draft, text: _Text) -> pl.LazyFrame:

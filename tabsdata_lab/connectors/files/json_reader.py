@@ -37,10 +37,14 @@ def read_json(file: InputFile, format: JSONFormat | NDJSONFormat, staging: Stagi
     def batches() -> Iterator[Batch]:
         for records in _records(file.name, path, format, staging):
             if not all(type(record) is dict for record in records):
-                records = [r if type(r) is dict else {"value": r} for r in records]
+                records = [_as_record(record) for record in records]
             yield Batch(len(records), columns_of(records, file.name))
 
     return draft_of_values(file.name, batches, format.schema, staging)
+
+
+def _as_record(value: Any) -> dict[str, Any]:
+    return value if type(value) is dict else {} if value is None else {"value": value}
 
 
 def _records(

@@ -85,6 +85,12 @@ def ungrouped(text: pl.Expr, decimal_comma: bool) -> pl.Expr:
     return plain.str.replace(",", ".", literal=True) if decimal_comma else plain
 
 
+def signed(text: pl.Expr) -> pl.Expr:
+    """A number with a plain sign, for one written as (5), 5-, +5 or with a true minus sign."""
+    negative = r"^(?:\((.+)\)|(.+)-|\x{2212}(.+))$"
+    return text.str.replace(negative, "-${1}${2}${3}").str.strip_prefix("+")
+
+
 def _between(text: pl.Expr, low: str, high: str) -> pl.Expr:
     return (text >= low) & (text < high)
 
@@ -188,18 +194,31 @@ _COMMA_OR_LIST = Reading(
 _POINT_GROUPED_INTEGER = _localised(pl.Int64(), f"-?{_grouped('.' + _SPACES)}", True)
 
 
+def _amounts(comma: bool) -> Reading:
+    """Money as banks and ledgers sign it. The two decimals set it apart from phones and codes."""
+    amount = f"{_grouped(('.' if comma else ',') + _SPACES)}[{',' if comma else '.'}][0-9]{{2}}"
+    pattern = f"0|[-+\u2212]?{amount}|{amount}-|\\({amount}\\)"
+    return Reading(
+        pl.Float64(), pattern, lambda text: _float(ungrouped(signed(text), comma)), needs=("[.,]",)
+    )
+
+
+POINT_AMOUNTS, COMMA_AMOUNTS = _amounts(False), _amounts(True)
+
+
 def number_readings(
     decimal_comma: bool | None, continental: bool, comma_separated: bool
 ) -> Sequence[Reading]:
     """Best first. `continental` gives reason to suspect that 1.250 is a whole number."""
     if decimal_comma:
-        return INTEGER, _POINT_GROUPED_INTEGER, COMMA_FLOAT
+        return INTEGER, _POINT_GROUPED_INTEGER, COMMA_FLOAT, COMMA_AMOUNTS
     if decimal_comma is False:
-        return INTEGER, _SHORT_FLOAT, FLOAT, *_POINT_GROUPS
+        return INTEGER, _SHORT_FLOAT, FLOAT, *_POINT_GROUPS, POINT_AMOUNTS
     doubts = [POINT_TWO_WAYS] if continental else [] if comma_separated else [_POINT_AMONG_WHOLES]
     return (
         INTEGER,
         *doubts,
         *(_SHORT_FLOAT, FLOAT, COMMA_TWO_WAYS, *_POINT_GROUPS),
-        _COMMA_OR_LIST if comma_separated else COMMA_FLOAT,
+        POINT_AMOUNTS,
+        *([_COMMA_OR_LIST] if comma_separated else [COMMA_FLOAT, COMMA_AMOUNTS]),
     )

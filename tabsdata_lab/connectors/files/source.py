@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from tabsdata_lab.connectors.context import LoadedFile
+from tabsdata_lab.connectors.files.empty_columns import keep_types
 from tabsdata_lab.connectors.files.errors import first_line, listed
 from tabsdata_lab.connectors.files.formats import FileFormat, format_of
 from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard
@@ -24,6 +25,7 @@ from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
 
 _ATTEMPTS = 3
 _MOST_NOTICES = 100
+_TYPES = "column_types"  # in the saved state, for each slot
 _HASH_ASIDE_FROM = 8 << 20
 
 
@@ -123,6 +125,7 @@ class FileSource(FilePaths, SourcePlugin):
                 "Put that right, and trigger again."
             ) from None
 
+        staged = self._keep_types(staged, staging)
         notices = list(dict.fromkeys(staging.notices))
         for sentence in notices[:_MOST_NOTICES]:
             self._context.notice(sentence)
@@ -178,7 +181,7 @@ class FileSource(FilePaths, SourcePlugin):
             )
         return selected
 
-    def _stage(self, slots: list[list[_Fetched]], staging: Staging) -> list[list[str]]:
+    def _stage(self, slots: list[list[_Fetched]], staging: Staging) -> list[list[Path]]:
         files = [file for slot in slots for file in slot]
         total, done = len(files), 0
 
@@ -202,13 +205,19 @@ class FileSource(FilePaths, SourcePlugin):
 
     def _read(
         self, slot: list[_Fetched], staging: Staging, advance: Callable[[str], None]
-    ) -> list[str]:
+    ) -> list[Path]:
         names = [self._label(file.entry.path) for file in slot]
         inputs = [
             InputFile(name, file.local, format_of(name, self.format))
             for name, file in zip(names, slot, strict=True)
         ]
-        return [str(path) for path in read_files(inputs, staging, advance)]
+        return read_files(inputs, staging, advance)
+
+    def _keep_types(self, slots: list[list[Path]], staging: Staging) -> list[list[Path]]:
+        earlier = self.initial_values.get(_TYPES, {})
+        kept = [keep_types(slot, earlier.get(str(n), {}), staging) for n, slot in enumerate(slots)]
+        self.initial_values[_TYPES] = {str(n): types for n, (_, types) in enumerate(kept)}
+        return [paths for paths, _ in kept]
 
     def _changed(self, files: list[_Fetched]) -> list[str]:
         """The files that are no longer as they were listed. A download is a copy, and cannot be."""

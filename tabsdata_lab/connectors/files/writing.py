@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import polars as pl
-import polars.selectors as cs
 
 from tabsdata_lab.connectors.files.exactness import (
     Limit,
@@ -31,9 +30,8 @@ from tabsdata_lab.connectors.files.formats import (
     extension_of,
     usual_separator,
 )
+from tabsdata_lab.connectors.files.formulas import Formulas
 from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError
-
-_TEXTS = cs.string(include_categorical=True) | cs.enum()
 
 
 def check_writable(name: str, format: FileFormat) -> None:
@@ -47,13 +45,18 @@ def check_writable(name: str, format: FileFormat) -> None:
         )
 
 
-def write_file(frame: pl.LazyFrame, format: FileFormat, path: Path, name: str) -> None:
-    """Write to `path` what will be known as `name`, whose ending may ask for compression."""
+def write_file(frame: pl.LazyFrame, format: FileFormat, path: Path, name: str) -> str | None:
+    """Write to `path` what will be known as `name`, whose ending may ask for compression.
+
+    Returns a notice, if the user should have one.
+    """
+    formulas = Formulas(isinstance(format, CSVFormat) and format.output_escape_formulas)
     try:
         with _opened(path, name) as file:
-            _write(frame, format, file, name)
+            _write(formulas.escaped(frame), format, file, name)
     except Unwritable as reason:
         raise DestinationError(f"Cannot write {name!r}: {reason}.") from None
+    return formulas.notice(name)
 
 
 @contextmanager
@@ -112,9 +115,6 @@ def _write_csv(frame: pl.LazyFrame, format: CSVFormat, file: IO[bytes], separato
     if len(schema) == 1 and style != "never" and not format.output_null_value:
         # A lone null would be a blank line, which readers skip.
         options["null_value"] = "" if style == "always" else options["quote_char"] * 2
-    if format.output_escape_formulas:
-        frame = frame.with_columns(_TEXTS.cast(pl.String).str.replace(r"^[=+\-@\t\r]", "'$0"))
-        frame = frame.rename(lambda n: f"'{n}" if n.startswith(tuple("=+-@\t\r")) else n)
     header = format.output_include_header
     if style != "never":
         frame.sink_csv(

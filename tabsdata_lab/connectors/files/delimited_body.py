@@ -1,0 +1,191 @@
+"""The records below the header of a delimited file.
+
+polars parses them. What it would refuse or misread, such as a quote in the middle of a field, is
+first rewritten in the standard form by Python's parser, which can also name a line at fault.
+"""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+import polars as pl
+
+from tabsdata_lab.connectors.files.columns import PADDING
+from tabsdata_lab.connectors.files.dialect import Dialect
+from tabsdata_lab.connectors.files.errors import shown
+from tabsdata_lab.connectors.files.formats import CSVFormat, null_words
+from tabsdata_lab.connectors.files.header import (
+    is_blank,
+)
+from tabsdata_lab.connectors.files.hints import other_separator, totals_row
+from tabsdata_lab.connectors.files.staging import (
+    BLOCK_BYTES,
+    Staging,
+)
+from tabsdata_lab.exceptions import SourceError
+
+
+@dataclass
+class Body:
+    """Where a file's records are, and how they are written."""
+
+    name: str
+    path: Path
+    format: CSVFormat
+    dialect: Dialect
+    staging: Staging
+    skipped_lines: int
+    width: int
+    empty_is_missing: bool
+    _lines_checked: bool = False
+
+    def scan(self) -> pl.LazyFrame:
+        return self._scan(self.path, self.dialect, self.skipped_lines)
+
+    def scan_rewritten(self) -> pl.LazyFrame:
+        path = self.staging.new_path("csv")
+        with path.open("w", encoding="utf-8", newline="") as file:
+            for row in self._checked_records():
+                cells = ("" if c is None else '"' + c.replace('"', '""') + '"' for c in row)
+                file.write(",".join(cells) + "\n")
+        return self._scan(path, Dialect(",", '"', None), 0)
+
+    def _scan(self, path: Path, dialect: Dialect, skipped_lines: int) -> pl.LazyFrame:
+        rows = pl.scan_csv(
+            # polars maps a file into memory, and would crash if another program cut it short.
+            path.read_bytes() if path.stat().st_size <= 8 * BLOCK_BYTES else path,
+            has_header=False,
+            separator=dialect.separator,
+            quote_char=dialect.quote,
+            comment_prefix=dialect.comment,
+            skip_lines=skipped_lines,
+            schema=dict.fromkeys(map(str, range(self.width)), pl.String),
+            null_values=[""] if self.empty_is_missing and self.width > 1 else None,
+            missing_columns="insert",
+            raise_if_empty=False,
+            glob=False,
+            credential_provider=None,
+        ).filter(_holds_something(self.width))
+        if words := null_words(self.format) + [""] * (self.width == 1):
+            rows = rows.select(pl.when(~pl.all().is_in(words)).then(pl.all()).name.keep())
+        return rows
+
+    def _checked_records(self, strict: bool = True) -> Iterator[Sequence[str | None]]:
+        lines = islice(lines_of(self.path, self.format.eol_char), self.skipped_lines, None)
+        records, cut, short, example = self.dialect.records(lines, strict), [], 0, ""
+        try:
+            for row in records:
+                line = self.skipped_lines + records.first_line
+                if len(row) > self.width and not is_blank(row[self.width :]):
+                    if not self.format.input_truncate_ragged_lines:
+                        raise self._too_many_fields(line, row)
+                    cut.append(line)
+                elif len(row) < self.width and not is_blank(row):
+                    short += 1
+                    example = example or (
+                        f"Line {line:,} of {self.name!r} has {len(row)} of {self.width} fields, "
+                        f"starting with {shown(row[0])}."
+                    )
+                if row:
+                    yield records.with_nulls(row)[: self.width]
+        except csv.Error:
+            raise broken_quote(self.name, self.skipped_lines + records.first_line) from None
+        self._lines_checked = True
+        if short:
+            later = f" {short - 1:,} later line(s) are short too." if short > 1 else ""
+            self.staging.notice(
+                f"{example}{later} The fields that a line lacks are null. Check that it is whole."
+            )
+        if cut:
+            self.staging.notice(
+                f"{len(cut):,} line(s) of {self.name!r} lost their fields past the first "
+                f"{self.width} to input_truncate_ragged_lines, starting with line {cut[0]:,}."
+            )
+
+    def notice_short_lines(self) -> None:
+        """polars fills a short line with nulls, and does not say so."""
+        if self.width > 1 and not self._lines_checked and not self._has_even_lines():
+            deque(self._checked_records(strict=False), maxlen=0)
+
+    def _has_even_lines(self) -> bool:
+        """Tells from the separators, quotes and line ends alone, many times faster than a parser."""
+        separator, quote = self.dialect.separator.encode(), (self.dialect.quote or "").encode()
+        others = bytes(set(range(256)) - set(separator + quote + b"\n"))
+        whole, rest, quoted = separator * (self.width - 1) + b"\n", b"", False
+        with self.path.open("rb") as file:
+            deque(islice(file, self.skipped_lines), maxlen=0)
+            while block := file.read(BLOCK_BYTES) + file.readline():
+                marks = block.strip(b"\r\n").translate(None, others) + b"\n"
+                if quote:
+                    parts = marks.replace(quote * 2, b"").split(quote)
+                    marks = b"".join(parts[quoted::2])
+                    quoted ^= len(parts) % 2 == 0
+                rest = (rest + marks).replace(whole, b"")
+                if b"\n" in rest or (rest and not quoted):
+                    return False
+        return True
+
+    def notice_layout(self, header: list[str], first_rows: list[list[str]]) -> None:
+        """Point out a last row of totals, and what may be amiss with a single column."""
+        if self.width > 1:
+            with self.path.open("rb") as file:
+                file.seek(max(self.path.stat().st_size - 4096, 0))
+                tail = re.split("[\r\n]", file.read().decode(errors="ignore"))[1:]
+            ending = [line for line in tail if line.strip(self.dialect.separator + PADDING)]
+            for last in self.dialect.records(ending[-1:]):
+                self.staging.notice(totals_row(self.name, last))
+            return
+        filled = [index for index, row in enumerate(first_rows) if row]
+        if filled and len(filled) <= filled[-1]:
+            self.staging.notice(
+                f"{self.name!r} has one column, and its blank lines were skipped. To keep a "
+                'missing value, write it as "".'
+            )
+        if self.format.separator is None:
+            lines = [header[0], *(first_rows[index][0] for index in filled)]
+            self.staging.notice(other_separator(self.name, lines))
+
+    def _too_many_fields(self, line: int, row: list[str]) -> SourceError:
+        extra = next(cell for cell in row[self.width :] if cell.strip())
+        return SourceError(
+            f"Line {line:,} of {self.name!r} has {len(row)} fields where the header has "
+            f"{self.width}, leaving {shown(extra)} over. Quote any field that holds "
+            f"{self.dialect.separator!r}, check separator= and input_skip_rows=, or drop extra "
+            "fields with CSVFormat(input_truncate_ragged_lines=True)."
+        )
+
+
+def broken_quote(name: str, line: int) -> SourceError:
+    return SourceError(
+        f"Line {line:,} of {name!r} has a quoted field that is never closed, or that has a lone "
+        "quote inside. Double the quotes inside a field, or give quote_char=None if quotes are "
+        "plain text in this file."
+    )
+
+
+def lines_of(path: Path, end: str) -> Iterator[str]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        if end in "\r\n":
+            yield from file
+            return
+        rest = ""
+        while block := file.read(BLOCK_BYTES):
+            *lines, rest = (rest + block).split(end)
+            yield from (line + "\n" for line in lines)
+        yield rest
+
+
+@lru_cache(maxsize=16)
+def _holds_something(width: int) -> pl.Expr:
+    first = pl.col("0")
+    if width == 1:
+        return (first == "") | (first.str.strip_chars(PADDING) != "")
+    others = pl.any_horizontal(pl.exclude("0").is_not_null())
+    return others | (pl.when(~others).then(first).str.strip_chars(PADDING) != "")
