@@ -18,6 +18,7 @@ interface Cytoscape {
   on(event: string, handler: () => void): void;
   pan(): { x: number; y: number };
   resize(): void;
+  width(): number;
   style(sheet: object[]): void;
   viewport(view: { zoom: number; pan: { x: number; y: number } }): void;
 }
@@ -192,7 +193,12 @@ export class Canvas {
     });
     // Resizing clears the canvas. Until it is drawn again, the picture stands in.
     cy.on('resize', () => this.element.classList.remove('drawn'));
-    cy.on('render', () => this.element.classList.add('drawn'));
+    cy.on('render', () => {
+      // A change of theme hides the page too briefly for a resize observer, and Cytoscape may measure it then.
+      if (!this.element.classList.toggle('drawn', cy.width() > 0)) {
+        window.setTimeout(() => this.element.clientWidth && cy.resize(), 100);
+      }
+    });
   }
 
   private populate(): void {
