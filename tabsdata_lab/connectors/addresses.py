@@ -19,17 +19,16 @@ from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.exceptions import (
     DestinationConfigurationError,
     SourceConfigurationError,
-    TabsdataError,
 )
 
 ENTRY_POINT = "tabsdata_lab.connectors"
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+)://")
+_DATABASES = "tabsdata_lab.connectors.databases.addresses"
 _BUILT_IN = {
     **dict.fromkeys(["s3", "az", "gs", "http", "https"], "tabsdata_lab.connectors.cloud.addresses"),
     **dict.fromkeys(
-        ["postgres", "postgresql", "mysql", "mariadb", "sqlite", "oracle", "mssql"],
-        "tabsdata_lab.connectors.databases.addresses",
+        ["postgres", "postgresql", "mysql", "mariadb", "sqlite", "oracle", "mssql"], _DATABASES
     ),
 }
 
@@ -67,12 +66,8 @@ def connector_for(role: str, address: Any) -> Plugin:
 
 def check_endpoint(resolved: Any) -> str:
     """Connect to what `Endpoint.resolve` gave, and say in a sentence what answered."""
-    scheme = _scheme_of(resolved.url)
-    check = _callable(scheme, "check")
-    if check is None:
-        raise TabsdataError(
-            f"No connector can test a {scheme}:// connection. Run a function that uses it instead."
-        )
+    # The databases take what no connector claims: ODBC strings, and SQLAlchemy's other dialects.
+    check = _callable(resolved.scheme, "check") or import_module(_DATABASES).check
     return str(check(resolved))
 
 

@@ -85,10 +85,11 @@ class Definition:
     def of(
         cls, url: Any, user: Any, password: Any, credentials: Any, options: dict[str, Any]
     ) -> Definition:
-        if not isinstance(url, Secret) and not (isinstance(url, str) and urls.scheme_of(url)):
+        is_address = isinstance(url, str) and (urls.scheme_of(url) or urls.is_odbc_string(url))
+        if not is_address and not isinstance(url, Secret):
             raise CredentialError(
                 "A connection needs a URL that starts with its scheme, as postgresql://host/shop "
-                "and s3://bucket do, or a secret that holds one."
+                "and s3://bucket do, an ODBC string with Server=, or a secret that holds either."
             )
         if isinstance(credentials, UserPasswordCredentials) and (user or password):
             raise CredentialError(

@@ -23,6 +23,7 @@ _CREDENTIAL = re.compile(
 )
 _PARAMETER = re.compile(r"[?&#]([\w.-]+)=([^&]+)")
 _KEYWORD = re.compile(r"(?<![\w.-])([\w.-]+) *= *")
+_ODBC_SERVER = re.compile(r"(?i)(^|;)\s*(server|dsn)\s*=")
 _ODBC_VALUE = re.compile(r"\{(?:[^}]|\}\})*\}|[^;]+")
 _LIBPQ_VALUE = re.compile(r"'(?:[^'\\]|\\.)*'|\S+")
 _ESCAPED_KEYWORD = re.compile(
@@ -41,6 +42,10 @@ def scheme_of(text: str) -> str:
     """In lower case. Empty where the text is not a URL."""
     found = _SCHEME.match(text)
     return found[1].lower() if found else ""
+
+
+def is_odbc_string(text: str) -> bool:
+    return not scheme_of(text) and _ODBC_SERVER.search(text) is not None
 
 
 def names_parameter_credential(name: str) -> bool:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from support import appended, ids, mark, marks, passing, put, wait_for
+from sqlalchemy.dialects import registry
+from support import appended, fail_if, ids, mark, marks, passing, put, wait_for
 
 import tabsdata_lab as td
 from databases.servers import PASSWORD
@@ -55,6 +56,58 @@ def test_with_a_cursor_the_function_never_gets_none(lab, sqlite):
     lab.trigger("load")
     lab.trigger("load")
     assert (marks(), ids(lab, "rows")) == (["load"], [1])
+
+
+def test_an_edited_query_says_that_its_cursor_kept_its_place(lab, sqlite):
+    sqlite.write({"id": [1, 5_000]})
+    notices = []
+    for query in ("SELECT id FROM t WHERE id > 1", "t", "t"):
+        source = td.SQLiteSource("shop.db", query, cursor="id")
+        lab.register(passing("pub", source, appended("rows"), "load"))
+        notices.append("trigger with reset=True" in " ".join(lab.trigger("load").notices))
+    assert (notices, ids(lab, "rows")) == ([False, True, False], [5_000])
+
+
+def test_a_connection_to_another_sqlalchemy_dialect_can_be_tested(lab, generic):
+    registry.register("acme", "sqlalchemy.dialects.postgresql.psycopg", "dialect")
+    lab.connections.add("shop", f"acme://{generic.url.partition('://')[2]}")
+    assert lab.connections.test("shop").startswith("Connected to postgresql 1")
+
+
+@pytest.mark.parametrize("mode", ["append", "merge"])
+def test_a_cursor_follows_its_table_through_failure_restore_and_reset(lab, db, mode):
+    table = td.Table("rows", mode=mode, key="id" if mode == "merge" else None)
+
+    @td.publisher(db.Source(db.url, "t", cursor="stamp", key="id"), table)
+    def load(rows):
+        fail_if("down")
+        return rows
+
+    def held():
+        return sorted(lab.read("rows").collect().rows())
+
+    lab.register(load)
+    db.write({"id": [1, 2], "stamp": [10, 10]})
+    lab.trigger("load")
+    lab.tag("early")
+    db.write({"id": [3], "stamp": [10]})
+    Path("down").touch()
+    with pytest.raises(td.PlanFailed):
+        lab.trigger("load")
+    Path("down").unlink()
+    db.write({"id": [4], "stamp": [9]})
+    db.sql("UPDATE t SET stamp = 11 WHERE id = 1")
+    lab.recover()
+    lab.trigger("load")
+    now = [(1, 11), (2, 10), (3, 10), (4, 9)]
+    history = [(1, 10)] * (mode == "append") + now
+    assert held() == history
+    lab.restore("early")
+    lab.trigger("load")
+    assert held() == history
+    lab.trigger("load", reset=True)
+    lab.trigger("load")
+    assert held() == now
 
 
 def test_the_same_connectors_registered_again_are_the_same_version(lab):

@@ -65,6 +65,27 @@ def test_sql_server_addresses():
     assert signed_in.arguments[0] == ("Server=127.0.0.1;Database=;UID=bo;PWD={x;y}",)
 
 
+def test_with_a_driver_and_no_database_the_server_is_not_taken_for_a_dsn(monkeypatch):
+    monkeypatch.setattr("tabsdata_lab.connectors.databases.mssql.require", lambda *_: None)
+    address = td.MSSQLSource("UID=ann;PWD=x", "t", server="127.0.0.1", driver="D")._endpoint
+    url = MSSQLSession.url_of(None, address.resolve())
+    assert url.get_dialect()().create_connect_args(url)[0] == (
+        "DRIVER={D};Server=127.0.0.1;Database=;UID=ann;PWD=x",
+    )
+
+
+def test_a_connection_may_be_an_odbc_string_and_is_tested_as_sql_server(lab, monkeypatch):
+    def refuse(session, address, writes):
+        raise OSError(f"No login for {session.url_of(address).render_as_string(False)}")
+
+    need("mssql_python")
+    monkeypatch.setattr(MSSQLSession, "connect", refuse)
+    lab.connections.add("shop", "Server=127.0.0.1;UID=ann;PWD=hunter2")
+    assert lab.connections.list()["url"].item() == "Server=127.0.0.1;UID=ann;PWD=***"
+    with pytest.raises(td.TabsdataError, match=r"for mssql\+mssqlpython://ann:\*\*\*@127"):
+        lab.connections.test("shop")
+
+
 @pytest.mark.parametrize(
     ("session", "expected"),
     [

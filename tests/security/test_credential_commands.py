@@ -48,7 +48,7 @@ def test_connections_are_added_listed_and_removed(tdlab, lab, planted):
     assert [td.Connection(name).resolve().url for name in "abcd"] == [url] * 4
     assert td.Connection("c").resolve().options == {"role": "reader"}
     assert "nosuch://ann:***@db/shop" in tdlab("connection", "list", "--format", "csv")
-    assert "No connector can test" in tdlab("connection", "test", "a", code=1)
+    assert "no driver for nosuch://" in tdlab("connection", "test", "a", code=1)
     assert "equals sign" in tdlab("connection", "add", "e", url, "--option", planted.core, code=2)
     assert "not a connection's name" in tdlab("connection", "add", url, code=1)
     planted.nowhere_in(lab)

@@ -1,6 +1,6 @@
 import json
 import os
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -214,6 +214,62 @@ def test_a_repeated_delivery_adds_only_the_tables_that_it_missed():
     assert notices == ["'a' has these rows already, from an earlier attempt."]
 
 
+def cut_short(target, frame, monkeypatch, delivery):
+    """The rows load, and dlt's record of them does not."""
+    from dlt.load import Load
+
+    complete = Load.complete_package
+
+    def failing(self, load_id, schema, *rest, **options):
+        jobs = self.load_storage.normalized_packages.list_all_jobs_with_states(load_id)
+        if any("table_name='t'" in repr(job) for job in jobs):
+            raise ConnectionError("The line is down")
+        complete(self, load_id, schema, *rest, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(DestinationError, match="line is down"):
+        patch.setattr(Load, "complete_package", failing)
+        run(target, frame, delivery=delivery)
+
+
+def test_rows_that_loaded_without_their_record_are_not_appended_again(monkeypatch):
+    cut_short(warehouse(), numbered(1, 2), monkeypatch, "first")
+    with pytest.raises(DestinationError, match=r"from 0 to 2 rows.*if_unsure='skip'"):
+        run(warehouse(), numbered(1, 2), delivery="first")
+    run(warehouse(if_unsure="skip"), numbered(1, 2), delivery="first")
+    cut_short(warehouse(), numbered(3), monkeypatch, "second")
+    sql("UPDATE sales.t SET id = 9 WHERE id = 3")  # as if it were another writer's row
+    run(warehouse(if_unsure="append"), numbered(3), delivery="second")
+    run(warehouse(), numbered(1, 2), delivery="first")
+    assert sql("FROM sales.t ORDER BY id") == [(1,), (2,), (3,), (9,)]
+
+
+def test_a_new_key_in_a_header_is_no_new_version(lab):
+    for key in ("first-key", "second-key"):
+        client = {"base_url": "http://127.0.0.1", "headers": {"X-Key": key}}
+        lab.register(passing("pub", DltSource({"client": client, "resources": ["t"]}), "t", "load"))
+    assert lab.functions()["version"].item() == 1
+    assert td.Secret("main.load.x_key").secret_value == "second-key"
+
+
+def test_a_file_that_was_written_without_its_record_is_not_written_again(monkeypatch, tmp_path):
+    lake = DltDestination("filesystem", "t", "sales", options={"bucket_url": tmp_path.as_uri()})
+    cut_short(lake, numbered(1), monkeypatch, "first")
+    with pytest.raises(DestinationError, match="from 0 to 1 files"):
+        run(lake, numbered(1), delivery="first")
+    next(Path("sales/t").glob("*.parquet")).unlink()
+    run(lake, numbered(1), delivery="first")
+    assert pl.read_parquet("sales/t/*.parquet").rows() == [(1,)]
+
+
+def test_a_connection_gives_its_options_too(lab):
+    def destination(credentials):
+        raise DestinationError(credentials)
+
+    lab.connections.add("house", "acme://127.0.0.1/sales?a=b", "ann", role="a loader")
+    with pytest.raises(DestinationError, match=r"^acme://ann@127.0.0.1/sales\?a=b&role=a\+loader$"):
+        run(DltDestination(destination, "t", "d", td.Connection("house")), numbered(1))
+
+
 def test_replace_keeps_types_and_survives_a_failure():
     row = {"id": 1, "price": Decimal("19.99"), "day": date(2025, 1, 1), "name": "é'; --"}
     frame, target = pl.LazyFrame([row]), warehouse(mode="replace")
@@ -227,11 +283,29 @@ def test_replace_keeps_types_and_survives_a_failure():
     assert sql("FROM sales.t") == []
 
 
+@pytest.mark.parametrize(
+    ("first", "finer"),
+    [(1, 2.5), (Decimal("1.5"), Decimal("1.257")), (date(2025, 1, 1), datetime(2025, 1, 1, 9))],
+)
+def test_a_value_that_its_column_would_round_is_refused(first, finer):
+    run(warehouse(mode="replace"), pl.LazyFrame({"Net Value": [first]}))
+    with pytest.raises(DestinationError, match=r"'Net Value' holds .* would round"):
+        run(warehouse(mode="replace"), pl.LazyFrame({"Net Value": [finer]}))
+    assert sql("FROM sales.t") == [(first,)]
+
+
+def test_a_coarser_batch_does_not_narrow_its_column():
+    more = {"big": pl.Series([2**64 - 1], dtype=pl.UInt64), "span": [timedelta(seconds=1)]}
+    for number in (2.5, 1, 3.5):
+        run(warehouse(), pl.LazyFrame({"n": [number], **more}))
+    assert sql("FROM sales.t ORDER BY n") == [(n, 2**64 - 1, 10**6) for n in (1, 2.5, 3.5)]
+
+
 def test_merge_updates_by_key_and_refuses_a_repeated_one():
     target = warehouse(mode="merge", key="id")
     run(target, pl.LazyFrame({"id": [1, 2], "v": ["a", "b"]}))
     run(target, pl.LazyFrame({"id": [2, 3], "v": ["B", "c"]}))
-    with pytest.raises(DestinationError, match=r"the key \{'id': 7\} is null or is repeated"):
+    with pytest.raises(DestinationError, match=r"into 't': the key \{'id': 7\} is in 2 of"):
         run(target, pl.LazyFrame({"id": [7, 7], "v": ["x", "y"]}))
     assert sql("FROM sales.t ORDER BY id") == [(1, "a"), (2, "B"), (3, "c")]
 
@@ -255,6 +329,7 @@ def test_files_are_written_as_parquet_and_are_not_merged(tmp_path):
         (lambda: DltSource(list, ["a", "a"]), "each name once"),
         (lambda: warehouse(mode="upsert"), "Give 'append', 'replace' or 'merge'"),
         (lambda: warehouse(mode="merge"), "go together"),
+        (lambda: warehouse(if_unsure="guess"), "Give 'fail', 'append' or 'skip'"),
         (lambda: warehouse(["a", "A"]), "each name once"),
         (lambda: run(warehouse(["a", "b"]), numbered(1)), r"1 result\(s\) for 2 table"),
         (lambda: run(DltDestination("dukdb", "t", "d"), numbered(1)), "dukdb"),

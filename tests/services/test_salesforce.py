@@ -123,6 +123,15 @@ def test_a_cut_answer_commits_nothing_and_no_credential_is_kept(lab, org):
     assert files_holding(lab, "planted") == []
 
 
+def test_where_passwords_are_switched_off_the_error_names_the_other_way():
+    fault = b"<f><faultstring>INVALID_OPERATION: SOAP API login() is disabled.</faultstring></f>"
+    with (
+        web_server(lambda request: (500, {}, fault)) as org,
+        pytest.raises(SourceError, match=r"is disabled\. Use a td.Connection .* client_id"),
+    ):
+        read(org, CHANGES)
+
+
 def test_a_connection_signs_in_as_a_user_or_as_an_application(lab, org):
     org.save("a", Name="a")
     source = SalesforceSource(td.Connection("crm"), "SELECT Name FROM Account")
@@ -133,7 +142,10 @@ def test_a_connection_signs_in_as_a_user_or_as_an_application(lab, org):
     ]:
         lab.connections.add("crm", org.url, **options)
         assert names(source) == ["a"]
+        assert lab.connections.test("crm") == f"Signed in to Salesforce at {org.url}."
     lab.connections.add("crm", org.url, client_id="app", client_secret="wrong")
+    with pytest.raises(td.TabsdataError, match=r"does not work.*invalid_client"):
+        lab.connections.test("crm")
     with pytest.raises(SourceError, match=r"invalid_client: bad credentials\. Check client_id"):
         run(source)
 

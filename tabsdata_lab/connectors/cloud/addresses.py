@@ -7,6 +7,7 @@ from tabsdata_lab.connectors.cloud.bucket import Bucket, split_url
 from tabsdata_lab.connectors.cloud.objects import ObjectDestination
 from tabsdata_lab.connectors.cloud.transfers import fixed_folder
 from tabsdata_lab.connectors.plugin import Plugin
+from tabsdata_lab.connectors.services import salesforce_api
 from tabsdata_lab.exceptions import DestinationConfigurationError, TabsdataError
 from tabsdata_lab.security import urls
 from tabsdata_lab.security.connections import Resolved
@@ -35,7 +36,8 @@ def destination(address: str | list[str]) -> Plugin:
 
 def check(resolved: Resolved) -> str:
     if resolved.scheme not in _SOURCES:
-        return web.check(resolved)
+        checking = salesforce_api.check if salesforce_api.serves(resolved) else web.check
+        return checking(resolved)
     bucket, key = Bucket(resolved, {}, TabsdataError), split_url(resolved.url)[1]
     # Permission to list is often given for one folder only.
     folder = fixed_folder(key if "." in key.rpartition("/")[2] else f"{key}/", "*?$").strip("/")

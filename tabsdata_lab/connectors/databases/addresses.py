@@ -11,7 +11,7 @@ from tabsdata_lab.exceptions import (
     SourceError,
 )
 from tabsdata_lab.security.connections import Resolved
-from tabsdata_lab.security.urls import scheme_of
+from tabsdata_lab.security.urls import is_odbc_string, scheme_of
 
 
 def source(address: str | list[str]) -> NoReturn:
@@ -29,7 +29,11 @@ def destination(address: str | list[str]) -> NoReturn:
 
 
 def check(resolved: Resolved) -> str:
-    with connected(resolved, kind_of(resolved.scheme)[0], SourceError) as session:
+    is_odbc = is_odbc_string(resolved.url)
+    if not is_odbc and not resolved.scheme:
+        raise SourceError("Its secret holds neither a URL nor an ODBC string. Correct that.")
+    module = "mssql" if is_odbc else kind_of(resolved.scheme)[0]
+    with connected(resolved, module, SourceError) as session:
         try:
             return f"Connected to {session.product} {session.version()}."
         except Exception as cause:

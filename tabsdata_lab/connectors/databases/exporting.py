@@ -63,7 +63,7 @@ class Export:
         self._total = sum(count_rows(file) for load in loads for file in load.files)
         try:
             for load in self._each(loads):
-                _check_key(load)
+                check_key(scan(load.files), load.key)
             session.begin_write()
             for table in sorted({load.table for load in loads}, key=str):
                 session.lock(table)
@@ -180,22 +180,22 @@ class Export:
                 self._progress(self._done, self._total, "rows written")
 
 
-def _check_key(load: Load) -> None:
-    if not load.key:
+def check_key(frame: pl.LazyFrame, key: list[str]) -> None:
+    """A merge would keep any one of the rows that share a key."""
+    if not key:
         return
-    frame = scan(load.files)
     names = frame.collect_schema().names()
-    for name in load.key:
+    for name in key:
         if name not in names:
             advice = did_you_mean(name, names) or "Add it, or change the key"
             raise Unfit(f"the result has no column {name!r} for key=. {advice}")
-    keys = frame.select(key=pl.struct(_by_name(load.key)))
-    lacking = frame.select(pl.any_horizontal(_by_name(load.key).is_null()).sum()).collect().item()
+    keys = frame.select(key=pl.struct(_by_name(key)))
+    lacking = frame.select(pl.any_horizontal(_by_name(key).is_null()).sum()).collect().item()
     if lacking:
         raise Unfit(f"the key is null in {lacking:,} of the result's rows. Fill or drop them first")
     twice = keys.group_by("key").len().filter(pl.col("len") > 1).head(1).collect(engine="streaming")
     if not twice.is_empty():
         raise Unfit(
             f"the key {twice['key'][0]} is in {twice['len'][0]} of the result's rows. Keep one, "
-            f"with .unique({load.key!r}, keep='last')"
+            f"with .unique({key!r}, keep='last')"
         )

@@ -33,7 +33,9 @@ class MSSQLSession(AlchemySession):
         # mssql-python brings its own ODBC driver, and takes no other.
         if "driver" in url.query:
             require("pyodbc", "mssql")
-            return url.set(drivername="mssql+pyodbc")
+            # Unless a database is named, even as "", SQLAlchemy takes the host for a DSN.
+            unnamed = {} if url.database or "database" in url.query else {"database": ""}
+            return url.set(drivername="mssql+pyodbc").update_query_dict(unnamed)
         require("mssql_python", "mssql")
         return url.set(drivername="mssql+mssqlpython")
 

@@ -156,6 +156,11 @@ class SQLSource(Database, SourcePlugin):
         paths = stage(self._counted(session.read(query)), folder, self._count_staged)
         is_incremental = bool(state) if cursor else self._has_parameters()
         if cursor:
+            if state and state["query"] != _digest(sql):
+                session.notice(
+                    "A query was edited, and its cursor kept its place. If it now selects older "
+                    "rows too, trigger with reset=True to read them."
+                )
             paths, state = cursor.advance(paths, state)
             state["query"] = _digest(sql)
         return [path for path in paths if count_rows(path)] or paths[: not is_incremental], state

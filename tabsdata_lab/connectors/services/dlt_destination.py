@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
+from urllib.parse import urlencode
 
 import polars as pl
 
+from tabsdata_lab.connectors.databases.exporting import check_key
+from tabsdata_lab.connectors.databases.session import Column, options_of
+from tabsdata_lab.connectors.databases.storable import check_fit, storable
+from tabsdata_lab.connectors.databases.values import Unfit
 from tabsdata_lab.connectors.destination import DestinationPlugin
+from tabsdata_lab.connectors.services.dlt_appending import Append
 from tabsdata_lab.connectors.services.dlt_running import concealed, revealed, running
 from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError
+from tabsdata_lab.security.connections import Connection
 from tabsdata_lab.tableframe.frame import concat
 
 _BATCH_ROWS = 100_000
-_DELIVERIES_KEPT = 100
 
 
 class DltDestination(DestinationPlugin):
@@ -30,6 +36,7 @@ class DltDestination(DestinationPlugin):
         key: The column or columns that identify a row.
         table_format: `"delta"` or `"iceberg"`, where the destination has them.
         options: Further keywords for the destination, such as `bucket_url`. They may hold secrets.
+        if_unsure: `"fail"`, `"append"` or `"skip"`, where a failed append's rows may have arrived.
     """
 
     def __init__(
@@ -43,6 +50,7 @@ class DltDestination(DestinationPlugin):
         key: str | Sequence[str] | None = None,
         table_format: str | None = None,
         options: Mapping[str, Any] | None = None,
+        if_unsure: Literal["fail", "append", "skip"] = "fail",
     ) -> None:
         if not isinstance(destination, str) and not callable(destination):
             raise DestinationConfigurationError(
@@ -52,6 +60,10 @@ class DltDestination(DestinationPlugin):
         if if_table_exists not in ("append", "replace", "merge"):
             raise DestinationConfigurationError(
                 f"if_table_exists is {if_table_exists!r}. Give 'append', 'replace' or 'merge'."
+            )
+        if if_unsure not in ("fail", "append", "skip"):
+            raise DestinationConfigurationError(
+                f"if_unsure is {if_unsure!r}. Give 'fail', 'append' or 'skip'."
             )
         if (if_table_exists == "merge") != bool(key):
             raise DestinationConfigurationError(
@@ -66,6 +78,7 @@ class DltDestination(DestinationPlugin):
         self.if_table_exists = if_table_exists
         self.key = _names("key", key) if key else []
         self.table_format = table_format
+        self.if_unsure = if_unsure
         self.options = concealed(options or {})
 
     @property
@@ -84,50 +97,37 @@ class DltDestination(DestinationPlugin):
             # On disk first, so that a frame that cannot be computed fails before anything loads.
             if files := self._stage(result, working_dir):
                 staged[table] = concat([pl.scan_parquet(file, glob=False) for file in files])
-                self._check_keys(table, staged[table])
+                try:
+                    check_key(staged[table], self.key)
+                except Unfit as problem:
+                    raise DestinationError(f"Cannot merge into {table!r}: {problem}.") from None
         for table, frame in staged.items():
             with running(working_dir, f"write {table!r} through dlt", DestinationError) as dlt:
                 self._load(dlt, table, frame)
-
-    def _check_keys(self, table: str, frame: pl.LazyFrame) -> None:
-        """dlt would keep any one of the rows that share a key."""
-        if missing := [name for name in self.key if name not in frame.collect_schema()]:
-            raise DestinationError(
-                f"The result for {table!r} has no column {missing[0]!r}. Return it, or correct key=."
-            )
-        if self.key:
-            is_unfit = pl.struct(self.key).is_duplicated() | pl.any_horizontal(pl.all().is_null())
-            for row in frame.select(self.key).filter(is_unfit).head(1).collect().to_dicts():
-                raise DestinationError(
-                    f"In the result for {table!r}, the key {row} is null or is repeated. Return "
-                    "one row for each key."
-                )
 
     def _load(self, dlt: Any, table: str, frame: pl.LazyFrame) -> None:
         """A pipeline for each table, since a load of several is not one transaction."""
         name = "tdlab_" + dlt.Schema("names").naming.normalize_table_identifier(table)
         pipeline = dlt.pipeline(name, destination=self._build(dlt), dataset_name=self.dataset)
-        delivery, total = self._context.delivery, frame.select(pl.len()).collect().item()
+        total = frame.select(pl.len()).collect().item()
+        append = Append(dlt, pipeline, table, total, self._context.delivery)
 
         def batches() -> Iterator[Any]:
-            # dlt keeps this state in the destination, and counts it once the load is complete.
-            state = dlt.current.resource_state()
             if self.if_table_exists == "append":
-                if delivery in state.get("deliveries", []):
-                    self._context.notice(
-                        f"{table!r} has these rows already, from an earlier attempt."
-                    )
-                    return
-                state["deliveries"] = [*state.get("deliveries", []), delivery][-_DELIVERIES_KEPT:]
+                append.complete()
             done = 0
             for batch in (
                 frame.collect_batches(chunk_size=_BATCH_ROWS) if total else [frame.collect()]
             ):
-                yield batch.to_arrow(compat_level=pl.CompatLevel.oldest())
+                yield _fitted(batch, columns).to_arrow(compat_level=pl.CompatLevel.oldest())
                 done += batch.height
                 self.progress(done, total, table)
 
         try:
+            if self.if_table_exists == "append" and not append.begin(self.if_unsure):
+                self._context.notice(f"{table!r} has these rows already, from an earlier attempt.")
+                return
+            columns = _known_columns(pipeline, table, frame.collect_schema())
             rows = dlt.resource(
                 batches,
                 name=table,
@@ -145,7 +145,12 @@ class DltDestination(DestinationPlugin):
         from dlt.common.destination.utils import resolve_merge_strategy, resolve_replace_strategy
 
         options = revealed(self.options)
-        if self.credentials is not None:
+        if isinstance(self.credentials, Connection):
+            address = self.credentials.resolve()
+            more = urlencode(options_of(address))
+            sign = "&" if "?" in address.url else "?"
+            options["credentials"] = address.url + (sign + more if more else "")
+        elif self.credentials is not None:
             options["credentials"] = revealed(self.credentials)
         destination: Any
         if isinstance(self.destination, str):
@@ -175,6 +180,34 @@ class DltDestination(DestinationPlugin):
         kind = self.destination if isinstance(self.destination, str) else "destination"
         tables = _names("destination_table", self.destination_table)
         return f"dlt {kind} {', '.join(f'{self.dataset}.{table}' for table in tables)}"
+
+
+def _known_columns(pipeline: Any, table: str, names: Iterable[str]) -> dict[str, Column]:
+    """As the destination has them. dlt's own schema follows the last batch, and not the table."""
+    from dlt.destinations.job_client_impl import SqlJobClientBase
+
+    with pipeline.destination_client() as client:
+        if not isinstance(client, SqlJobClientBase):
+            return {}
+        naming = client.schema.naming
+        _, made = client.get_storage_table(naming.normalize_tables_path(table))
+        made = {name.casefold(): column for name, column in made.items()}
+    columns = {}
+    for name in names:
+        column = made.get(naming.normalize_path(name).casefold(), {})
+        if kind := column.get("data_type"):
+            places = {"bigint": 0, "decimal": column.get("scale")}.get(kind)
+            columns[name] = Column(kind, places, seconds="date" if kind == "date" else None)
+    return columns
+
+
+def _fitted(batch: pl.DataFrame, columns: Mapping[str, Column]) -> pl.DataFrame:
+    """dlt lets the destination round a value to fit its column, and has no type for a duration."""
+    typed = storable(batch.drop(pl.selectors.by_dtype(pl.Null)))
+    for values in typed:
+        if values.name in columns:
+            check_fit(values, columns[values.name])
+    return batch.with_columns(*typed).with_columns(pl.col(pl.Duration).to_physical())
 
 
 def _hints(schema: pl.Schema) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from tabsdata_lab.connectors.databases.values import Unfit
 from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.security import urls
@@ -65,6 +66,8 @@ def _explained(failure: BaseException, action: str, error: type[TabsdataError]) 
         cause = cause.__cause__
     if isinstance(cause, TabsdataError):
         return cause
+    if isinstance(cause, Unfit):
+        return error(f"Cannot {action}: {cause}.")
     # A failed job's message holds whole tracebacks, of which the last lines say what happened.
     said = re.split(r"(?s)Traceback \(most recent call last\):.*\n  [^\n]*\n", str(cause))[-1]
     text = " ".join(map(urls.masked, said.split()))[:1200].rstrip(".")
@@ -82,8 +85,10 @@ def concealed(value: Any, name: str = "") -> Any:
     if urls.scheme_of(value) or name == "credentials":
         return Endpoint(value) if urls.find_credentials(value) else value
     word = name.lower().replace("-", "_")
-    is_credential = urls.names_parameter_credential(word) or word == "authorization"
-    return as_secret(value, word) if is_credential and word != "key" else value
+    # As in "X-Key", and not as in dlt's own "primary_key".
+    is_header = name.lower().endswith(("-key", "authorization", "cookie"))
+    is_credential = is_header or (urls.names_parameter_credential(word) and word != "key")
+    return as_secret(value, word) if is_credential else value
 
 
 def revealed(value: Any) -> Any:

@@ -34,7 +34,7 @@ _ADVICE = {
 
 class Session:
     def __init__(self, resolved: Resolved) -> None:
-        self._server, given = _origin(resolved.url), resolved.options
+        self.server, given = _origin(resolved.url), resolved.options
         self._descriptions: dict[str, list[dict[str, Any]]] = {}
         self.time = datetime.now(UTC)  # by the server's clock, as of its last answer
         user = given.get("username") or resolved.user
@@ -48,7 +48,7 @@ class Session:
                 "td.Connection with a user and a password, or with client_id and client_secret."
             )
         revealing.keeper().note(self._token)
-        self._server = _origin(server)
+        self.server = _origin(server)
 
     def pages(self, query: str, include_deleted: bool) -> Iterator[dict[str, Any]]:
         resource = "queryAll" if include_deleted else "query"
@@ -78,11 +78,11 @@ class Session:
             raise self._not_salesforce(status) from None
         server, token = (answer.findtext(f".//{{*}}{name}") for name in ("serverUrl", "sessionId"))
         if not server or not token:
-            raise SourceError(
-                f"Salesforce did not let {user} sign in: "
-                f"{answer.findtext('.//{*}faultstring', str(status)).rstrip('.')}. Check the "
-                "password and the security token, and for a sandbox, instance_url."
-            )
+            fault = answer.findtext(".//{*}faultstring", str(status)).rstrip(".")
+            advice = "Check the password and the security token, and for a sandbox, instance_url."
+            if "INVALID_OPERATION" in fault:  # as new organizations answer by default
+                advice = "Use a td.Connection to your My Domain, with client_id and client_secret."
+            raise SourceError(f"Salesforce did not let {user} sign in: {fault}. {advice}")
         return server, token
 
     def _as_application(self, client_id: str, secret: str) -> tuple[str, str]:
@@ -115,9 +115,9 @@ class Session:
 
     def _send(self, path: str, headers: dict[str, str], body: str | None) -> tuple[int, bytes]:
         # The slash keeps a path that the server gave from naming another host.
-        url = f"{self._server}/{path.lstrip('/')}"
+        url = f"{self.server}/{path.lstrip('/')}"
         with (
-            requesting.attempting(f"read from Salesforce at {self._server}"),
+            requesting.attempting(f"read from Salesforce at {self.server}"),
             requesting.request(url, headers, body.encode() if body else None) as answer,
         ):
             date = answer.headers.get("Date")
@@ -126,9 +126,23 @@ class Session:
 
     def _not_salesforce(self, status: int) -> SourceError:
         return SourceError(
-            f"{self._server} answered {status}, and not as Salesforce's API does. Check "
+            f"{self.server} answered {status}, and not as Salesforce's API does. Check "
             "instance_url, or try again later."
         )
+
+
+def serves(resolved: Resolved) -> bool:
+    """Whether a web address is Salesforce's, by its host or by the way that it signs in."""
+    host, given = urlsplit(resolved.url).hostname or "", resolved.options.keys()
+    return (
+        host.endswith(".salesforce.com")
+        or "security_token" in given
+        or {"client_id", "client_secret"} <= given
+    )
+
+
+def check(resolved: Resolved) -> str:
+    return f"Signed in to Salesforce at {Session(resolved).server}."
 
 
 def _origin(url: str) -> str:
