@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from importlib import import_module
 from typing import Any
 
 
@@ -104,3 +105,14 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_word = {last_word(candidate): candidate for candidate in known}
     nearest = difflib.get_close_matches(last_word(name), by_word, n=1)
     return f"Did you mean {by_word[nearest[0]]!r}?" if nearest else ""
+
+
+def _missing(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    unsupported = import_module("tabsdata_lab.tableframe.unsupported")
+    raise unsupported.missing_name(name, __name__, globals())
+
+
+# Set this way so that type checkers still catch a misspelt name.
+globals()["__getattr__"] = _missing

@@ -378,7 +378,7 @@ class Lab:
         from tabsdata_lab.execution.executors.local import DEFAULT_WORKERS, shared_executor
 
         executor = shared_executor(reuse=self._isolation == "warm")
-        return Engine(self._store, executor, self._workers or DEFAULT_WORKERS)
+        return Engine(self, self._store, executor, self._workers or DEFAULT_WORKERS)
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[sa.Connection, Graph]]:

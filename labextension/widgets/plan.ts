@@ -40,7 +40,6 @@ interface State {
   runs: Run[];
   picture: string;
   now: number;
-  recovers: boolean;
 }
 
 type Change = Partial<State> & { changed?: (Partial<Run> & { number: number })[] };
@@ -139,7 +138,7 @@ export function plan(link: Link, state: State): HTMLElement {
     fill(
       actions,
       ...(running ? [cancel, interrupt] : []),
-      open && status === 'failed' && state.recovers && act('Recover', 'reload', 'recover', 'primary'),
+      open && status === 'failed' && act('Recover', 'reload', 'recover', 'primary'),
       ...(open && status === 'previewed'
         ? [act('Discard', null, 'discard'), act('Commit', 'check', 'commit', 'primary')]
         : [])

@@ -46,4 +46,5 @@ class RunContext:
 
     # Filled in by a file source.
     loaded_now: list[LoadedFile] = field(default_factory=list)
+    digests: list[str] = field(default_factory=list)  # of each file read, in order
     fingerprint: str | None = None  # equal in two runs exactly when they read the same content

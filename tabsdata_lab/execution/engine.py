@@ -34,7 +34,8 @@ POLL_SECONDS = 0.05
 
 
 class Engine:
-    def __init__(self, store: Store, executor: Executor, workers: int) -> None:
+    def __init__(self, lab: object, store: Store, executor: Executor, workers: int) -> None:
+        self.lab = lab
         self._store = store
         self._executor = executor
         self._workers = workers

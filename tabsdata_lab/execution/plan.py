@@ -41,6 +41,8 @@ _TRANSACTIONS: dict[str, Any] = {
 class Plans(Protocol):
     """Whatever runs the plans of a lab."""
 
+    lab: Any
+
     def view(self, plan_id: int) -> View: ...
 
     def has_stopped(self, plan_id: int, within: float | None) -> bool: ...
@@ -65,6 +67,10 @@ class Plan:
     def view(self) -> View:
         """All of the plan and its runs at this moment, as plain values. Displays draw from it."""
         return self._plans.view(self.id)
+
+    @property
+    def lab(self) -> Any:
+        return self._plans.lab
 
     @property
     def status(self) -> str:

@@ -47,6 +47,7 @@ class SourceRead:
     files: list[Any] = field(default_factory=list)  # newly loaded by an incremental file source
     notices: list[str] = field(default_factory=list)
     skips_when_empty: bool = False
+    digests: list[str] = field(default_factory=list)  # of a file source's frames, in order
 
     # Added by the planner.
     connector_digest: str = ""

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from tabsdata_lab.exceptions import InvalidReference, NotFound, QueryError
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
-from tabsdata_lab.resources.references import Reference, parse_reference
+from tabsdata_lab.resources.references import Head, Reference, parse_reference
 from tabsdata_lab.resources.selection import select_numbers
 from tabsdata_lab.storage import versions
 from tabsdata_lab.storage.records import Version
@@ -65,6 +65,10 @@ def relations(
 ) -> dict[Reference, Any]:
     """What each name in a query stands for, all from one state. A table wins over a frame."""
     found: dict[Reference, Any] = {}
+
+    def is_compared(earlier: Reference) -> bool:
+        return any(other.name == earlier.name and other != earlier for other in references)
+
     with store.catalog.read() as db:
         graph = store.graph(db)
         for reference in references:
@@ -76,9 +80,20 @@ def relations(
                     raise
                 found[reference] = frame
                 continue
+            if _is_before_the_first(db, reference, table) and is_compared(reference):
+                first = readable(store, resolve(db, graph, Reference(table), table)[0])
+                found[reference] = first.frame().clear().collect()
+                continue
             stored = [readable(store, each) for each in resolve(db, graph, reference, table)]
             found[reference] = stored if reference.is_many else stored[0]
     return found
+
+
+def _is_before_the_first(db: sa.Connection, reference: Reference, table: str) -> bool:
+    """A query that compares a table with the version before its first finds no rows there."""
+    (point, *others) = reference.points
+    steps = point.back if isinstance(point, Head) and not others else 0
+    return steps > 0 and versions.head_number(db, table) == steps
 
 
 def key_for(graph: Graph, version: Version, given: object) -> tuple[str, ...]:

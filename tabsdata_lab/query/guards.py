@@ -30,6 +30,11 @@ def check_reach(query: Query, *, confined: bool) -> None:
     """Refuse table functions that change something or run SQL unseen, and if confined, any read
     of something other than the given tables."""
     outline = query.outline
+    if _asks_duckdb_for_tables(query):
+        raise QueryError(
+            "DuckDB's own catalog does not hold the lab's tables. `tables` lists them, and "
+            "DESCRIBE gives the columns of one."
+        )
     impure = sorted(outline.table_functions - _PURE_TABLE_FUNCTIONS)
     if confined:
         calls = [f"{name}()" for name in (*impure, *outline.functions & _REVEALING_FUNCTIONS)]
@@ -44,6 +49,18 @@ def check_reach(query: Query, *, confined: bool) -> None:
                 f"{name}() is not among the table functions that SQL here can call, which are "
                 "those that only read, such as range, unnest and read_csv."
             )
+
+
+def _asks_duckdb_for_tables(query: Query) -> bool:
+    """It is given only the tables that a query names, so it would answer that there are none."""
+    outline = query.outline
+    listings = {"duckdb_tables", "duckdb_views", "duckdb_columns", "sqlite_master", "pg_tables"}
+    names = {name.lower().rpartition(".")[2] for name in outline.other_tables}
+    return (
+        (outline.tokens[0].word == "SHOW" and not outline.mentions and "tables" in outline.words)
+        or any("information_schema" in name.lower() for name in outline.other_tables)
+        or not listings.isdisjoint(names | outline.table_functions)
+    )
 
 
 def check_columns(query: Query, relation: Relation) -> None:

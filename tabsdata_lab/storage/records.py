@@ -88,6 +88,7 @@ class Memory:
     # Of its source.
     state: Any = None
     fingerprint: str | None = None
+    digests: list[str] = field(default_factory=list)  # of its files, if it read them all
     read_by: int = 0  # the plan that first read its latest batch
     last_read_by: int = 0  # and the one that last did
     file_list: str = ""  # it has loaded the first `files` entries of this list

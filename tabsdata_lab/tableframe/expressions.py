@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 import polars as pl
-from polars.expr.meta import ExprMetaNameSpace
 
 from tabsdata_lab.tableframe.grok import Column, captures
 
@@ -46,24 +44,6 @@ class Expr(pl.Expr):
     @property
     def dt(self) -> Any:
         return _Namespace(super().dt)
-
-    @property
-    def meta(self) -> ExprMetaNameSpace:
-        return _Meta(self)
-
-
-class _Meta(ExprMetaNameSpace):
-    """Polars cannot tell these of an expression that waits to see its column's type."""
-
-    def is_row_separable(self, *args: Any, **options: Any) -> bool:
-        with suppress(pl.exceptions.ColumnNotFoundError):
-            return super().is_row_separable(*args, **options)
-        return False
-
-    def is_scalar(self, *args: Any, **options: Any) -> bool:
-        with suppress(pl.exceptions.ColumnNotFoundError):
-            return super().is_scalar(*args, **options)
-        return False
 
 
 def is_parsed_from_text(dtype: object) -> bool:

@@ -221,3 +221,100 @@ def test_refresh_never_runs_an_export_that_is_manual(lab, kept):
 def test_an_argument_of_the_wrong_type_is_explained(lab, kept, call):
     with pytest.raises(td.TabsdataError, match=r"given by|Give a|Name at least"):
         call(lab)
+
+
+def test_a_reader_that_is_switched_to_new_goes_on_from_what_it_has(lab):
+    lab.register(loading("d/a.csv", "t"))
+    lab.register(passing("tr", "t", appended("log"), "keep"))
+    lab.register(passing("sub", "t", Outbox("append"), "send"))
+    publish(lab, 1)
+    publish(lab, 2)
+    lab.delete("send")
+    assert "read t@NEW" in lab.register(loading("d/a.csv", appended("t"))).notices[0]
+    lab.register(passing("tr", "t@NEW", appended("log"), "keep"))
+    lab.register(passing("sub", "t@NEW", Outbox("append"), "send"))
+    publish(lab, 3)
+    assert (ids(lab, "log"), delivered()) == ([1, 2, 3], [[1], [2], [3]])
+
+
+@pytest.fixture
+def flowing(lab):
+    lab.register(loading("d/a.csv", appended("t")))
+    lab.register(passing("tr", "t@NEW", appended("log"), "keep"))
+    publish(lab, 1)
+    publish(lab, 2)
+
+
+@pytest.mark.parametrize("refreshed", [True, False])
+def test_a_step_put_in_front_does_not_append_the_history_again(lab, flowing, refreshed):
+    lab.register(passing("tr", "t@NEW", appended("between"), "between"))
+    lab.register(passing("tr", "between@NEW", appended("log"), "keep"))
+    if refreshed:
+        lab.refresh()
+        publish(lab, 3)
+    else:
+        with pytest.raises(td.PlanFailed, match="trigger keep with reset=True"):
+            publish(lab, 3)
+        lab.trigger("between", reset=True)
+        lab.trigger("load")
+    assert ids(lab, "log") == [1, 2, 3]
+
+
+def test_a_renamed_output_is_filled_from_the_start_and_an_added_one_says_so(lab, flowing):
+    lab.register(passing("tr", "t@NEW", appended("tidy"), "keep"))
+    lab.refresh()
+    assert ids(lab, "tidy") == [1, 2]
+    lab.register(loading("d/a.csv", [appended("t"), appended("also")], lambda raw: (raw, raw)))
+    assert "also is new" in publish(lab, 3).notices[0]
+
+
+@pytest.mark.parametrize("mode", ["replace", "merge"])
+@pytest.mark.parametrize("archived", [False, True])
+def test_the_files_in_a_table_are_known_when_it_starts_to_append(lab, mode, archived):
+    lab.register(loading("d/*.csv", td.Table("t", mode=mode, key="id")))
+    publish(lab, 1)
+    if archived:
+        Path("d/a.csv").unlink()
+    lab.register(loading("d/*.csv", appended("t")))
+    for day in (2, 3):
+        put(day, path=f"d/{day}.csv")
+        lab.trigger("load")
+    assert ids(lab, "t") == [1, 2, 3]
+
+
+def test_making_a_publisher_append_before_recovering_it(lab):
+    lab.register(loading("d/*.csv", "t"))
+    lab.register(gated("t", "u", "gate"))
+    publish(lab, 1)
+    put(2, path="d/b.csv")
+    failing("gate", lambda: lab.trigger("load"))
+    lab.register(loading("d/*.csv", appended("t")))
+    lab.recover()
+    lab.trigger("load")
+    put(3, path="d/c.csv")
+    lab.trigger("load")
+    assert ids(lab, "t") == [1, 2, 3]
+
+
+def test_a_failed_reset_of_an_incremental_source_holds_nothing(lab):
+    class Since(td.SourcePlugin):
+        def stream(self, working_dir):
+            rows = pl.read_csv("d/a.csv").filter(pl.col("id") > self.initial_values.get("id", 0))
+            self.initial_values = {"id": pl.read_csv("d/a.csv")["id"].max()}
+            return [rows]
+
+    lab.register(loading(Since(), "t"))
+    lab.register(gated("t", appended("log"), "keep"))
+    publish(lab, 1, 2)
+    failing("keep", lambda: lab.trigger("load", reset=True))
+    assert (publish(lab, 1, 2, 3).notices, ids(lab, "log")) == ([], [1, 2, 3])
+
+
+def test_notices_of_a_reset_that_stopped_short_and_of_a_source_read_again(lab):
+    lab.register(loading(Api("d/a.csv"), "t"))
+    lab.register(gated("t", appended("log"), "keep"))
+    publish(lab, 1)
+    lab.register(loading(Api("d/a.csv"), "t", lambda raw: raw.head(1)))
+    assert "its source was read again" in lab.refresh().notices[0]
+    lab.register(loading(Api("d/a.csv"), "t", lambda raw: None))
+    assert "keep did not start over" in publish(lab, 2, reset=True).notices[0]

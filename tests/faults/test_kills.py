@@ -10,9 +10,9 @@ from pathlib import Path
 import polars as pl
 import psutil
 import pytest
+from support import appended, ids, passing, python, staged_files, wait_for
 
 import tabsdata_lab as td
-from support import appended, ids, passing, python, staged_files, wait_for
 
 KILLS = int(os.environ.get("TDLAB_KILLS", "8"))
 SEED = int(os.environ.get("TDLAB_KILL_SEED", "1"))

@@ -59,3 +59,21 @@ def test_an_abandoned_stream_does_not_keep_python_from_exiting():
             assert (process.communicate(timeout=60)[0], process.returncode) == ("True\n", 0)
         finally:
             process.kill()
+
+
+def test_the_first_version_compares_with_no_rows(lab):
+    lab.register(td.sql_transformer("SELECT 1 AS id", "t"))
+    lab.trigger("t")
+    assert lab.sql("FROM t@HEAD EXCEPT FROM t@HEAD^").rows() == [(1,)]
+    for query in ("FROM t@HEAD^", "FROM t EXCEPT FROM t@HEAD~2"):
+        with pytest.raises(td.TabsdataError, match="has only version 1"):
+            lab.sql(query)
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["SHOW TABLES", "show all tables", "FROM information_schema.tables", "FROM duckdb_tables()"],
+)
+def test_asking_duckdb_for_the_tables_points_to_the_listing(lab, query):
+    with pytest.raises(td.TabsdataError, match="`tables` lists them"):
+        lab.sql(query)

@@ -96,3 +96,15 @@ def test_importing_an_unsupported_name_points_to_the_docs():
         from tabsdata_lab import CronTrigger  # noqa: F401
     with pytest.raises(ImportError, match=r"no system columns.*coming-from-tabsdata\.md"):
         from tabsdata_lab.tableframe import SysCol  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from tabsdata_lab.api.tabsdata_server import TabsdataServer",
+        "from tabsdata_lab.exceptions import ErrorCode",
+    ],
+)
+def test_an_unsupported_import_points_to_the_manual(statement):
+    with pytest.raises(td.TabsdataError, match="Coming from Tabsdata"):
+        exec(statement)

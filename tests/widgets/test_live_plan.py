@@ -85,14 +85,14 @@ def test_a_preview_shows_its_diffs_and_commits(browser, lab, card):
     wait_for(lambda: lab.versions("rows").height == 1)
 
 
-def test_a_bare_plan_draws_the_edges_that_its_runs_recorded(browser, lab, publish):
+def test_a_plan_knows_its_lab_and_draws_its_edges(browser, lab, publish):
     @td.transformer("orders", "copy")
     def copy(orders):
         return orders
 
     lab.register(copy)
-    state = browser.open(widgets.plan(None, publish(id=[1])))
-    assert (state["picture"].count('class="td-edge"'), state["recovers"]) == (1, False)
+    plan = publish(id=[1])
+    assert browser.open(widgets.plan(plan.lab, plan))["picture"].count('class="td-edge"') == 1
 
 
 def test_a_log_reads_as_it_would_in_a_terminal():

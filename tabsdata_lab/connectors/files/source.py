@@ -234,6 +234,7 @@ class FileSource(FilePaths, SourcePlugin):
 
     def _record(self, slots: list[list[_Fetched]]) -> None:
         self._context.digests = [file.digest for slot in slots for file in slot]
+        self._context.digests = [file.digest for slot in slots for file in slot]
         contents = [sorted(file.digest for file in slot) for slot in slots]
         self._context.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(contents).encode())
         if not self._incremental:

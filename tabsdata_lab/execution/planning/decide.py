@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tabsdata_lab.exceptions import Conflict, NotFound, did_you_mean
+from tabsdata_lab.execution.planning import rewiring
 from tabsdata_lab.execution.planning.notices import batch_notices
 from tabsdata_lab.execution.planning.state import View, is_newer, merge_stems
 from tabsdata_lab.execution.work import Argument, SourceRead, Target
@@ -71,8 +72,13 @@ class _Decision:
         self.view = view
         self.state = view.state
         self.last = self.state.memory(function.name)
-        self.memory = Memory(commit=self.last.commit) if cause.reset else self.last
         self.notices: list[str] = []
+        self.memory, self.adopted = Memory(commit=self.last.commit), False
+        if not cause.reset:
+            memory = rewiring.memory_for_its_tables(function, self.state, self.notices)
+            counted = rewiring.rows_counted_otherwise(function, memory, self.heads, view)
+            self.memory = replace(memory, consumed=memory.consumed | counted) if counted else memory
+            self.adopted = bool(counted)
         sources = function.batch_tables
         self.originates = not sources
         self.stem = merge_stems(self.heads[table].stem for table in sources if table in self.heads)
@@ -83,6 +89,11 @@ class _Decision:
                 raise Conflict(missing)
             return Skip(missing, still_owed=self.function.name in self.state.graph.need_every_batch)
         redo = self._is_redo()
+        read = self.cause.source
+        if read and not redo and rewiring.is_first_append(self.function, self.memory):
+            self.cause = replace(
+                self.cause, source=rewiring.files_not_yet_counted(read, self.memory)
+            )
         may_withhold = self.function.appends_to_destination and not self.cause.named
         if may_withhold and (skip := self._withhold(redo)):
             return skip
@@ -137,17 +148,22 @@ class _Decision:
             return False
         if self.function.kind == "publisher":
             read = self.cause.source
-            return read is not None and (read.committed is not None or read.repeats(memory))
+            if read is None or read.committed is not None:
+                return read is not None
+            # Files that were read whole and then appended are not the last batch alone.
+            heads = self.function.outputs.keys() & self.state.heads
+            return read.repeats(memory) and all(self.state.heads[t].depth == 1 for t in heads)
         if self.originates:
             return not self.cause.named
         if self.stem and is_newer(self.stem, memory.stem):
             return False
+        if self.adopted and any(memory.bases.values()):
+            return False  # its last batch cannot be told apart in a table that it never read
         return not any(self._has_unconsumed(table) for table in self.function.new_inputs)
 
     def _has_unconsumed(self, table: str) -> bool:
         head, consumed = self.heads.get(table), self.memory.consumed.get(table)
         if head is None or consumed is None:
-            # A function edited to read `@NEW` has counted the batch in HEAD already.
             return head is not None and table not in self.memory.read
         return consumed.lineage != head.lineage or consumed.depth < head.depth
 
@@ -189,27 +205,10 @@ class _Decision:
             anchors=numbers | memory.anchors if rewinds else numbers,
             consumed=consumed,
         )
-        if memory.files:
-            loaded = self._when_its_tables_were_loaded()
-            after = replace(after, file_list=loaded.file_list, files=loaded.files)
         if redo:
             return after
         late_inputs = numbers if self.cause.late else {}
         return replace(after, consumed_before=memory.consumed, late_inputs=late_inputs)
-
-    def _when_its_tables_were_loaded(self) -> Memory:
-        """The files that it has loaded are those in its tables, which may not be its last ones."""
-        heads = [
-            self.state.heads[table] for table in self.function.outputs.keys() & self.state.heads
-        ]
-        if not heads:
-            return Memory()
-        if any(head.table in self.memory.wrote for head in heads):
-            return self.memory
-        then = self.state.history.memory(
-            self.function.name, max(head.commit or 0 for head in heads)
-        )
-        return then if then.files else self.memory
 
     def _wired_origins(self) -> Stem:
         graph, name = self.state.graph, self.function.name
@@ -221,9 +220,6 @@ class _Decision:
         head = self.state.heads.get(table)
         if head is None or self.cause.reset or not self.function.accumulates:
             return None
-        read, was_replaced = self.cause.source, head.base == 0 and not head.lineage
-        if read and read.files and read.has_wildcard and was_replaced and self._rereads_files():
-            return None  # it has just been made to append, and HEAD came from these same files
         number = head.number
         if redo and self.memory.wrote.get(table) == head.identity:
             number = self.memory.bases.get(table, head.base)
@@ -257,9 +253,10 @@ class _Decision:
 
     def _consumed_rows(self, head: Version, memory: Memory) -> int:
         table = head.table
-        if not head.lineage:
+        writer = self.state.graph.functions.get(self.state.graph.writers.get(table, ""))
+        if writer and writer.outputs[table].mode != "append":
             raise Conflict(
-                f"{short(table)}@NEW needs an append table, and HEAD was not appended. Declare it "
+                f"{short(table)}@NEW needs an append table, and this is not one. Declare it "
                 f"as td.Table(..., mode='append'), or read {short(table)} whole."
             )
         consumed = memory.consumed_before.get(table)

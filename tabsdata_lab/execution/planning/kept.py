@@ -5,12 +5,16 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import compress
+from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.execution.planning.decide import Work
+from tabsdata_lab.execution.slots import Slot
 from tabsdata_lab.execution.work import Result, SourceRead
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.storage.records import Memory, Part, Version
+
+if TYPE_CHECKING:
+    from tabsdata_lab.execution.planning.decide import Work
 
 
 @dataclass
@@ -78,13 +82,18 @@ def unloaded(read: SourceRead, loaded: set[tuple[str, str]]) -> list[Any]:
     ]
 
 
-def keep_only(read: SourceRead, files: list[Any]) -> None:
-    """Leave the other files out of a batch. Its frames are in the order of its files."""
-    wanted = iter([file in files for file in read.files])
-    read.slots = [
+def without_files(slots: list[Slot], keep: list[bool]) -> list[Slot]:
+    """A file source's arguments with only some of its files. `keep` has an entry for each."""
+    wanted = iter(keep)
+    return [
         [item for item in slot if next(wanted)]
         if isinstance(slot, list)
         else (slot if slot and next(wanted) else None)
-        for slot in read.slots
+        for slot in slots
     ]
+
+
+def keep_only(read: SourceRead, files: list[Any]) -> None:
+    keep = [file in files for file in read.files]
+    read.slots, read.digests = without_files(read.slots, keep), list(compress(read.digests, keep))
     read.files = files

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from tabsdata_lab.execution.work import SourceRead
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
-from tabsdata_lab.resources.specs import Function
 from tabsdata_lab.storage.records import Memory
 
 if TYPE_CHECKING:
@@ -40,8 +39,15 @@ def batch_notices(work: Work, last: Memory, graph: Graph) -> list[str]:
     return []
 
 
-def source_notices(function: Function, read: SourceRead, last: Memory, graph: Graph) -> list[str]:
-    name, notices = short(function.name), list(read.notices)
+def source_notices(work: Work, read: SourceRead, last: Memory, graph: Graph) -> list[str]:
+    function, name, notices = work.function, short(work.function.name), list(read.notices)
+    unasked = last.code and not (work.cause.named or work.cause.triggered or work.redo)
+    if (
+        unasked
+        and function.name in graph.feed_accumulators
+        and not (read.fingerprint or read.state)
+    ):
+        notices.append(f"{name} has new code, so its source was read again. That is a new batch.")
     if read.skips_when_empty and not read.paths() and last.code not in (None, function.digest):
         notices.append(
             f"The new code of {name} applies to what it loads from now on. To load everything "

@@ -8,17 +8,17 @@ from datetime import datetime
 from itertools import count
 
 from tabsdata_lab.exceptions import TabsdataError
-from tabsdata_lab.execution.planning.decide import Cause, Skip, Work, decide
+from tabsdata_lab.execution.planning.causes import Causes
+from tabsdata_lab.execution.planning.decide import Skip, Work
 from tabsdata_lab.execution.planning.kept import Kept, signature
 from tabsdata_lab.execution.planning.notices import source_notices
 from tabsdata_lab.execution.planning.stages import plan_stages
-from tabsdata_lab.execution.planning.state import State, staleness
+from tabsdata_lab.execution.planning.state import State
 from tabsdata_lab.execution.planning.transaction import Changes, Transaction
 from tabsdata_lab.execution.planning.wording import references_read
 from tabsdata_lab.execution.work import Result, SourceRead
 from tabsdata_lab.resources.graph import reachable
 from tabsdata_lab.resources.names import short
-from tabsdata_lab.resources.specs import Function
 from tabsdata_lab.storage.folder import part_path
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 
@@ -60,7 +60,7 @@ class Planner:
         self.changed: dict[int, RunRecord] = {}  # since the coordinator last saved them
 
         self._members = set(plan.functions)
-        self._named, self._renew = set(plan.named), set(plan.renew)
+        self._causes = Causes(plan, state, kept, self.notice)
         self._stages = plan_stages(state.graph, self._members)
         self._numbers = count(1)
         self._own_runs = [
@@ -76,7 +76,6 @@ class Planner:
         self._unfinished_runs: dict[int, int] = {}  # by stage
         self._ready: deque[tuple[Transaction, RunRecord]] = deque()
         self._ready_stages = deque(i for i, stage in enumerate(self._stages) if not stage.after)
-        self._succeeded: set[str] = set()
         self._recomputed: set[str] = set()  # tables that a worker made in this plan
         self._advance()
 
@@ -87,7 +86,8 @@ class Planner:
     def source_read(self, start: Start, read: SourceRead) -> None:
         function, memory = start.work.function, self.state.memory(start.run.function)
         read.connector_digest, read.plan = function.connector_digest, self.plan.id
-        moves_on = not read.files and read.state is not None and read.state != memory.state
+        # A plugin whose cursor moved on gives the same rows again from the old one. Files may not.
+        moves_on = not read.fingerprint and read.state not in (None, start.work.memory.state)
         read.replaceable = moves_on or not read.paths() or read.repeats(memory)
         read.for_accumulator = function.name in self.state.graph.feed_accumulators
         start.source = self.kept.reads[function.name] = read
@@ -250,7 +250,7 @@ class Planner:
                 self._finish(transaction, run, "on_hold", why)
                 return
         try:
-            decision = self._decide(transaction, function, own=run.owed_from is None)
+            decision = self._causes.decide(transaction, function, own=run.owed_from is None)
         except TabsdataError as error:
             self._finish(transaction, run, "failed", str(error))
             return
@@ -263,44 +263,6 @@ class Planner:
             self._finish(transaction, run, "skipped", decision.reason)
         else:
             self._start(Start(run, decision, transaction, decision.cause.source))
-
-    def _decide(self, transaction: Transaction, function: Function, own: bool) -> Work | Skip:
-        name, memory = function.name, self.state.memory(function.name)
-        heads, triggers = transaction.heads_for(function), transaction.triggers_of(function)
-        entry = transaction.owed.get(name)
-        named, triggered = own and name in self._named, bool(triggers or entry)
-        stale = staleness(function, memory, heads)
-        if not (named or triggered or (own and name in self._renew and stale)):
-            if any(table in transaction.passing for table in function.spec.triggers):
-                return Skip("it has already run on a newer batch", still_owed=True)
-            if name in self._renew:
-                return Skip("it is up to date", still_owed=True)
-            return Skip("none of its triggers got a new version", still_owed=True)
-        reset = (
-            (named and self.plan.reset)
-            or bool(entry and entry.reset)
-            or not transaction.reset_tables.isdisjoint(triggers)
-        )
-        if name in self._succeeded and not stale and not reset and function.kind != "publisher":
-            return Skip("it has just run on these inputs")
-        late = bool(entry and entry.late) or not transaction.passing.isdisjoint(triggers)
-        source = self._kept_read(function, named or triggered)
-        if source is not None and source.committed is None:
-            late = memory.read_by > source.plan
-        return decide(function, Cause(named, triggered, reset, late, source), heads, transaction)
-
-    def _kept_read(self, function: Function, is_new_run: bool) -> SourceRead | None:
-        read = self.kept.reads.get(function.name)
-        if read is None or function.name in self._succeeded:
-            return None
-        if read.committed is not None and is_new_run:
-            return None
-        if read.connector_digest != function.connector_digest:
-            self.notice(
-                f"The source of {short(function.name)} has changed, but this plan used what the "
-                f"earlier one gave in plan {read.plan}. Trigger it to read the new one."
-            )
-        return read
 
     def _start(self, start: Start) -> None:
         work, run = start.work, start.run
@@ -324,9 +286,9 @@ class Planner:
         run.wrote = {new.table: {"version": new.number, "rows": new.rows} for new in made}
         if start.source:
             last = self.state.memory(run.function)
-            self.notice(*source_notices(start.work.function, start.source, last, self.state.graph))
+            self.notice(*source_notices(start.work, start.source, last, self.state.graph))
         self.notice(*result.notices)
-        self._succeeded.add(run.function)
+        self._causes.succeeded.add(run.function)
         self._finish(transaction, run, "done", reason)
 
     def _finish(

@@ -105,13 +105,12 @@ class Transaction(View):
             work.targets[table].output,
         )
         identity = f"{run.plan}.{run.number}"
-        lineage, depth = "", 1
+        lineage, depth = identity, 1
         if output.mode == "append":
             if base:
                 lineage, depth = base.lineage, base.depth + 1
             elif work.redo and head and head.depth == 1:
                 lineage = head.lineage
-            lineage = lineage or identity
         return Version(
             table,
             head.number + 1 if head else 1,
@@ -193,7 +192,7 @@ def _after_reading(memory: Memory, read: SourceRead) -> Memory:
         return memory
     if read.fingerprint and not read.files:
         memory = replace(memory, file_list="", files=0)  # it read whole, and tracks no files
-    return replace(memory, fingerprint=read.fingerprint)
+    return replace(memory, fingerprint=read.fingerprint, digests=[] if read.files else read.digests)
 
 
 def _meet(tables: Iterable[str], others: set[str]) -> bool:

@@ -156,7 +156,7 @@ def _admit(
         notices.append(f"{short(table)} has no writer now. Its versions are kept.")
     joined = Graph(functions.values(), graph.tables)
     rules.check_wiring(function, joined)
-    return joined, notices
+    return joined, notices + rules.advice(function, joined)
 
 
 def _inherit(db: sa.Connection, heir: Function) -> None:

@@ -80,6 +80,24 @@ def check_wiring(function: Function, graph: Graph) -> None:
             _check_feed(subscriber, subscriber.spec.inputs, graph)
 
 
+def advice(function: Function, graph: Graph) -> list[str]:
+    """Point out whole tables that are appended again and again. Snapshots may be meant that way."""
+    notices = []
+    for reader in (function, *map(graph.functions.__getitem__, graph.triggered_by(function.name))):
+        appends = any(output.mode == "append" for output in reader.outputs.values())
+        for item in reader.spec.inputs if appends else ():
+            writer = graph.functions.get(graph.writers.get(item.table, ""))
+            grows = writer and writer.outputs[item.table].mode == "append"
+            is_batch = item.reference.is_head and item.table in reader.spec.triggers
+            if grows and is_batch and function.name in (reader.name, writer and writer.name):
+                table = short(item.table)
+                notices.append(
+                    f"{short(reader.name)} appends, and gets all of {table} each time, old rows "
+                    f"too. To get each row once, read {table}@NEW."
+                )
+    return notices
+
+
 def _check_feed(subscriber: Function, inputs: Iterable[Input], graph: Graph) -> None:
     for item in inputs:
         writer = graph.functions.get(graph.writers.get(item.table, ""))

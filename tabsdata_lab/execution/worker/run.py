@@ -140,6 +140,7 @@ class _Run:
         slots = self.stager.keep_source(source._run(working_dir, context), Path(working_dir))
         state = incremental_state.encode(source.initial_values)
         read = SourceRead(slots, state, context.fingerprint, list(context.loaded_now), notices)
+        read.digests = [digest[:16] for digest in context.digests]
         loads_once = context.feeds_append and context.fingerprint is not None
         read.skips_when_empty = context.skips_when_empty or loads_once
         self.channel.send("read", read=vars(read))

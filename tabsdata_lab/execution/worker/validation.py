@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import polars as pl
 
 from tabsdata_lab.exceptions import CheckFailed, ResultError
@@ -128,7 +131,7 @@ def run_checks(
     failures = []
     for name, check in checks.items():
         # A check that looks at one row at a time need not look again at rows that have passed.
-        rows = changed if check.meta.is_row_separable() else whole
+        rows = changed if _is_known(check.meta.is_row_separable) else whole
         try:
             types = rows.select(check).collect_schema().dtypes()
             if not types or any(dtype != pl.Boolean for dtype in types):
@@ -144,7 +147,7 @@ def run_checks(
                 f"The check {name!r} of {table} cannot be evaluated: {problem}. Correct the "
                 "check, or the columns that are returned."
             ) from None
-        if found and check.meta.is_scalar():
+        if found and _is_known(check.meta.is_scalar):
             failures.append(f"The check {name!r} of {table} is not true of the table as a whole.")
         elif found:
             failures.append(
@@ -153,6 +156,13 @@ def run_checks(
             )
     if failures:
         raise CheckFailed("\n".join(failures))
+
+
+def _is_known(fact: Callable[[], bool]) -> bool:
+    """polars can tell nothing of an expression that waits to see its column's type."""
+    with suppress(pl.exceptions.ColumnNotFoundError):
+        return fact()
+    return False
 
 
 def _rows(count: int) -> str:

@@ -31,5 +31,5 @@ def install_formatters(shell: InteractiveShell) -> None:
     bundles.for_type("tabsdata_lab.lab.Lab", lambda lab: GraphView(lab)._repr_mimebundle_())
     bundles.for_type("tabsdata_lab.query.diff.Diff", lambda it: DiffView(it)._repr_mimebundle_())
     formatter.ipython_display_formatter.for_type(
-        "tabsdata_lab.execution.plan.Plan", lambda it: PlanView(None, it)._ipython_display_()
+        "tabsdata_lab.execution.plan.Plan", lambda it: PlanView(it.lab, it)._ipython_display_()
     )

@@ -43,14 +43,11 @@ class Launcher(View):
 
 
 class PlanView(View):
-    """It looks at the plan a few times a second and sends what changed, however much happens.
-
-    Without its lab, a plan cannot be recovered here, and has only the edges that its runs record.
-    """
+    """It looks at the plan a few times a second and sends what changed, however much happens."""
 
     kind = "plan"
 
-    def __init__(self, lab: Lab | None, plan: Plan) -> None:
+    def __init__(self, lab: Lab, plan: Plan) -> None:
         super().__init__()
         self._lab = lab
         self._lock = threading.RLock()
@@ -99,7 +96,7 @@ class PlanView(View):
                 )
                 self._watcher.start()
             drawn = picture.svg(self._layout())
-            return self._sent | {"picture": drawn, "now": time.time(), "recovers": bool(self._lab)}
+            return self._sent | {"picture": drawn, "now": time.time()}
 
     def on_reload(self) -> None:
         self._advance(self.plan, self.plan.view())
@@ -116,7 +113,6 @@ class PlanView(View):
         self.on_reload()
 
     def on_recover(self) -> None:
-        assert self._lab is not None
         self._follow(self._lab.recover(self.plan, wait=False))
 
     def on_commit(self) -> None:
@@ -222,7 +218,7 @@ class PlanView(View):
         return self._drawn[1]
 
     def _edges(self, runs: dict[str, State]) -> list[Edge]:
-        known = self._lab.graph()["edges"] if self._lab else _recorded_edges(runs)
+        known = self._lab.graph()["edges"]
         edges = [edge for edge in known if edge["function"] in runs]
         writers = {edge["table"]: edge["function"] for edge in edges if edge["kind"] == "writes"}
         kinds: dict[tuple[str, str], str] = {}
@@ -255,15 +251,6 @@ def log_tail(log: str) -> State:
 def _readable(log: str) -> str:
     """As a terminal would leave it: a progress bar that redraws its line shows once."""
     return _OVERWRITTEN.sub("", _TERMINAL_CODES.sub("", log))
-
-
-def _recorded_edges(runs: dict[str, State]) -> list[State]:
-    return [
-        {"function": name, "table": reference.partition("@")[0], "kind": kind}
-        for name, run in runs.items()
-        for side, kind in (("wrote", "writes"), ("read", "triggers"))
-        for reference in run[side]
-    ]
 
 
 def _plain(view: State) -> State:

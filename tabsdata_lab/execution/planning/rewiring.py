@@ -1,0 +1,77 @@
+"""Carrying what a function has counted across edits of its inputs, outputs and modes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.execution.planning.kept import without_files
+from tabsdata_lab.execution.planning.state import State, View, is_newer, merge_stems
+from tabsdata_lab.execution.work import SourceRead
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.specs import Function
+from tabsdata_lab.storage.records import Consumed, Memory, Version
+
+
+def memory_for_its_tables(function: Function, state: State, notices: list[str]) -> Memory:
+    """How far a function has got is how far its tables have, and they may not be its last ones."""
+    memory, name = state.memory(function.name), short(function.name)
+    has_cursor = memory.state and not memory.fingerprint  # a file source's state is only its types
+    if not (function.accumulates and (memory.files or has_cursor or memory.consumed)):
+        return memory
+    heads = [state.heads[table] for table in function.outputs if table in state.heads]
+    if not heads and memory.wrote:
+        return Memory(commit=memory.commit)
+    if heads and memory.wrote.keys().isdisjoint(function.outputs):
+        then = state.history.memory(function.name, max(head.commit or 0 for head in heads))
+        return replace(then, commit=memory.commit) if then.code else memory
+    notices += [
+        f"{short(table)} is new, and gets only what {name} takes in from now on. To fill it from "
+        f"the start, trigger {name} with reset=True."
+        for table in sorted(function.accumulated - memory.bases.keys() - state.heads.keys())
+    ]
+    return memory
+
+
+def rows_counted_otherwise(
+    function: Function, memory: Memory, heads: dict[str, Version], view: View
+) -> dict[str, Consumed]:
+    """For each table that it reads through `@NEW` for the first time, the rows that it has already
+    counted by another route: those of the batches in its own tables, or at its destination."""
+    unread = [heads[t] for t in function.new_inputs if t in heads and t not in memory.consumed]
+    own = [view.state.heads[t] for t in function.accumulated if t in view.state.heads]
+    if not unread or not (function.delivers_each_batch or any(head.rows for head in own)):
+        return {}
+    stems = merge_stems([memory.stem, *(head.stem for head in own)])
+    counted = {origin: batch for origin, batch in stems.items() if batch}
+    replaces_an_input = not memory.read or not memory.read.keys() <= set(function.upstream_tables)
+    found = {}
+    for head in unread:
+        if counted.keys().isdisjoint(head.stem):
+            continue
+        version: Version | None = head
+        while version and is_newer(version.stem, counted):
+            version = view.version(head.table, version.base) if version.depth > 1 else None
+        if version:
+            found[head.table] = Consumed(head.lineage, version.depth, version.identity)
+        elif replaces_an_input:
+            name = short(function.name)
+            raise Conflict(
+                f"{name} has not read {short(head.table)} before, and may already have counted "
+                f"some of its rows by another route. To start over from {short(head.table)}, "
+                f"trigger {name} with reset=True."
+            )
+    return found
+
+
+def is_first_append(function: Function, memory: Memory) -> bool:
+    """Whether a publisher appends files now, and last read its files whole."""
+    appends = any(output.mode == "append" for output in function.outputs.values())
+    return appends and bool(memory.digests) and not memory.files
+
+
+def files_not_yet_counted(read: SourceRead, memory: Memory) -> SourceRead:
+    """A reading without the files that HEAD was made from. They are still recorded as loaded."""
+    known = set(memory.digests)
+    slots = without_files(read.slots, [digest not in known for digest in read.digests])
+    return replace(read, slots=slots, skips_when_empty=True)
