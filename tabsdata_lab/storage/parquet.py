@@ -9,6 +9,8 @@ from typing import Any
 
 import polars as pl
 
+from tabsdata_lab.tableframe.frame import scan
+
 _MARK = {"tabsdata_lab": "1"}
 
 # A fixed row group size makes the same rows give the same bytes, so equal parts are stored once.
@@ -35,12 +37,11 @@ def is_ours(path: str | Path) -> bool:
 
 
 def count_rows(path: str | Path) -> int:
-    rows = pl.scan_parquet(path, glob=False, hive_partitioning=False).select(pl.len())
-    return int(rows.collect().item())
+    return int(scan([str(path)]).select(pl.len()).collect(engine="in-memory").item())
 
 
 def read_schema(path: str | Path) -> pl.Schema:
-    return pl.scan_parquet(path, glob=False, hive_partitioning=False).collect_schema()
+    return scan([str(path)]).collect_schema()
 
 
 def digest_of(path: str | Path) -> str:

@@ -10,10 +10,14 @@ import polars as pl
 from tabsdata_lab.exceptions import CheckFailed, ResultError
 from tabsdata_lab.execution.work import Target
 from tabsdata_lab.resources.names import short
+from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Columns
 
 ROWS_SHOWN = 5
 NAMES_SHOWN = 12
+
+# Parquet has these types itself, so a file of only these need not be read back.
+_PLAIN = {pl.Boolean, pl.Int32, pl.Int64, pl.Float32, pl.Float64, pl.String, pl.Date, pl.Datetime}
 
 
 def columns_of(schema: pl.Schema) -> Columns:
@@ -22,19 +26,22 @@ def columns_of(schema: pl.Schema) -> Columns:
 
 def check_storable(table: str, schema: pl.Schema) -> None:
     for name, dtype in schema.items():
-        if dtype == pl.Object:
+        if isinstance(dtype, pl.Object):
             raise ResultError(
                 f"Column {name!r} of {table} holds Python objects, which cannot be stored. "
                 "Convert them to text, numbers, lists or structs."
             )
-        if dtype == pl.Struct({}):
+        if isinstance(dtype, pl.Struct) and not dtype.fields:
             raise ResultError(
                 f"Column {name!r} of {table} is a struct with no fields, which Parquet cannot "
                 "hold. Drop the column."
             )
 
 
-def check_survived(table: str, returned: pl.Schema, stored: pl.Schema) -> None:
+def check_survived(table: str, returned: pl.Schema, path: str) -> None:
+    if _PLAIN.issuperset(map(type, returned.values())):
+        return
+    stored = read_schema(path)
     for name, dtype in returned.items():
         if stored.get(name) != dtype:
             raise ResultError(

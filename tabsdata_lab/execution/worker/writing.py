@@ -39,8 +39,9 @@ def write_table(
         notices += validation.schema_changes(target, returned, returned)
         parts = changed = stager.store(frame)
         schema = returned
-        validation.check_survived(table, schema, read_schema(stager.path(parts[0])))
-        validation.check_key(table, output.key, stager.scan(parts))
+        validation.check_survived(table, schema, stager.path(parts[0]))
+        if output.key:
+            validation.check_key(table, output.key, stager.scan(parts))
     else:
         with _about(table):
             schema = unite_schemas(read_schema(stager.path(base.parts[0])), returned)
