@@ -18,6 +18,7 @@ from tabsdata_lab.security.redaction import LogRedactor
 from tabsdata_lab.storage.records import now
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 60.0
+LARGE_PART_BYTES = 1 << 20  # smaller ones are quicker to flush together, at the commit
 LOG_START_KEPT, LOG_END_KEPT = 32_000, 128_000  # characters of each run's log
 
 
@@ -53,7 +54,7 @@ class Attempts:
         self._queued: deque[Start] = deque()
         self._paused: list[tuple[float, Start]] = []
         self._live: set[_Attempt] = set()
-        self.staged: list[str] = []  # parts of finished runs, for the caller to flush and clear
+        self.staged: list[str] = []  # large parts of finished runs, for the caller to flush
 
     def add(self, start: Start) -> None:
         self._queued.append(start)
@@ -142,7 +143,8 @@ class Attempts:
             case "succeeded":
                 self._end(attempt)
                 result = Result.from_json(event["result"])
-                self.staged += [part.path for new in result.written.values() for part in new.parts]
+                parts = (part for new in result.written.values() for part in new.parts)
+                self.staged += [part.path for part in parts if part.size > LARGE_PART_BYTES]
                 run.stopped_at, run.error = now(), None
                 self._planner.succeeded(start, result)
             case "failed":
