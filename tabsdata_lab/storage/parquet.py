@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import polars as pl
 
 from tabsdata_lab.tableframe.frame import scan
 
+_HASHED_BLOCK = 1 << 20
 _MARK = {"tabsdata_lab": "1"}
 
 # A fixed row group size makes the same rows give the same bytes, so equal parts are stored once.
@@ -45,9 +47,18 @@ def read_schema(path: str | Path) -> pl.Schema:
 
 
 def digest_of(path: str | Path) -> str:
-    """The name that a file's content gives it."""
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:40]
+    """The name that a file's content gives it: a hash of its blocks' hashes, so that every core
+    can work on a large file."""
+
+    def hash_block(start: int) -> bytes:
+        with Path(path).open("rb") as file:
+            file.seek(start)
+            return hashlib.sha256(file.read(_HASHED_BLOCK)).digest()
+
+    starts = range(0, Path(path).stat().st_size, _HASHED_BLOCK)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        hashes = b"".join((threads.map if len(starts) > 1 else map)(hash_block, starts))
+    return hashlib.sha256(hashes).hexdigest()[:40]
 
 
 def make_durable(path: str | Path) -> None:
