@@ -8,7 +8,7 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 "${PYTHON:-python3}" -m venv env
-mkdir no-node profile
+mkdir no-node
 for program in node npm jlpm; do
   printf '#!/bin/sh\necho "%s must not be needed" >&2\nexit 1\n' "$program" >"no-node/$program"
   chmod +x "no-node/$program"
@@ -18,8 +18,8 @@ export PATH="$scratch/no-node:$scratch/env/bin:$PATH" TDLAB_KEY="a key for this 
 run_tutorial() {
   test -f env/share/jupyter/labextensions/tabsdata-lab/package.json
   tdlab --help >/dev/null
-  ipython --no-banner --ipython-dir=profile env/share/jupyter/tabsdata-lab/tutorials/01-*.ipynb >output
-  grep "Plan 1 committed" output
+  python "$checkout/scripts/demo.py" env/share/jupyter/tabsdata-lab/tutorials/01-*.ipynb >output
+  grep "Plan 2 committed" output
 }
 
 git clone --quiet "$checkout" clone

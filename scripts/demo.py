@@ -1,4 +1,4 @@
-"""Run the first tutorial's cells in IPython, and print each with its output as text."""
+"""Run a notebook's cells in IPython, the first tutorial's by default, and print them as text."""
 
 import json
 import os
@@ -19,14 +19,14 @@ def show(data: dict[str, str], *_: object, **__: object) -> None:
         print(data["text/plain"])
 
 
-def main(profile: str) -> int:
+def main(notebook: Path, profile: str) -> int:
     # The demo's lab is thrown away, so it leaves no key and no profile behind.
     os.environ["TDLAB_KEY"] = secrets.token_urlsafe()
     config = Config(HistoryManager={"enabled": False})
     shell = InteractiveShell.instance(config=config, ipython_dir=profile)
     shell.display_pub.publish = shell.displayhook.write_format_data = show
     shell.displayhook.write_output_prompt = lambda: None
-    for cell in json.loads(TUTORIAL.read_text(encoding="utf-8"))["cells"]:
+    for cell in json.loads(notebook.read_text(encoding="utf-8"))["cells"]:
         if cell["cell_type"] == "code":
             source = "".join(cell["source"])
             print(f"\n{indent(source, '> ', lambda _: True)}\n")
@@ -37,4 +37,4 @@ def main(profile: str) -> int:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(main(folder))
+        sys.exit(main(Path(sys.argv[1]) if sys.argv[1:] else TUTORIAL, folder))
