@@ -16,6 +16,7 @@ import {
   span,
   tabs
 } from './dom';
+import { hideEcho } from './echo';
 import { counted, duration, words } from './format';
 import { MOUNTED } from './outputs';
 import { type Run, RunRow, statusIcon, toneOf } from './runs';
@@ -145,11 +146,18 @@ export function plan(link: Link, state: State): HTMLElement {
     );
     fill(ending, ...current.notices.map(text => note(text)), ...conclusion());
     void diffs.load(async () => (open && status === 'previewed' ? previews() : []));
+    showFailureOnce();
     window.clearInterval(timer);
     if (running) {
       timer = window.setInterval(() => tick(true), TICK_MILLISECONDS);
     } else {
       link.element.dispatchEvent(new Event(STOPPED));
+    }
+  }
+
+  function showFailureOnce(): void {
+    if (current.status === 'failed' && current.error) {
+      hideEcho(link, current.error);
     }
   }
 
@@ -211,6 +219,7 @@ export function plan(link: Link, state: State): HTMLElement {
   }
 
   link.onUpdate = apply;
+  link.element.addEventListener(MOUNTED, showFailureOnce);
   link.signal.addEventListener('abort', () => window.clearInterval(timer));
   link.element.addEventListener(MOUNTED, () =>
     requestAnimationFrame(() => rows.forEach(row => row.scrollLog()))

@@ -243,6 +243,21 @@ def test_preview_commit_run_and_recover(run, home, lab):
     assert lab.versions("checked").height == 2
 
 
+def test_a_failure_shows_once_and_at_the_users_line(run):
+    view = run(
+        "%%td_transformer run=True\n"
+        "def misspelt(orders):\n"
+        "    chosen = orders.select('typo')\n"
+        "    return chosen"
+    )
+    expect(view.locator(".failure mark")).to_contain_text("orders.select('typo')")
+    echo = view.get_by_text("PlanFailed")
+    expect(echo).to_have_count(1)
+    expect(echo).to_be_hidden()
+    run("%td_delete misspelt")
+    run("%td_drop misspelt")
+
+
 def test_a_view_can_be_an_ordinary_widget(run):
     view = run("import ipywidgets\nipywidgets.VBox([widgets.graph(lab, 'orders').widget()])")
     node(view.locator(".widget-vbox"), "t:orders").click()

@@ -359,3 +359,20 @@ def test_a_table_taken_over_during_a_plan_is_not_written_by_it(lab):
 def test_a_sql_transformer_reads_tables_only(lab, query):
     with pytest.raises(td.TabsdataError, match="may read only the lab's tables"):
         lab.register(td.sql_transformer(query, "out"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "line"),
+    [("column", 'named = t0.select("typo" if'), ("value", "return named.select(")],
+)
+def test_a_lazy_frame_that_fails_later_still_shows_the_users_line(lab, mistake, line):
+    @td.transformer
+    def lazy(t0):
+        named = t0.select("typo" if mistake == "column" else pl.lit("x"))
+        return named.select(pl.all().cast(pl.Int64))
+
+    lab.register(lazy)
+    with pytest.raises(td.PlanFailed) as caught:
+        lab.trigger("load")
+    assert line in str(caught.value)
+    assert "staging" not in str(caught.value)

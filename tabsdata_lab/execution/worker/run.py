@@ -42,7 +42,7 @@ def attempt(task: Task, channel: Channel) -> tuple[str, dict[str, Any]]:
             try:
                 return "succeeded", {"result": _Run(task, code, channel).perform().to_json()}
             except BaseException as error:
-                return "failed", _failure(error, user_traceback(error))
+                return "failed", _failure(error, user_traceback(error, code.body))
     except BaseException as error:
         return "failed", _failure(error, None)
 
