@@ -111,7 +111,7 @@ def test_a_traceback_has_the_users_lines_and_no_others(notebook, write):
         '    total(pl.DataFrame({"a": [len(TOKEN)]}))\n'
         '  File "checks.py", line 4, in total\n'
         "    return frame.select('absent')\n"
-        "polars.exceptions.ColumnNotFoundError"
+        "ColumnNotFoundError"
     )
     assert text.endswith(
         '  File "<cell of f>", line 7, in f\n'

@@ -65,7 +65,7 @@ class SQLiteSession(Session):
             raise Unfit(f"there is no file {str(path)!r}. Check the path")
         self.connection = sqlite3.connect(
             f"{path.as_uri()}?mode={'rwc' if writes else 'ro'}",
-            _WAIT_SECONDS,
+            timeout=_WAIT_SECONDS,
             isolation_level=None,
             uri=True,
         )
