@@ -68,7 +68,7 @@ def test_compression_of_the_file_and_of_the_transfer(site):
     [
         ({"Content-Length": 100}, ROWS),
         ({"Content-Length": None, "Transfer-Encoding": "chunked"}, b"7\r\n" + ROWS + b"\r\n"),
-        ({"Content-Length": None, "Content-Encoding": "gzip"}, gzip.compress(ROWS)[:-6]),
+        ({"Content-Length": None, "Content-Encoding": "gzip"}, gzip.compress(ROWS, mtime=0)[:-6]),
     ],
 )
 def test_a_truncated_body_is_an_error(site, headers, body):

@@ -20,7 +20,7 @@ FILLER = "0,x\n" * 300
         ",sku,n\n,A,1\n",
         'sku, n\n"A", "1"\n',
         "sku\tn\nA\t1".encode("utf-16"),
-        gzip.compress(b"sku,n\n") + gzip.compress(b"A,1\n"),
+        gzip.compress(b"sku,n\n", mtime=0) + gzip.compress(b"A,1\n", mtime=0),
         pa.compress(b"sku,n\nA,1\n", "zstd", asbytes=True),
     ],
 )
@@ -161,7 +161,7 @@ def test_an_accent_far_into_the_file(files, encoding):
         (bytes(range(256)), {}, "holds bytes that are not text"),
         ("<!DOCTYPE html>\n<p>Sign in", {}, "it is a web page"),
         ('{"a": 1, "b": 2}\n', {}, "it is JSON"),
-        (gzip.compress(FILLER.encode())[:-9], {}, "is a damaged gzip file"),
+        (gzip.compress(FILLER.encode(), mtime=0)[:-9], {}, "is a damaged gzip file"),
     ],
 )
 def test_what_is_not_a_table(files, content, options, message):
