@@ -76,6 +76,22 @@ class StorageError(TabsdataError):
     """The lab's files cannot be opened or written, or are damaged."""
 
 
+class Unauthorized(TabsdataError):
+    """A server was given no token, or one that is unknown, expired or revoked."""
+
+
+class Forbidden(TabsdataError):
+    """The user lacks a permission."""
+
+
+class InvalidCall(TabsdataError):
+    """The arguments of a call to a shared lab make no sense, or are past a limit."""
+
+
+class ServerError(TabsdataError):
+    """A server cannot be reached or started, or broke off its answer."""
+
+
 class PlanFailed(TabsdataError):
     """A plan that was waited for did not commit. `plan` has its runs and logs."""
 
@@ -94,6 +110,13 @@ class CustomException(TabsdataError):
 
     def __str__(self) -> str:
         return self.message if self.error_code is None else f"[{self.error_code}] {self.message}"
+
+
+def error_named(name: str, message: str) -> TabsdataError:
+    """An error that another process raised, of the same class where that is one of these."""
+    kind = globals().get(name)
+    is_ours = isinstance(kind, type) and issubclass(kind, TabsdataError)
+    return (kind if kind and is_ours else TabsdataError)(message)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

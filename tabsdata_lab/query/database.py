@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import glob
-import shutil
-import tempfile
 import threading
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from pathlib import Path
 
 import duckdb
 
-from tabsdata_lab.query.interrupts import using
+from tabsdata_lab.query.interrupts import interrupted_after, using
+from tabsdata_lab.query.limits import Limits, in_force
+from tabsdata_lab.query.scratch import Scratch
 
 Cursor = duckdb.DuckDBPyConnection
 
@@ -45,25 +43,23 @@ def file_list(paths: Iterable[str]) -> str:
     return "[" + ",".join(literal(glob.escape(path)) for path in paths) + "]"
 
 
-class Scratch:
-    """A private temporary folder that lasts as long as this object."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="tdlab-sql-"))
-        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-
-def _connect(spill: Scratch | None, only: Iterable[str] | None, kind: str = "paths") -> Cursor:
+def _open(spill: Scratch | None) -> Cursor:
     folder = str(spill.path) if spill else ""
     database = duckdb.connect(config={**_CONFIG, "temp_directory": folder})
-    settings = ["SET GLOBAL TimeZone = 'UTC'", "SET GLOBAL Calendar = 'gregorian'"]
+    database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
+    return database
+
+
+def _locked(database: Cursor, kind: str, only: Iterable[str] | None) -> Cursor:
+    """From now on it is held to the limits in force, and to those paths or directories if any are given."""
+    limits = in_force.get()
+    settings = {name: literal(value) for name, value in limits.settings().items()} if limits else {}
     if only is not None:
         allowed = {form for path in only for form in (path, glob.escape(path))}
-        settings += [
-            f"SET allowed_{kind} = [{','.join(map(literal, allowed))}]",
-            "SET enable_external_access = false",
-        ]
-    database.execute(";".join([*settings, "SET lock_configuration = true"]))
+        settings[f"allowed_{kind}"] = f"[{','.join(map(literal, allowed))}]"
+        settings["enable_external_access"] = "false"
+    settings["lock_configuration"] = "true"
+    database.execute(";".join(f"SET {name} = {value}" for name, value in settings.items()))
     return database
 
 
@@ -74,28 +70,55 @@ class _Shared:
         """It can read only in `folders`, or anywhere if that is None."""
         self._folders = folders
         self._lock = threading.Lock()
-        self._database: Cursor | None = None
-        self._spill: Scratch | None = None
+        self._databases: dict[Limits | None, tuple[Cursor, Scratch | None]] = {}
 
     @contextmanager
     def __call__(self) -> Iterator[Cursor]:
+        limits = in_force.get()
         with self._lock:
-            if self._database is None:
-                self._spill = None if self._folders == () else Scratch()
-                self._database = _connect(self._spill, self._folders, "directories")
-            cursor = self._database.cursor()
+            if limits not in self._databases:
+                spill = None if self._folders == () else Scratch()
+                database = _locked(_open(spill), "directories", self._folders)
+                self._databases[limits] = database, spill
+            cursor = self._databases[limits][0].cursor()
         try:
-            with using(cursor):
+            with using(cursor), _within_limits(cursor, limits):
                 yield cursor
         except (duckdb.FatalException, duckdb.InternalException):
-            self._database = None  # After one of these, DuckDB may refuse every later query.
+            # After one of these, DuckDB may refuse every later query.
+            self._databases.pop(limits, None)
             raise
+
+
+@contextmanager
+def _within_limits(cursor: Cursor, limits: Limits | None) -> Iterator[None]:
+    if limits is None:
+        yield
+        return
+    try:
+        with interrupted_after(limits.seconds, cursor):
+            yield
+    except (duckdb.Error, OSError) as error:
+        # An Arrow reader turns DuckDB's errors into OSError. These two quote its settings.
+        if isinstance(error, duckdb.InterruptException) or str(error).startswith("INTERRUPT"):
+            raise limits.too_slow() from None
+        if "Out of Memory Error" in str(error):
+            raise limits.too_large() from None
+        raise
 
 
 # Each gives a cursor of its own, whose temporary views no other cursor sees.
 open_cursor = _Shared(None)
 sealed_cursor = _Shared(())
 _within = lru_cache(maxsize=2)(_Shared)
+_opened_ahead: list[tuple[Cursor, Scratch]] = []
+
+
+def open_ahead() -> None:
+    """Open the database of the next confined query, while there is nothing else to do."""
+    if not _opened_ahead:
+        spill = Scratch()
+        _opened_ahead.append((_open(spill), spill))
 
 
 @contextmanager
@@ -109,9 +132,16 @@ def confined_cursor(paths: Iterable[str], folders: tuple[str, ...] = ()) -> Iter
         with _within(folders)() as cursor:
             yield cursor
         return
-    spill = Scratch()
     try:
-        with _connect(spill, paths) as database, using(database.cursor()) as cursor:
+        database, spill = _opened_ahead.pop()
+    except IndexError:
+        database = _open(spill := Scratch())
+    try:
+        with (
+            _locked(database, "paths", paths),
+            using(database.cursor()) as cursor,
+            _within_limits(cursor, in_force.get()),
+        ):
             yield cursor
     finally:
         spill.remove()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, lru_cache
+from typing import Any, Literal, Protocol
 
 import polars as pl
 
@@ -22,6 +22,13 @@ from tabsdata_lab.storage.stored import Stored
 Kind = Literal["added", "removed", "changed"]
 
 _NO_VERSION = "no version"
+_FACTS = ("old", "new", "key", "schema_changes", "flags", "pairs", "changes_by_column")
+
+
+class Sliced(Protocol):
+    height: int
+
+    def slice(self, offset: int, limit: int) -> pl.DataFrame: ...
 
 
 class Diff:
@@ -56,7 +63,7 @@ class Diff:
         dtypes += [side[name] for name in compared for side in (before, after)]
 
         spools = Spool(after), Spool(before), Spool(dict(zip(names, dtypes, strict=True)))
-        self._rows: dict[str, Spool | WholeVersion] = dict(
+        self._rows: dict[str, Sliced] = dict(
             zip(("added", "removed", "changed"), spools, strict=True)
         )
         self.changes_by_column: dict[str, int] = {}
@@ -102,6 +109,18 @@ class Diff:
         rows = self._rows[kind]
         return rows.slice(min(offset, rows.height), min(limit, rows.height))
 
+    def facts(self) -> dict[str, Any]:
+        """All but the rows: with those, enough for `from_facts` to make it again elsewhere."""
+        return {name: getattr(self, name) for name in _FACTS}
+
+    @classmethod
+    def from_facts(cls, facts: Mapping[str, Any], rows: Mapping[str, Sliced]) -> Diff:
+        diff = cls.__new__(cls)
+        vars(diff).update({name: facts[name] for name in _FACTS}, _rows=dict(rows))
+        diff.key = tuple(facts["key"] or ()) or None
+        diff.pairs = {name: (old, new) for name, (old, new) in facts["pairs"].items()}
+        return diff
+
     def summary(self) -> str:
         changes = self.schema_changes["change"].to_list()
         columns = {kind: changes.count(kind) for kind in ("added", "dropped", "retyped")}
@@ -145,6 +164,10 @@ def diff_versions(
         for stored in versions if names and not unique else ():
             check_unique(stored, names)
         return Diff(old, new, names, tolerance)
+
+
+# A client asks for a diff's rows a page at a time. Files are named by content, so none goes stale.
+remembered_diff = lru_cache(maxsize=8)(diff_versions)
 
 
 def _schema_changes(before: Mapping[str, DType], after: Mapping[str, DType]) -> pl.DataFrame:

@@ -7,7 +7,7 @@ import polars as pl
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.database import fold, identifier
 from tabsdata_lab.query.dtypes import field_names, within
-from tabsdata_lab.query.parse import Query
+from tabsdata_lab.query.parse import Outline, Query
 from tabsdata_lab.query.relations import Relation
 from tabsdata_lab.query.syntax import is_a
 
@@ -23,14 +23,23 @@ _PURE_TABLE_FUNCTIONS = {
 }
 _READING_TABLE_FUNCTIONS = {"glob", "histogram", "histogram_values", "sniff_csv", "summary"}
 _READING_PREFIXES = ("read_", "parquet_", "duckdb_", "pragma_", "icu_", "test_")
-_REVEALING_FUNCTIONS = {"current_setting", "getenv", "json_serialize_plan", "pg_get_viewdef"}
+# The rewritten query, which some of these give back, spells out the paths of the tables' files.
+_REVEALING_FUNCTIONS = {
+    "current_query",
+    "current_setting",
+    "get_block_size",
+    "getenv",
+    "json_serialize_plan",
+    "pg_get_constraintdef",
+    "pg_get_viewdef",
+}
 
 
-def check_reach(query: Query, *, confined: bool) -> None:
+def check_reach(query: Query | Outline, *, confined: bool) -> None:
     """Refuse table functions that change something or run SQL unseen, and if confined, any read
     of something other than the given tables."""
-    outline = query.outline
-    if _asks_duckdb_for_tables(query):
+    outline = query if isinstance(query, Outline) else query.outline
+    if _asks_duckdb_for_tables(outline):
         raise QueryError(
             "DuckDB's own catalog does not hold the lab's tables. `tables` lists them, and "
             "DESCRIBE gives the columns of one."
@@ -38,6 +47,7 @@ def check_reach(query: Query, *, confined: bool) -> None:
     impure = sorted(outline.table_functions - _PURE_TABLE_FUNCTIONS)
     if confined:
         calls = [f"{name}()" for name in (*impure, *outline.functions & _REVEALING_FUNCTIONS)]
+        calls += ["EXPLAIN"] * (outline.tokens[0].word == "EXPLAIN")
         if outside := calls + [repr(name) for name in outline.other_tables]:
             raise QueryError(
                 f"This query may read only the lab's tables, so it cannot use {outside[0]}. "
@@ -51,9 +61,8 @@ def check_reach(query: Query, *, confined: bool) -> None:
             )
 
 
-def _asks_duckdb_for_tables(query: Query) -> bool:
+def _asks_duckdb_for_tables(outline: Outline) -> bool:
     """It is given only the tables that a query names, so it would answer that there are none."""
-    outline = query.outline
     listings = {"duckdb_tables", "duckdb_views", "duckdb_columns", "sqlite_master", "pg_tables"}
     names = {name.lower().rpartition(".")[2] for name in outline.other_tables}
     return (

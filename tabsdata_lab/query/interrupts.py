@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from functools import cache, wraps
 from queue import SimpleQueue
 from typing import ParamSpec, TypeVar
@@ -42,6 +43,25 @@ def using(cursor: duckdb.DuckDBPyConnection) -> Iterator[duckdb.DuckDBPyConnecti
                 time.sleep(_RETRY_SECONDS)
 
 
+@contextmanager
+def interrupted_after(seconds: float, cursor: duckdb.DuckDBPyConnection) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        # Again and again, since an interrupt that lands between two statements is lost.
+        pause = seconds
+        while not done.wait(pause):
+            with suppress(duckdb.ConnectionException):
+                cursor.interrupt()
+            pause = _RETRY_SECONDS
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
 @cache
 def _pool(_process: int) -> ThreadPoolExecutor:
     """Threads are kept, since a query takes a millisecond longer on a new one."""
@@ -61,7 +81,7 @@ def interruptible(work: Callable[P, T]) -> Callable[P, T]:
             _thread.cursors = cursors
             return work(*args, **kwargs)
 
-        outcome = _pool(os.getpid()).submit(watched)
+        outcome = _pool(os.getpid()).submit(copy_context().run, watched)
         try:
             while not wait([outcome], _HEARTBEAT_SECONDS).done:
                 pass

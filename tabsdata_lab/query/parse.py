@@ -65,7 +65,7 @@ class _Mention:
 
 def parse_query(sql: str, params: Params = None) -> Query:
     """Parse one read-only query. `params` is needed only where an AT clause uses one."""
-    outline = _outline(sql)
+    outline = outline_of(sql)
     if any(mention.at for mention in outline.mentions):
         # AT is worked out on every call, because it may hold a parameter or now().
         return outline.query([outline.resolve(mention, params) for mention in outline.mentions])
@@ -74,10 +74,10 @@ def parse_query(sql: str, params: Params = None) -> Query:
 
 def parameter_names(sql: str) -> tuple[str, ...]:
     """The `$name`s of a query, for a caller that has yet to look up their values."""
-    return _outline(sql).names
+    return outline_of(sql).names
 
 
-def _outline(sql: object) -> Outline:
+def outline_of(sql: object) -> Outline:
     if not isinstance(sql, str):
         raise QueryError(f"A query is SQL text, not {type(sql).__name__}.")
     if "\0" in sql:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import duckdb
@@ -93,8 +93,9 @@ class Result:
     def collect(self) -> pl.DataFrame:
         return self._frame(self._relation.to_arrow_table())
 
-    def batches(self) -> Iterator[pl.DataFrame]:
-        with self._relation.to_arrow_reader(BATCH_ROWS) as reader:
+    def batches(self, most_rows: int | None = None) -> Generator[pl.DataFrame, None, None]:
+        relation = self._relation if most_rows is None else self._relation.limit(most_rows)
+        with relation.to_arrow_reader(BATCH_ROWS) as reader:
             for batch in reader:
                 yield self._frame(pa.Table.from_batches([batch]))
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal, overload
 
 import polars as pl
-from polars.io.plugins import register_io_source
 
 from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query.batches import lazy_frame
 from tabsdata_lab.query.database import Cursor, confined_cursor, fold, open_cursor
 from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, within
 from tabsdata_lab.query.guards import check_columns, check_reach
@@ -77,15 +77,15 @@ def run_query(
         if reference not in tables:
             raise QueryError(f"The query reads {reference}, which is not among its tables.")
     values = query.bind(params)
-    if (whole := _whole_version(query, tables)) is not None:
+    if (whole := whole_version(query, tables)) is not None:
         with reading([whole], "The query"):
             schema_of(whole)
             return whole.frame() if lazy else whole.frame().collect()
-    run = _Run(query, tables, values, lazy=lazy, confined=confined)
-    return register_io_source(run.stream, schema=run.schema()) if lazy else run.collect()
+    run = Run(query, tables, values, lazy=lazy, confined=confined)
+    return lazy_frame(run.schema(), run.stream) if lazy else run.collect()
 
 
-def _whole_version(query: Query, tables: Tables) -> Stored | None:
+def whole_version(query: Query, tables: Tables) -> Stored | None:
     """The version that a plain `SELECT * FROM table` reads. polars can read any, SQL not quite."""
     tokens, mentions = query.outline.tokens, query.outline.mentions
     if len(mentions) != 1 or mentions[0].first > 3 or "alias" in mentions[0].node:
@@ -97,7 +97,7 @@ def _whole_version(query: Query, tables: Tables) -> Stored | None:
     return source if plain and isinstance(source, Stored) else None
 
 
-class _Run:
+class Run:
     def __init__(
         self,
         query: Query,
@@ -162,32 +162,9 @@ class _Run:
         with self.result() as result:
             return result.collect()
 
-    def stream(
-        self, columns: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
-    ) -> Iterator[pl.DataFrame]:
-        """The source that polars reads: the first rows, then a filter, then some columns."""
-        try:
-            with (
-                self.result() as result,
-                closing(
-                    with_heartbeat(result.batches(), pl.DataFrame(schema=result.schema))
-                ) as batches,
-            ):
-                for batch in batches:
-                    if limit is not None:
-                        batch = batch.head(limit)
-                        limit -= batch.height
-                    if keep is not None:
-                        batch = batch.filter(keep)
-                    if columns is not None:
-                        batch = pl.DataFrame([batch[name] for name in columns], height=batch.height)
-                    yield batch
-                    if limit == 0:
-                        return
-        except KeyboardInterrupt as interrupt:
-            # If polars is dropping this source because of Ctrl-C, it raises its own.
-            if not isinstance(interrupt.__context__, GeneratorExit):
-                raise
+    def stream(self, *_: object) -> Generator[pl.DataFrame, None, None]:
+        with self.result() as result:
+            yield from with_heartbeat(result.batches(), pl.DataFrame(schema=result.schema))
 
     def _sums_are_ordinary(self) -> bool:
         """Whether the query sums integers, and brings in none that Int64 could not hold."""

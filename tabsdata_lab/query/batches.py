@@ -1,0 +1,160 @@
+"""Frames in transit: batches in Arrow's format, each in a message that states its length."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from tabsdata_lab.query.scratch import Scratch
+
+BATCH_ROWS = 50_000
+BATCH_BYTES = 8 << 20
+HELD_BYTES = 1 << 20  # a result that is no larger is not worth a file
+
+HEADER = struct.Struct("!cQ")  # a message's kind, and the length of what follows
+BATCH = b"B"
+
+Read = Callable[[int], bytes]
+Source = Callable[[list[str] | None, int | None], Generator[pl.DataFrame, None, None]]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A frame that may be too large to hold. Its batches can be read once."""
+
+    schema: pl.Schema
+    batches: Iterable[pl.DataFrame]
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame | pl.LazyFrame) -> Rows:
+        if isinstance(frame, pl.DataFrame):
+            return cls(frame.schema, frame.iter_slices(BATCH_ROWS))
+        return cls(frame.collect_schema(), _stream(frame))
+
+    def collect(self) -> pl.DataFrame:
+        return joined(chain([self.schema.to_frame()], self.batches))
+
+    def encoded(self) -> Iterator[bytes]:
+        """The first has no rows, and gives the schema."""
+        yield encode(self.schema.to_frame())
+        yield from map(encode, pieces(self.batches))
+
+
+def _stream(frame: pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    """After Ctrl-C, `collect_batches` ends as though it had given every row, so a last row is
+    added that shows whether the end was reached."""
+    names = frame.collect_schema().names()
+    mark = "_" * (1 + max(map(len, names), default=0))
+    whole = False
+    marked = pl.concat([frame, pl.LazyFrame({mark: [True]})], how="diagonal")
+    for batch in marked.collect_batches(chunk_size=BATCH_ROWS, lazy=True):
+        whole = whole or batch[mark].any()
+        yield batch.filter(pl.col(mark).is_null()).drop(mark)
+    if not whole:
+        raise KeyboardInterrupt
+
+
+def pieces(batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+    """The same rows, with wide batches cut down and empty ones left out."""
+    for batch in batches:
+        if batch.height:
+            count = 1 + int(batch.estimated_size()) // BATCH_BYTES
+            yield from batch.iter_slices(-(-batch.height // count))
+
+
+def encode(batch: pl.DataFrame) -> bytes:
+    return batch.write_ipc_stream(None, compression="lz4").getvalue()
+
+
+def decode(data: bytes) -> pl.DataFrame:
+    return pl.read_ipc_stream(data)
+
+
+def joined(batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat(batches)
+
+
+def message(kind: bytes, body: bytes = b"") -> bytes:
+    return HEADER.pack(kind, len(body)) + body
+
+
+def messages(read: Read) -> Iterator[tuple[bytes, bytes]]:
+    """Each message's kind and body. Raises EOFError where the last one is cut short."""
+    while header := read(HEADER.size):
+        kind, size = HEADER.unpack(header) if len(header) == HEADER.size else (b"", -1)
+        if size < 0 or len(body := read(size)) < size:
+            raise EOFError
+        yield kind, body
+
+
+def lazy_frame(schema: Any, source: Source) -> pl.LazyFrame:
+    """`source` is told the columns and the number of rows that are needed, and may give more."""
+
+    def stream(
+        columns: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        batches = source(columns, limit)
+        try:
+            with closing(batches):
+                for batch in batches:
+                    if limit is not None:
+                        batch = batch.head(limit)
+                        limit -= batch.height
+                    if keep is not None:
+                        batch = batch.filter(keep)
+                    yield batch if columns is None else only(batch, columns)
+                    if limit == 0:
+                        return
+        except KeyboardInterrupt as interrupt:
+            batches.close()  # The interrupt may have come just before they were closed.
+            # If polars is dropping this source because of Ctrl-C, it raises its own.
+            if not isinstance(interrupt.__context__, GeneratorExit):
+                raise
+
+    return register_io_source(stream, schema=schema)
+
+
+def only(batch: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
+    """Unlike `select`, this takes no name for a pattern."""
+    return pl.DataFrame([batch[name] for name in columns], height=batch.height)
+
+
+class Spooled:
+    """Encoded batches, of which the first gives the schema. Many go to a temporary file."""
+
+    def __init__(self, encoded: Iterable[bytes]) -> None:
+        self._held: list[bytes] = []
+        self._scratch: Scratch | None = None
+        remaining, size = iter(encoded), 0
+        for data in remaining:
+            self._held.append(data)
+            if (size := size + len(data)) > HELD_BYTES:
+                self._scratch = Scratch()
+                with (self._scratch.path / "batches").open("wb") as file:
+                    file.writelines(message(BATCH, data) for data in remaining)
+
+    def encoded(self) -> Iterator[bytes]:
+        yield from self._held
+        if self._scratch:
+            with (self._scratch.path / "batches").open("rb") as file:
+                yield from (body for _, body in messages(file.read))
+
+    def rows(self) -> Rows:
+        batches = map(decode, self.encoded())
+        return Rows(next(batches).schema, batches)
+
+    def collect(self) -> pl.DataFrame:
+        return joined(map(decode, self.encoded()))
+
+    def lazy(self) -> pl.LazyFrame:
+        if self._scratch is None:
+            return self.collect().lazy()
+        schema = decode(self._held[0]).schema
+        return lazy_frame(schema, lambda *_: (decode(data) for data in self.encoded()))

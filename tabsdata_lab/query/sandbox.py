@@ -1,0 +1,185 @@
+"""Other people's SQL, each query in a process that is ended when it passes a limit.
+
+DuckDB's own limits do not cover all that a query can allocate, and a server that ran out of memory
+would take its plans with it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tabsdata_lab.exceptions import QueryError, TabsdataError, error_named
+from tabsdata_lab.query.batches import BATCH, Spooled, messages
+from tabsdata_lab.query.guards import check_reach
+from tabsdata_lab.query.limits import Limits
+from tabsdata_lab.query.parse import Params, outline_of
+from tabsdata_lab.query.run import whole_version
+from tabsdata_lab.query.scratch import Scratch
+from tabsdata_lab.resources.references import Reference, parse_reference
+from tabsdata_lab.storage.stored import Stored
+
+WATCH_SECONDS = 0.02
+# For what DuckDB does not count: the libraries, and the batch that is being sent.
+ALLOWANCE_BYTES = 400 * 10**6
+
+_HOME = str(Path(__file__).parents[2])
+_START = (
+    "import sys; sys.path.append(sys.argv.pop()); "
+    "from tabsdata_lab.query.sandboxed import serve; serve()"
+)
+_idle: list[_Process] = []
+
+
+def run_apart(
+    sql: str,
+    params: Params,
+    tables_for: Callable[[tuple[Reference, ...]], Mapping[Reference, Any]],
+    limits: Limits,
+    most_rows: int | None = None,
+) -> Spooled | Stored:
+    """The query's rows, or the version that it reads whole.
+
+    `tables_for` gives versions, or frames as encoded bytes, which only that process decodes.
+    """
+    outline = outline_of(sql)
+    named = [mention.reference for mention in outline.mentions]
+    check_reach(outline, confined=True)
+    if any(mention.at for mention in outline.mentions):
+        with _borrowed(limits) as process:
+            (found,) = process.ask(limits, "resolve", sql, params)
+        named = list(map(parse_reference, json.loads(found)))
+    query = outline.query(named)
+    tables = dict(tables_for(query.references))
+    query.bind(params)
+    if whole := whole_version(query, tables):
+        return whole
+    with _borrowed(limits) as process:
+        return Spooled(process.ask(limits, "run", sql, params, named, tables, most_rows))
+
+
+def warm() -> None:
+    """Start a process for the first query."""
+    if not _idle:
+        _idle.append(_Process())
+
+
+@atexit.register
+def end_idle() -> None:
+    while _idle:
+        _idle.pop().end()
+
+
+@cache
+def _turns(limits: Limits) -> threading.Semaphore:
+    return threading.Semaphore(limits.at_once)
+
+
+@contextmanager
+def _borrowed(limits: Limits) -> Iterator[_Process]:
+    if not _turns(limits).acquire(timeout=limits.seconds):
+        raise QueryError(
+            f"The server has been busy with {limits.at_once} other queries for "
+            f"{limits.seconds:g} s. Try again later."
+        )
+    try:
+        process = _take()
+        try:
+            yield process
+        finally:
+            _idle.append(process) if process.is_reusable() else process.end()
+    finally:
+        _turns(limits).release()
+
+
+def _take() -> _Process:
+    with suppress(IndexError):
+        while not (process := _idle.pop()).is_reusable():
+            process.end()
+        return process
+    return _Process()
+
+
+class _Process:
+    def __init__(self) -> None:
+        self._spill = Scratch()  # made here, since a process that is killed cannot clean up
+        self._process = psutil.Popen(
+            [sys.executable, "-P", "-c", _START, str(self._spill.path), _HOME],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._answers = messages(self._process.stdout.read)
+        self._is_ready = self._is_busy = False
+        self._killed_for: TabsdataError | None = None
+
+    def ask(self, limits: Limits, job: str, *arguments: Any) -> Iterator[bytes]:
+        """The bodies of its answers. They are JSON or Arrow, and never pickles."""
+        self._is_busy, done, size = True, threading.Event(), 0
+        watcher = threading.Thread(target=self._watch, args=[limits, done], daemon=True)
+        try:
+            # Its start does not count against the query's time.
+            self._is_ready = self._is_ready or bool(next(self._answers, None))
+            watcher.start()
+            self._process.stdin.write(pickle.dumps((limits, job, arguments)))
+            self._process.stdin.flush()
+            for kind, body in self._answers:
+                if kind != BATCH:
+                    self._is_busy = False
+                    if body:
+                        raise error_named(*json.loads(body))
+                    return
+                if (size := size + len(body)) > limits.spill_mb * 10**6:
+                    raise limits.too_large()
+                yield body
+        except (EOFError, BrokenPipeError):
+            pass
+        finally:
+            done.set()
+            if watcher.is_alive():
+                watcher.join()
+        raise self._killed_for or QueryError(
+            "The process that ran the query ended unexpectedly. Simplify the query, or try again."
+        )
+
+    def _watch(self, limits: Limits, done: threading.Event) -> None:
+        deadline = time.monotonic() + limits.seconds
+        while not self._killed_for and not done.wait(WATCH_SECONDS):
+            if time.monotonic() > deadline:
+                self._killed_for = limits.too_slow()
+            elif self._memory() > limits.memory_mb * 10**6 + ALLOWANCE_BYTES:
+                self._killed_for = limits.too_large()
+        if self._killed_for:
+            self._kill()
+
+    def _memory(self) -> int:
+        with suppress(psutil.Error):
+            return int(self._process.memory_info().rss)
+        return 0
+
+    def is_reusable(self) -> bool:
+        is_sound = not self._is_busy and not self._killed_for and self._process.poll() is None
+        return is_sound and self._memory() < ALLOWANCE_BYTES
+
+    def _kill(self) -> None:
+        with suppress(psutil.Error):
+            self._process.kill()
+
+    def end(self) -> None:
+        self._kill()
+        with suppress(OSError):
+            self._process.communicate()
+        self._spill.remove()
