@@ -46,6 +46,7 @@ from .query.diff import Diff as Diff
 from .query.explore import ColumnProfile as ColumnProfile
 from .query.explore import Filter as Filter
 from .query.explore import Page as Page
+from .resources.cron import CronTrigger as CronTrigger
 from .resources.functions import ALL_DEPS as ALL_DEPS
 from .resources.functions import TabsdataFunction as TabsdataFunction
 from .resources.functions import publisher as publisher

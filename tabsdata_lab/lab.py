@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import datetime, timedelta
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import polars as pl
@@ -15,6 +14,7 @@ import sqlalchemy as sa
 
 from tabsdata_lab.connectors.addresses import check_endpoint
 from tabsdata_lab.exceptions import RegistrationError, TabsdataError
+from tabsdata_lab.execution.opening import folder_of, open_store
 from tabsdata_lab.execution.plan import Plan, runs_frame
 from tabsdata_lab.execution.views import run_view
 from tabsdata_lab.history import listings, provenance, reading, tagging
@@ -24,14 +24,13 @@ from tabsdata_lab.resources.names import DEFAULT_COLLECTION
 from tabsdata_lab.resources.references import parse_reference
 from tabsdata_lab.security.managing import Connections, Secrets
 from tabsdata_lab.storage import plans
-from tabsdata_lab.storage.parquet import read_schema
-from tabsdata_lab.storage.store import Store
 from tabsdata_lab.storage.stored import Stored
 
 # What runs plans and queries is imported when it is first used, so that a listing starts quickly.
 if TYPE_CHECKING:
     from tabsdata_lab.execution.engine import Engine
     from tabsdata_lab.execution.registration.registering import Registration
+    from tabsdata_lab.history.copying import Copied
     from tabsdata_lab.history.vacuuming import Vacuumed
     from tabsdata_lab.history.verifying import Verified
     from tabsdata_lab.query.diff import Diff
@@ -45,6 +44,11 @@ class Lab:
 
     Args:
         path: The folder, which is made if need be. By default `$TDLAB_PATH`, or else `./.tdlab`.
+        storage: Another folder, or an `s3://`, `az://` or `gs://` URL, for the tables' files.
+        storage_options: For that bucket, such as its `region`, `endpoint` and credentials.
+        catalog: A `postgresql://` URL, or another path for the SQLite file.
+        executor: Where functions run: `local`, `dask` or `kubernetes`.
+        executor_options: For that executor. The folder remembers these five.
         isolation: `warm` reuses worker processes; `fresh` starts a new one for every run.
         workers: The most runs of one plan at a time. By default 4 to 8, by the number of cores.
     """
@@ -53,17 +57,27 @@ class Lab:
         self,
         path: str | os.PathLike[str] | None = None,
         *,
+        storage: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        catalog: str | os.PathLike[str] | None = None,
+        executor: str | None = None,
+        executor_options: Mapping[str, Any] | None = None,
         isolation: Literal["warm", "fresh"] = "warm",
         workers: int | None = None,
     ) -> None:
         if isolation not in ("warm", "fresh"):
             raise TabsdataError(f"isolation is {isolation!r}. Choose 'warm' or 'fresh'.")
         _check_counts(workers=workers)
-        if not isinstance(path, str | os.PathLike | None):
-            raise TabsdataError(f"A lab is given by the path of its folder, not as {path!r}.")
-        self.path = Path(path or os.environ.get("TDLAB_PATH") or ".tdlab").expanduser().resolve()
+        self.path = folder_of(path)
         self._isolation, self._workers = isolation, workers
-        self._store = Store(self.path)
+        self._store, self._settings = open_store(
+            self.path,
+            storage=storage,
+            storage_options=storage_options,
+            catalog=catalog,
+            executor=executor,
+            executor_options=executor_options,
+        )
         self.secrets = Secrets(self._store)
         self.connections = Connections(self._store, check_endpoint)
 
@@ -225,7 +239,9 @@ class Lab:
         return run_query(parsed, tables, params, lazy=lazy)
 
     def schema(self, ref: str) -> pl.Schema:
-        return read_schema(self._stored(ref).paths[0])
+        with self._reading() as (db, graph):
+            version = reading.one_version(db, graph, ref)
+        return reading.schema_of(self._store, version)
 
     def page(self, ref: str, offset: int = 0, limit: int = 50, **options: Any) -> Page:
         """Some rows of a version, after `sort`, `filters` and `search`. It is never loaded whole."""
@@ -296,6 +312,13 @@ class Lab:
         )
         return frame.drop("transaction")
 
+    def schedules(self) -> pl.DataFrame:
+        """Each scheduled function, with when it runs next and how many runs it has `missed`."""
+        from tabsdata_lab.history.timetable import timetable
+
+        with self._reading() as (db, _):
+            return timetable(db)
+
     def graph(self, name: str | None = None) -> dict[str, list[dict[str, Any]]]:
         """The `functions`, `tables` and `edges` of the lab, or of one table's or function's lineage."""
         with self._reading() as (db, graph):
@@ -353,6 +376,34 @@ class Lab:
 
         return verify(self._store)
 
+    # The lab itself
+
+    def places(self) -> dict[str, str]:
+        """Its `storage`, `catalog` and `executor`, without any credentials."""
+        places = {"storage": self._store.folder.label, "catalog": self._store.catalog.label}
+        return places | {"executor": self._settings.executor}
+
+    def copy(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        storage: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        catalog: str | os.PathLike[str] | None = None,
+    ) -> Copied:
+        """Copy all its history to the lab that `Lab` would open with these arguments. That must be
+        new, or an earlier copy in which nothing has been done."""
+        from tabsdata_lab.history.copying import copy
+
+        places = {"storage": storage, "storage_options": storage_options, "catalog": catalog}
+        target, _ = open_store(folder_of(path), **places)
+        with closing(target.catalog):
+            return copy(self._store, target)
+
+    def firing_schedules(self) -> AbstractContextManager[None]:
+        """For the length of a `with` block, start plans on schedule, as `tdlab serve` does."""
+        return self._engine.firing_schedules()
+
     def close(self) -> None:
         """Wait for the plans that this object started, and let go of the catalog."""
         if "_engine" in vars(self):
@@ -375,10 +426,11 @@ class Lab:
     @cached_property
     def _engine(self) -> Engine:
         from tabsdata_lab.execution.engine import Engine
-        from tabsdata_lab.execution.executors.local import DEFAULT_WORKERS, shared_executor
+        from tabsdata_lab.execution.executors.choosing import choose_executor
 
-        executor = shared_executor(reuse=self._isolation == "warm")
-        return Engine(self, self._store, executor, self._workers or DEFAULT_WORKERS)
+        reuse = self._isolation == "warm"
+        executor = choose_executor(self._settings, self._store.folder, reuse=reuse)
+        return Engine(self, self._store, executor, self._workers or executor.most_at_once)
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[sa.Connection, Graph]]:

@@ -129,7 +129,8 @@ def _run(invocation: Invocation, address: str | None, format: str) -> None:
         return
     from tabsdata_lab.cli.output import write_result
 
-    with open_lab(address, create=operation.creates_lab) as lab:
+    settings = operation.settings(**invocation.values)
+    with open_lab(address, create=operation.creates_lab, **settings) as lab:
         with redirect_stdout(sys.stderr):  # a file that is being registered may print
             result = invocation.run(lab)
         if operation.plan is None:

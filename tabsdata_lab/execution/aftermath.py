@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 import sqlalchemy as sa
 
-from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.exceptions import Conflict, StorageError
 from tabsdata_lab.execution.planning.kept import Kept, is_only_copy
 from tabsdata_lab.execution.planning.state import NO_MEMORY
 from tabsdata_lab.execution.presence import is_alive, lock_name
@@ -18,17 +17,19 @@ from tabsdata_lab.storage import ledger, plans
 from tabsdata_lab.storage.folder import SCRATCH, STAGING, Folder, staging_path
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 from tabsdata_lab.storage.records import Memory, now
+from tabsdata_lab.storage.store import Store
 
 _OUTCOME = ("status", "open", "pending", "holds", "note", "error", "stopped_at")
 
 
-def reap(db: sa.Connection, folder: Folder) -> list[PlanRecord]:
+def reap(db: sa.Connection, store: Store) -> list[PlanRecord]:
     """Record the end of each plan whose process has died, and return the open plans."""
     found = plans.open_plans(db)
     for plan in found:
-        if plan.status == "running" and not is_alive(folder, plan):
+        if plan.status == "running" and not is_alive(store.catalog, plan):
             _record_crash(db, plan)
-            trim_staging(folder, plan, Kept.from_json(plans.kept(db, plan.id)))
+            trim_staging(store.folder, plan, Kept.from_json(plans.kept(db, plan.id)))
+    store.catalog.tidy_locks({lock_name(plan) for plan in found if plan.status == "running"})
     return [plan for plan in found if plan.open]
 
 
@@ -42,8 +43,8 @@ def _record_crash(db: sa.Connection, plan: PlanRecord) -> None:
     plans.save_runs(db, runs, {run.number for run in runs})
     plan.status, plan.stopped_at = "failed", now()
     plan.error = (
-        f"The process that ran plan {plan.id} ended before the plan did. What had not committed "
-        "left no trace. Recover it, or trigger again."
+        f"The process that ran plan {plan.id} ended before the plan did, or lost touch with the catalog. "
+        "What had not committed left no trace. Recover it, or trigger again."
     )
     plan.open = plan.kind != "preview" and _has_work_left(db, plan)
     plans.update(db, plan, *_OUTCOME)
@@ -163,28 +164,17 @@ def trim_staging(folder: Folder, plan: PlanRecord, kept: Kept) -> None:
     folder.clear(f"{staging}/{SCRATCH}")
     wanted = {part.path for part in kept.parts()}
     wanted.update(path for read in kept.reads.values() for path in read.paths())
-    with suppress(OSError):
-        for file in Path(folder.locate(staging)).iterdir():
-            if f"{staging}/{file.name}" not in wanted:
-                file.unlink()
+    with suppress(OSError, StorageError):
+        folder.delete(folder.sizes(staging).keys() - wanted)
 
 
-def strays(folder: Folder, open_plans: Iterable[PlanRecord]) -> list[Path]:
-    """What is in the staging folder and belongs to no open plan. Ask under the write lock."""
-    owned = set()
-    for plan in open_plans:
-        if plan.open:
-            owned |= {str(plan.staging), lock_name(plan) if plan.status == "running" else ""}
-    staging = Path(folder.locate(STAGING))
-    staging.mkdir(exist_ok=True)  # git and some backups drop empty folders
-    return [entry for entry in staging.iterdir() if entry.name not in owned]
+def strays(folder: Folder, open_plans: Iterable[PlanRecord]) -> list[str]:
+    """The staging folders that belong to no open plan. Ask under the write lock."""
+    owned = {str(plan.staging) for plan in open_plans if plan.open}
+    return [f"{STAGING}/{name}" for name in folder.staging_names() - owned]
 
 
-def remove(folder: Folder, entries: Iterable[Path]) -> None:
+def remove(folder: Folder, found: Iterable[str]) -> None:
     """Call it after the commit that closed their plans, so that a crash leaves only strays."""
-    for entry in entries:
-        if entry.is_dir():
-            folder.clear(f"{STAGING}/{entry.name}")
-        else:
-            with suppress(OSError):
-                entry.unlink()
+    for stray in found:
+        folder.clear(stray)

@@ -12,7 +12,9 @@ import sqlalchemy as sa
 from tabsdata_lab.exceptions import Conflict
 from tabsdata_lab.execution.planning.kept import Kept
 from tabsdata_lab.execution.planning.planner import Commit, Planner
+from tabsdata_lab.execution.presence import confirm
 from tabsdata_lab.execution.turns import Stopped
+from tabsdata_lab.execution.work import SourceRead
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.storage import ledger, plans, versions
@@ -33,20 +35,27 @@ class Recorder:
             )
 
     def flush(self, paths: Iterable[str]) -> None:
-        """Make staged files durable. Doing it as they appear overlaps it with the next run."""
+        """Make staged files durable."""
         staged = {path for path in paths if path.startswith(STAGING)} - self._flushed
         self._store.folder.flush(staged)
         self._flushed |= staged
 
+    def expect(self, paths: Iterable[str]) -> None:
+        """Get parts ready for a commit. Doing it as they appear overlaps it with the next run."""
+        if not self._store.folder.is_cache:  # from a cache, they go straight to their lasting names
+            self.flush(paths)
+
     def keep_read(self, paths: list[str]) -> None:
         """Make a batch that may exist nowhere else outlive a crash."""
         self.flush(paths)
-        self._store.folder.flush([f"{STAGING}/{self._plan.staging}", STAGING])
+        if not self._store.folder.is_cache:
+            self._store.folder.flush([f"{STAGING}/{self._plan.staging}", STAGING])
         self.save(reads=True)
 
     def save(self, *, reads: bool = False) -> None:
         """Show other processes how far the plan is. Raises Stopped if one has canceled it."""
         with self._store.catalog.write() as db:
+            confirm(db, self._store.catalog, self._plan)
             self._save(db, reads)
             stop = plans.stop_requested(db, self._plan.id)
         self._saved()
@@ -61,10 +70,12 @@ class Recorder:
             for part in version.parts
             if part.path.startswith(STAGING)
         }
-        self.flush(part.path for part in staged.values())
+        self.expect(part.path for part in staged.values())
+        self._store.folder.place(staged.values())
         before = self._before_commit(step)
         try:
             with self._store.catalog.write() as db:
+                confirm(db, self._store.catalog, self._plan)
                 if plans.stop_requested(db, self._plan.id):
                     raise Stopped
                 graph = self._store.graph(db)
@@ -95,16 +106,13 @@ class Recorder:
         self.flush(part.path for part in kept.parts())
         self.flush(path for read in kept.reads.values() for path in read.paths())
 
+    def _durable_reads(self) -> dict[str, SourceRead]:
+        reads = self._planner.kept.reads.items()
+        return {name: read for name, read in reads if self._flushed.issuperset(read.paths())}
+
     def _save(self, db: sa.Connection, reads: bool) -> None:
         self.save_runs(db)
-        more = {}
-        if reads:
-            durable = {
-                name: read
-                for name, read in self._planner.kept.reads.items()
-                if self._flushed.issuperset(read.paths())
-            }
-            more["kept"] = Kept(durable).to_json()
+        more = {"kept": Kept(self._durable_reads()).to_json()} if reads else {}
         plans.update(db, self._plan, "notices", "pending", **more)
 
     def _saved(self) -> None:

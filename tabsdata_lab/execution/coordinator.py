@@ -33,6 +33,7 @@ from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.security.keys import Key
 from tabsdata_lab.storage import ledger, plans
+from tabsdata_lab.storage.catalog import LostTouch
 from tabsdata_lab.storage.folder import SCRATCH, staging_path
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 from tabsdata_lab.storage.records import now
@@ -138,7 +139,7 @@ class Coordinator:
                 self._commit(planner, step) if isinstance(step, Commit) else attempts.add(step)
                 continue
             attempts.dispatch()
-            recorder.flush(attempts.staged)
+            recorder.expect(attempts.staged)
             attempts.staged.clear()
             if time.monotonic() >= next_save:
                 recorder.save()
@@ -198,14 +199,18 @@ class Coordinator:
     def _end(self, plan: PlanRecord, error: BaseException | None) -> None:
         planner, folder = self._planner, self._store.folder
         status = self._conclude(plan, error)
+        if isinstance(error, LostTouch):
+            return  # its last commit may have landed, so it must end as a crashed plan does
         keeps = status != "committed" and (plan.kind != "preview" or status == "previewed")
         if planner and keeps:
             try:
                 self._recorder.flush_kept()
-            except OSError:
+            except (OSError, StorageError):
                 planner.kept.results.clear()
         plan.open, plan.stopped_at = keeps and planner is not None, now()
         with self._store.catalog.write() as db:
+            if plans.status_of(db, plan.id) != "running":
+                return  # it was taken for dead, and may have been recovered since
             canceled = status == "canceled" and (
                 self._stop == "canceled" or plans.stop_requested(db, plan.id)
             )
@@ -226,7 +231,7 @@ class Coordinator:
             if planner and plan.open:
                 aftermath.trim_staging(folder, plan, planner.kept)
             strays = aftermath.strays(folder, still_open)
-        aftermath.remove(folder, [path for path in strays if path.is_dir()])
+        aftermath.remove(folder, strays)
 
     def _conclude(self, plan: PlanRecord, error: BaseException | None) -> str:
         """Settle the runs and the error, and return the plan's status."""

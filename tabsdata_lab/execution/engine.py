@@ -5,14 +5,13 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tabsdata_lab.exceptions import Conflict, PlanFailed
-from tabsdata_lab.execution import aftermath, requests
+from tabsdata_lab.execution import aftermath, requests, scheduling
 from tabsdata_lab.execution.coordinator import Coordinator, Resources
 from tabsdata_lab.execution.executors import Executor
 from tabsdata_lab.execution.plan import Plan, View
@@ -22,7 +21,7 @@ from tabsdata_lab.execution.views import plan_view
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.security.keys import load_key
 from tabsdata_lab.storage import plans, versions
-from tabsdata_lab.storage.folder import part_path
+from tabsdata_lab.storage.folder import Damage, part_path
 from tabsdata_lab.storage.records import Part
 from tabsdata_lab.storage.store import Store
 from tabsdata_lab.storage.stored import Stored
@@ -59,6 +58,9 @@ class Engine:
     def commit(self, plan_id: int | None, wait: bool) -> Plan:
         return self._start(partial(requests.commit, plan_id=plan_id), wait)
 
+    def firing_schedules(self) -> AbstractContextManager[None]:
+        return scheduling.firing(self._store, partial(self._start, wait=False))
+
     def _start(self, request: requests.Request, wait: bool, names: Sequence[str] = ()) -> Plan:
         key = load_key()
         notices = refresh_from_notebook(self._store, key, names)
@@ -88,7 +90,7 @@ class Engine:
             return plan_view(replace(coordinator.plan, status="running"), coordinator.runs)
         with self._store.catalog.read() as db:
             plan, runs = plans.get(db, plan_id), plans.runs_of(db, plan_id)
-        if plan.status == "running" and not is_alive(self._store.folder, plan):
+        if plan.status == "running" and not is_alive(self._store.catalog, plan):
             self.reap()
             return self.view(plan_id)
         return plan_view(plan, runs)
@@ -98,10 +100,10 @@ class Engine:
         folder = self._store.folder
         with self._store.catalog.read() as db:
             running = [plan for plan in plans.open_plans(db) if plan.status == "running"]
-        if all(is_alive(folder, plan) for plan in running):
+        if all(is_alive(self._store.catalog, plan) for plan in running):
             return
         with self._store.catalog.write() as db:
-            strays = aftermath.strays(folder, aftermath.reap(db, folder))
+            strays = aftermath.strays(folder, aftermath.reap(db, self._store))
         aftermath.remove(folder, strays)
 
     def has_stopped(self, plan_id: int, within: float | None) -> bool:
@@ -111,7 +113,7 @@ class Engine:
         while True:
             with self._store.catalog.read() as db:
                 plan = plans.get(db, plan_id)
-            if plan.status != "running" or not is_alive(self._store.folder, plan):
+            if plan.status != "running" or not is_alive(self._store.catalog, plan):
                 return True
             if time.monotonic() >= deadline:
                 return False
@@ -126,7 +128,7 @@ class Engine:
         folder, was_running = self._store.folder, False
         while True:
             with self._store.catalog.write() as db:
-                aftermath.reap(db, folder)
+                aftermath.reap(db, self._store)
                 plan = plans.get(db, plan_id)
                 running = [other for other in plans.family(db, plan) if other.status == "running"]
                 if not running:
@@ -165,19 +167,27 @@ class Engine:
                     tuple(self._staged_or_committed(part) for part in parts),
                     tuple(part.rows for part in parts),
                 )
-                before = folder.stored(old) if old and not old.absent and not old.removed else None
+                before = None
+                if old and not old.absent and not old.removed:
+                    folder.check_present(old)
+                    before = folder.stored(old)
                 key = made["key"] if old is None or old.key == tuple(made["key"]) else ()
                 found[short(table)] = diff_versions(before, new, key or None, unique=bool(key))
         return found
 
     def _staged_or_committed(self, part: Part) -> str:
-        committed = self._store.folder.locate(part_path(part.digest))
-        return committed if Path(committed).exists() else self._store.folder.locate(part.path)
+        folder, path = self._store.folder, part_path(part.digest)
+        try:
+            folder.fetch([path])
+        except Damage:
+            folder.fetch([path := part.path])
+        return folder.locate(path)
 
     def close(self) -> None:
         for coordinator in self._running.values():
             with _stopping_on_interrupt(coordinator):
                 _await(coordinator.finished)
+        self._executor.close()
 
 
 def _await(event: threading.Event, within: float | None = None) -> bool:

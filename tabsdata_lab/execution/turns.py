@@ -13,7 +13,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from tabsdata_lab.execution import aftermath
-from tabsdata_lab.execution.presence import Presence, is_alive
+from tabsdata_lab.execution.presence import confirm, is_alive, lock_name
 from tabsdata_lab.execution.requests import Request
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.storage import plans, versions
@@ -37,7 +37,7 @@ class Turn:
         self.others: list[PlanRecord] = []  # the other open plans, when it last looked
         self._store = store
         self._request = request
-        self._presence: Presence | None = None
+        self._release: Callable[[], None] | None = None
 
     def take(
         self,
@@ -60,17 +60,22 @@ class Turn:
             self.plan = plan
             aftermath.remove(self._store.folder, strays)
             if blocker is None:
+                self._store.note_plan(plan)
                 return begun
             self._wait_for(plan, blocker, on_wait)
 
     def end(self) -> None:
-        if self._presence is not None:
-            self._presence.end()
-            self._presence = None
+        if self._release is not None:
+            self._release()
+            self._release = None
 
     def _ask(self, db: sa.Connection, graph: Graph) -> PlanRecord:
+        if self.plan is None:
+            self._store.check_sole(db)
+        else:
+            confirm(db, self._store.catalog, self.plan)
         mine = self.plan.id if self.plan else None
-        self.others = [plan for plan in aftermath.reap(db, self._store.folder) if plan.id != mine]
+        self.others = [plan for plan in aftermath.reap(db, self._store) if plan.id != mine]
         aftermath.review(db, graph, self.others)
         plan = self._request(db, graph)
         if self.plan is not None:
@@ -78,7 +83,7 @@ class Turn:
                 plan, id=self.plan.id, staging=self.plan.id, started_at=self.plan.started_at
             )
         plan.id = plan.staging = plans.last_id(db) + 1
-        self._presence = Presence(self._store.folder, plan)
+        self._release = self._store.catalog.hold(lock_name(plan))
         return plan
 
     def _blocker(self, plan: PlanRecord) -> PlanRecord | None:
@@ -94,7 +99,7 @@ class Turn:
         self, plan: PlanRecord, blocker: PlanRecord, on_wait: Callable[[PlanRecord], None]
     ) -> None:
         pause = 0.002
-        while is_alive(self._store.folder, blocker):
+        while is_alive(self._store.catalog, blocker):
             on_wait(blocker)
             with self._store.catalog.read() as db:
                 if plans.stop_requested(db, plan.id):

@@ -122,3 +122,17 @@ class Task:
     folder: str
     environment: dict[str, str] = field(repr=False)
     import_path: list[str] = field(repr=False)
+
+    def versions(self) -> list[Version]:
+        """Those that the run is given or builds on."""
+        given = [version for argument in self.arguments for version in argument.versions]
+        earlier = [each for to in self.targets.values() for each in (to.base, to.before)]
+        return list(filter(None, [*given, *earlier]))
+
+    def files(self) -> list[str]:
+        """Every file that the run may read, by its path in the lab."""
+        models = [a.head for a in self.arguments if self.spec.sql and not any(a.versions)]
+        models += [to.undone for to in self.targets.values()]
+        parts = [part for each in (*self.versions(), *filter(None, models)) for part in each.parts]
+        source = self.source.paths() if self.source else []
+        return list(dict.fromkeys([*(part.path for part in parts), *source]))

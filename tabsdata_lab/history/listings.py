@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.execution.requests import stale_functions
 from tabsdata_lab.history import provenance
+from tabsdata_lab.resources.cron import CronTrigger
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import collection_of, short
 from tabsdata_lab.resources.specs import Function
@@ -39,6 +40,7 @@ _FUNCTIONS: dict[str, Any] = {
     "outputs": NAMES,
     "triggers": NAMES,
     "connector": pl.String,
+    "schedule": pl.String,
 }
 _VERSIONS: dict[str, Any] = {
     "version": pl.Int64,
@@ -109,6 +111,7 @@ def _functions(db: sa.Connection, graph: Graph) -> dict[str, dict[str, Any]]:
             "outputs": [short(table) for table in function.outputs],
             "triggers": [short(table) for table in function.spec.triggers],
             "connector": function.spec.connector,
+            "schedule": function.spec.schedule and str(CronTrigger(*function.spec.schedule)),
             "sql": function.spec.sql is not None,
             "description": function.spec.description,
         }

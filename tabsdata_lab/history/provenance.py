@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -18,7 +17,7 @@ from tabsdata_lab.resources.references import parse_reference
 from tabsdata_lab.resources.selection import select_numbers
 from tabsdata_lab.resources.specs import Spec
 from tabsdata_lab.storage import plans, registry, versions
-from tabsdata_lab.storage.folder import Folder
+from tabsdata_lab.storage.folder import Damage, Folder
 from tabsdata_lab.storage.records import Version
 
 _SCHEMA: dict[str, Any] = {
@@ -129,6 +128,7 @@ def _declaration(data: dict[str, Any]) -> list[str]:
             for out in spec.outputs
         ],
         "connector": [spec.connector] if spec.connector else [],
+        "schedule": [" ".join(filter(None, spec.schedule))] if spec.schedule else [],
         "retries": [str(spec.retries)] if spec.retries else [],
         "timeout": [str(spec.timeout)] if spec.timeout else [],
     }
@@ -144,11 +144,13 @@ def failed_inputs(
         raise NotFound(
             f"{name} failed in plan {run.plan} before it was given anything: {run.reason}"
         )
-    if not all(Path(folder.locate(path)).exists() for path in files_of(run.arguments)):
+    try:
+        folder.fetch(files_of(run.arguments))
+    except Damage:
         raise NotFound(
             f"The inputs that {name} had in plan {run.plan} are gone: that plan has been "
             "superseded, recovered or canceled. Trigger it again to have it fail anew."
-        )
+        ) from None
     spec = Spec.from_json(registry.code_history(db, run.function)[run.version - 1].spec)
     names = [item.parameter or item.reference.table for item in spec.inputs] or spec.parameters
     inputs: dict[str, Any] = {}

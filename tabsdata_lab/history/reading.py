@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import polars as pl
 import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import InvalidReference, NotFound, QueryError
@@ -14,6 +16,7 @@ from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import Head, Reference, parse_reference
 from tabsdata_lab.resources.selection import select_numbers
 from tabsdata_lab.storage import versions
+from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Version
 from tabsdata_lab.storage.store import Store
 from tabsdata_lab.storage.stored import Stored
@@ -58,6 +61,11 @@ def one_version(db: sa.Connection, graph: Graph, text: str) -> Version:
 def readable(store: Store, version: Version) -> Stored:
     store.folder.check_present(version)
     return store.folder.stored(version)
+
+
+def schema_of(store: Store, version: Version) -> pl.Schema:
+    smallest = min(version.parts, key=lambda part: part.size)
+    return read_schema(readable(store, replace(version, parts=(smallest,))).paths[0])
 
 
 def relations(

@@ -189,15 +189,15 @@ def _copy(folder: Folder, plan: PlanRecord, head: Version, old: Version | None) 
             f"{short(old.table)}@{old.number} has been removed by a vacuum, so that state cannot "
             "come back. Nothing changed. Restore to a later point, or only other tables."
         )
-    folder.check_present(old)
+    folder.check_stored(old)
     return replace(old, number=head.number + 1, copy_of=old.number, run=None)
 
 
 def _empty_part(folder: Folder, plan: PlanRecord, head: Version) -> Part:
     staged = f"{staging_path(plan.id)}/{head.table.replace('/', '.')}.parquet"
     file = Path(folder.locate(staged))
-    file.parent.mkdir(exist_ok=True)
-    folder.check_present(head)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    folder.check_present(replace(head, parts=head.parts[:1]))
     write_parquet(read_schema(folder.locate(head.parts[0].path)).to_frame().lazy(), file)
     part = Part(staged, digest_of(file), 0, file.stat().st_size)
     folder.flush([staged])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+import time
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from pathlib import Path
+from pathlib import PurePosixPath
 
 import sqlalchemy as sa
 
@@ -23,7 +24,8 @@ from tabsdata_lab.storage.store import Store
 
 _AGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) *(s|min|h|d|w|second|minute|hour|day|week)s?")
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
-_PART_NAME = re.compile(r"[0-9a-f]{40}\.parquet")
+_PART = re.compile(rf"{PARTS}/[0-9a-f]{{40}}\.parquet")
+_SPELL_SECONDS, _BATCH = 10, 32
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,27 +62,25 @@ def vacuum(
     cutoff = None if older_than is None else _cutoff(older_than)
     folder = store.folder
     with store.catalog.write() as db:
+        store.check_sole(db)
         graph = store.graph(db)
-        open_plans = aftermath.reap(db, folder)
+        open_plans = aftermath.reap(db, store)
         aftermath.review(db, graph, open_plans)
         open_plans = _close_outdated_previews(db, graph, open_plans)
         doomed = _doomed(db, graph, open_plans, keep_last, cutoff)
         versions.mark_removed(db, doomed)
         strays = aftermath.strays(folder, open_plans)
         files = _garbage(db, store, open_plans)
-        files += [file for stray in strays for file in stray.rglob("*") if file.is_file()]
-        # A staged file that has been committed is a second name for a part, and frees nothing.
-        sizes = [stat.st_size * (stat.st_nlink == 1) for stat in map(Path.stat, files)]
+        for stray in strays:
+            files |= folder.sizes(stray)
         if dry_run:
             db.rollback()
     if not dry_run:
         # Files go only once the catalog has let go of them, and under the lock that commits take.
         aftermath.remove(folder, strays)
-        with store.catalog.write() as db:
-            for file in _garbage(db, store, plans.open_plans(db)):
-                file.unlink(missing_ok=True)
+        _delete_garbage(store)
     removed = {short(table): numbers for table, numbers in doomed.items()}
-    return Vacuumed(removed, len(files), sum(sizes), dry_run)
+    return Vacuumed(removed, len(files), sum(files.values()), dry_run)
 
 
 def _cutoff(older_than: timedelta | datetime | str) -> datetime:
@@ -137,7 +137,25 @@ def _doomed(
     return doomed
 
 
-def _garbage(db: sa.Connection, store: Store, open_plans: list[PlanRecord]) -> list[Path]:
+def _garbage(db: sa.Connection, store: Store, open_plans: list[PlanRecord]) -> dict[str, int]:
     live = versions.prune_parts(db) | needed_digests(db, open_plans)
-    files = Path(store.folder.locate(PARTS)).iterdir()
-    return [file for file in files if _PART_NAME.fullmatch(file.name) and file.stem not in live]
+    return {
+        path: size
+        for path, size in store.folder.sizes(PARTS).items()
+        if _PART.fullmatch(path) and PurePosixPath(path).stem not in live
+    }
+
+
+def _delete_garbage(store: Store) -> None:
+    """In spells, between which plans can commit."""
+    while True:
+        with store.catalog.write() as db:
+            paths = list(_garbage(db, store, plans.open_plans(db)))
+            deadline = time.monotonic() + _SPELL_SECONDS
+            while paths and time.monotonic() < deadline:
+                versions.last_commit(db)  # fails if the connection, and so the lock, has been lost
+                store.folder.delete(paths[-_BATCH:])
+                del paths[-_BATCH:]
+        if not paths:
+            return
+        time.sleep(0.2)  # longer than SQLite's pause between tries for its lock

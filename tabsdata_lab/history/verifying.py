@@ -9,8 +9,7 @@ from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.history.vacuuming import size_text
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.storage import versions
-from tabsdata_lab.storage.folder import part_path
-from tabsdata_lab.storage.parquet import digest_of
+from tabsdata_lab.storage.folder import Damage, part_path
 from tabsdata_lab.storage.store import Store
 
 MOST_SHOWN = 20
@@ -43,10 +42,12 @@ def verify(store: Store) -> Verified:
 
     def damage(id: int) -> str | None:
         try:
-            sound = digest_of(store.folder.locate(part_path(parts[id].digest))) == parts[id].digest
-        except OSError:
-            return "is missing"
-        return None if sound else "has changed"
+            with store.folder.checked(part_path(parts[id].digest)):
+                return None
+        except Damage as found:
+            return found.problem
+        except OSError as error:
+            return f"cannot be read ({error.strerror})"
 
     with ThreadPoolExecutor() as threads:
         damaged = {
@@ -63,8 +64,8 @@ def verify(store: Store) -> Verified:
     ]
     if problems:
         raise StorageError(
-            f"The lab in {store.folder.root} is damaged:\n  {_some(problems, chr(10) + '  ')}\n"
-            "Put those files back from a backup. Publishing the same rows again also mends a part."
+            f"The lab in {store.folder.label} is damaged:\n  {_some(problems, chr(10) + '  ')}\n"
+            "Put those files back from a backup. Or delete a damaged one, and publish the same rows again."
         )
     return Verified(len(listed), len(users), sum(parts[id].size for id in users))
 

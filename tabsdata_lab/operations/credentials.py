@@ -82,8 +82,10 @@ def add_connection(
     from tabsdata_lab.security.secrets import InlineSecret, Secret, check_name
 
     check_name("connection", name)
-    written = _fields("--option", "VALUE", option)
-    stored = {field: Secret(given) for field, given in _fields("--secret", "NAME", secret).items()}
+    written = fields_of("--option", "VALUE", option)
+    stored = {
+        field: Secret(given) for field, given in fields_of("--secret", "NAME", secret).items()
+    }
     named = [*written, *stored, *ask]
     reserved = {"self", "name", "url", "credentials"}
     if not all(map(str.isidentifier, named)) or reserved & {*named} or len({*named}) < len(named):
@@ -127,7 +129,7 @@ def remove_connection(lab: Lab, name: str) -> Done:
     return Done(f"Removed the connection {name}.")
 
 
-def _fields(flag: str, what: str, pairs: list[str]) -> dict[str, str]:
+def fields_of(flag: str, what: str, pairs: list[str]) -> dict[str, str]:
     if not all("=" in pair for pair in pairs):
         # The word is not quoted: it may be a password.
         raise UsageError(f"{flag} takes FIELD={what}, with an equals sign.")

@@ -58,6 +58,7 @@ class Operation:
         plan: `call` returns a plan that it `starts`, or one that it only `follows`. The interface
             waits for it, and shows its progress.
         creates_lab: It may be the first command in a folder.
+        settings: From its arguments, makes those with which the lab is opened.
     """
 
     name: str
@@ -69,6 +70,7 @@ class Operation:
     call: Callable[..., Any]
     plan: Literal["starts", "follows"] | None = None
     creates_lab: bool = False
+    settings: Callable[..., dict[str, Any]] = lambda **_: {}
 
     @property
     def summary(self) -> str:

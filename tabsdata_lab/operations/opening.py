@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tabsdata_lab.exceptions import NotFound
 
@@ -22,12 +22,12 @@ def locate_lab(address: str | Path | None) -> Path:
 
 
 def holds_lab(folder: Path) -> bool:
-    from tabsdata_lab.storage.folder import CATALOG
+    from tabsdata_lab.storage import folder as files
 
-    return (folder / CATALOG).is_file()
+    return files.holds_lab(folder)
 
 
-def open_lab(address: str | Path | None, *, create: bool) -> Lab:
+def open_lab(address: str | Path | None, *, create: bool, **settings: Any) -> Lab:
     from tabsdata_lab.lab import Lab
 
     folder = locate_lab(address)
@@ -39,4 +39,4 @@ def open_lab(address: str | Path | None, *, create: bool) -> Lab:
                 f"There is no lab at {folder}. Name one with --lab or $TDLAB_PATH, or start one "
                 "with `tdlab register FILE`."
             )
-    return Lab(folder)
+    return Lab(folder, **settings)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 from tabsdata_lab.exceptions import DecoratorConfigurationError, InvalidReference
+from tabsdata_lab.resources.cron import CronTrigger
 from tabsdata_lab.resources.names import check_name
 from tabsdata_lab.resources.references import Reference, parse_reference
 from tabsdata_lab.resources.signatures import inferred_inputs
@@ -22,7 +23,7 @@ Kind = Literal["publisher", "transformer", "subscriber"]
 Body = Callable[..., Any]
 Inputs = str | list[str] | TableInput
 Outputs = str | Table | list[str] | list[Table] | list[str | Table] | TableOutput
-Triggers = str | list[str] | None
+Triggers = str | CronTrigger | Sequence[str | CronTrigger] | None
 
 
 class TabsdataFunction:
@@ -77,6 +78,10 @@ class TabsdataFunction:
         """The tables named by `trigger_by`, or None where every input triggers."""
         return _triggers(self.type, self.trigger_by)
 
+    @property
+    def schedule(self) -> CronTrigger | None:
+        return _schedule(self.trigger_by)
+
     def _check(self) -> None:
         _check_arguments(self.type, self.input, self.output, self.trigger_by)
         if type(self.retries) is not int or self.retries < 0:
@@ -120,7 +125,8 @@ def publisher(
         source: A `SourcePlugin`, or a file path or URL, or a list of those paths.
         tables: Names or `Table`s to write. The function's name by default.
         name: The name to register under. The function's own by default.
-        trigger_by: Tables whose new versions run this function. None by default.
+        trigger_by: Tables whose new versions run this function, or a `CronTrigger`. None by
+            default.
         retries: Further attempts after a failure, with growing pauses between them.
         timeout: Seconds after which an attempt is stopped.
     """
@@ -143,8 +149,8 @@ def transformer(
         input_tables: References to read. The function's parameter names by default.
         output_tables: Names or `Table`s to write. The function's name by default.
         name: The name to register under. The function's own by default.
-        trigger_by: Tables whose new versions run this function: every input by default, and
-            None for none.
+        trigger_by: Tables whose new versions run this function, or a `CronTrigger`: every input
+            by default, and None for none.
         retries: Further attempts after a failure, with growing pauses between them.
         timeout: Seconds after which an attempt is stopped.
     """
@@ -171,8 +177,8 @@ def subscriber(
         tables: References to read. The function's parameter names by default.
         destination: A `DestinationPlugin`, or a file path or URL, or a list of those paths.
         name: The name to register under. The function's own by default.
-        trigger_by: Tables whose new versions run this function: every input by default, and
-            None for none.
+        trigger_by: Tables whose new versions run this function, or a `CronTrigger`: every input
+            by default, and None for none.
         retries: Further attempts after a failure, with growing pauses between them.
         timeout: Seconds after which an attempt is stopped.
     """
@@ -283,13 +289,25 @@ def _tables(tables: object) -> list[Table]:
 def _triggers(kind: Kind, trigger_by: object) -> list[Reference] | None:
     if trigger_by == ALL_DEPS and kind != "publisher":
         return None
-    references = _references([] if trigger_by is None else trigger_by)
+    schedule = _schedule(trigger_by)
+    listed = trigger_by if isinstance(trigger_by, list) else [trigger_by] * (trigger_by is not None)
+    references = _references([item for item in listed if not schedule or item is not schedule])
     for reference in references:
         if not reference.is_head:
             raise DecoratorConfigurationError(
                 f"The trigger {str(reference)!r} names a version. Write {reference.name!r}."
             )
     return references
+
+
+def _schedule(trigger_by: object) -> CronTrigger | None:
+    listed = trigger_by if isinstance(trigger_by, list) else [trigger_by]
+    found = [item for item in listed if isinstance(item, CronTrigger)]
+    if found[1:]:
+        raise DecoratorConfigurationError(
+            "A function has one CronTrigger. Its mask can list several times, as in '0 6,18 * * *'."
+        )
+    return found[0] if found else None
 
 
 def _listed(value: object, types: tuple[type, ...]) -> list[Any]:

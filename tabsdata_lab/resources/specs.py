@@ -10,6 +10,7 @@ from tabsdata_lab.resources.names import collection_of
 from tabsdata_lab.resources.references import Reference, parse_reference
 
 if TYPE_CHECKING:
+    from tabsdata_lab.resources.cron import Fields
     from tabsdata_lab.resources.functions import Kind
 
 
@@ -51,6 +52,7 @@ class Spec:
     description: str = ""
     parameters: tuple[str, ...] = ()  # of a publisher, to name what its source gave
     address: str = ""  # differs between two destinations; not part of the code's identity
+    schedule: Fields | None = None  # the arguments of its CronTrigger
 
     def to_json(self) -> dict[str, Any]:
         inputs = [{**vars(item), "reference": str(item.reference)} for item in self.inputs]
@@ -67,7 +69,8 @@ class Spec:
             for item in data["outputs"]
         )
         names = {field: tuple(data[field]) for field in ("triggers", "parameters")}
-        return cls(**{**data, **names, "inputs": inputs, "outputs": outputs})
+        schedule = data["schedule"] and tuple(data["schedule"])
+        return cls(**{**data, **names, "inputs": inputs, "outputs": outputs, "schedule": schedule})
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def _opened(db: sa.Connection, user_key: Key) -> dict[int, bytes]:
 
 def rotate(catalog: Catalog) -> Rotation:
     counts = {True: 0, False: 0}
-    with catalog.write() as db:
+    with catalog.erase() as db:
         opened = _opened(db, load_key())
         if not opened and credentials.wrapped_keys(db):
             raise CredentialError(
@@ -88,5 +88,4 @@ def rotate(catalog: Catalog) -> Rotation:
 
         credentials.rewrite_all(db, reseal)
         credentials.add_key(db, load_key().seal(material, _LABEL), in_place_of=opened)
-    credentials.discard_old_pages(catalog)
     return Rotation(counts[True], counts[False], advice)

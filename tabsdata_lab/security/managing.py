@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from tabsdata_lab.exceptions import CredentialError, TabsdataError
-from tabsdata_lab.security import revealing
+from tabsdata_lab.security import revealing, settings
 from tabsdata_lab.security.connections import Connection, Definition, Resolved
 from tabsdata_lab.security.credentials import Credentials
 from tabsdata_lab.security.redaction import Redactor
@@ -76,7 +76,8 @@ class Secrets(_Shelf):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        revealing.lab_opened(store.folder.root)
+        revealing.lab_opened(store.path)
+        self._path = store.path
 
     def set(self, name: str, value: str) -> None:
         """Store a value, in place of any that has this name. The next run uses it."""
@@ -100,7 +101,9 @@ class Secrets(_Shelf):
         """Encrypt secrets, Connections and saved code with a new key. Functions keep their versions."""
         from tabsdata_lab.security.lab_keys import rotate
 
-        return rotate(self._catalog)
+        done = rotate(self._catalog)
+        settings.reseal(self._path)
+        return done
 
 
 class Connections(_Shelf):

@@ -7,12 +7,12 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import CredentialError, NotFound, did_you_mean
-from tabsdata_lab.security import keys
+from tabsdata_lab.security import keys, settings
 from tabsdata_lab.security.keys import Key, load_key
 from tabsdata_lab.security.lab_keys import lab_key
 from tabsdata_lab.storage import credentials
 from tabsdata_lab.storage.catalog import Catalog
-from tabsdata_lab.storage.folder import CATALOG
+from tabsdata_lab.storage.folder import holds_lab
 
 _COMMANDS = {"secret": "tdlab secret set {}", "connection": "tdlab connection add {} URL"}
 
@@ -58,12 +58,12 @@ def read_state(catalog: Catalog, name: str, user_key: Key) -> str | None:
 
 def read_in(folder: Path, kind: str, name: str) -> str:
     """From a lab that may have been closed since."""
-    if not (folder / CATALOG).is_file():
+    if not holds_lab(folder):
         raise CredentialError(
             f"The {kind} {name!r} is kept in a lab, and there is none at {folder}. Open the lab "
             "first, with td.Lab(path)."
         )
-    catalog = Catalog(folder / CATALOG)
+    catalog = settings.load(folder).open_catalog(folder)
     try:
         return read(catalog, kind, name)
     finally:

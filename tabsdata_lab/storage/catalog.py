@@ -1,15 +1,14 @@
-"""Opening the catalog, and transactions on it."""
+"""The catalog: transactions on it, and the locks by which plans show that they are alive."""
 
 from __future__ import annotations
 
-import sqlite3
-import time
+import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
@@ -22,41 +21,73 @@ LOCK_WAIT_SECONDS = 60
 # MIGRATIONS[n] turns a catalog of format n into one of format n + 1, inside one transaction.
 MIGRATIONS: dict[int, Callable[[sa.Connection], None]] = {}
 
-_LOCAL_FILE_SYSTEMS = frozenset(
-    "apfs btrfs exfat ext2 ext3 ext4 f2fs hfs ntfs overlay refs tmpfs vfat xfs zfs".split()  # noqa: SIM905
-)
+
+class LostTouch(StorageError):
+    """Only the catalog knows what was last committed, so this process must record no more."""
 
 
-class Catalog:
-    """A SQLite database, reached through SQLAlchemy Core."""
+class Catalog(ABC):
+    """A database, reached through SQLAlchemy Core. `label` is safe to show."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._engine = sa.create_engine(
-            "sqlite://", creator=self._connect, poolclass=sa.QueuePool, max_overflow=-1
-        )
-        try:
-            self._upgrade()
-        except BaseException:
-            self.close()
-            raise
+    _BEGIN_READ: ClassVar[str]
+    _BEGIN_WRITE: ClassVar[str]
+
+    def __init__(self, label: str, engine: sa.Engine) -> None:
+        self.label = label
+        self._engine = engine
+        self._writer = threading.Lock()
 
     def read(self) -> AbstractContextManager[sa.Connection]:
         """A connection that sees one consistent state."""
-        return self._transaction("BEGIN")
+        return self._transaction(self._BEGIN_READ)
 
-    def write(self) -> AbstractContextManager[sa.Connection]:
+    @contextmanager
+    def write(self) -> Iterator[sa.Connection]:
         """A connection whose changes commit together. Writers take turns."""
-        # Upgrading a read lock can fail at once, so the write lock is taken first.
-        return self._transaction("BEGIN IMMEDIATE")
+        # Threads queue here, where they hold no connection and need not poll.
+        with self._writer, self._transaction(self._BEGIN_WRITE) as db:
+            yield db
 
-    def integrity_problems(self) -> list[str]:
+    def upgrade(self) -> None:
+        """Make the tables of a new lab, or migrate those of an older one."""
         with self.read() as db:
-            found = db.exec_driver_sql("PRAGMA integrity_check").scalars().all()
-        return [f"The catalog: {problem}" for problem in found if problem != "ok"]
+            if self._format(db) == FORMAT_VERSION:
+                return
+        with self.write() as db:
+            found = self._format(db)
+            if found is None:
+                self._create(db)
+                return
+            for step in range(found, FORMAT_VERSION):
+                MIGRATIONS[step](db)
+            db.execute(schema.lab.update().values(format=FORMAT_VERSION))
+
+    def holds_lab(self) -> bool:
+        with self.read() as db:
+            return self._format(db) is not None
 
     def close(self) -> None:
         self._engine.dispose()
+
+    @abstractmethod
+    def hold(self, name: str) -> Callable[[], None]:
+        """Take a lock that ends with this process, however that ends. Returns its release."""
+
+    @abstractmethod
+    def is_held(self, name: str) -> bool: ...
+
+    def tidy_locks(self, in_use: Container[str]) -> None:  # noqa: B027
+        """Remove any trace of the others. Call it under the write lock."""
+
+    def integrity_problems(self) -> list[str]:
+        return []
+
+    def erase(self) -> AbstractContextManager[sa.Connection]:
+        """As `write`, but what it replaces is gone from the disk afterwards, where that can be."""
+        return self.write()
+
+    @abstractmethod
+    def _explained(self, error: sa.exc.DBAPIError) -> StorageError: ...
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sa.Connection]:
@@ -65,54 +96,12 @@ class Catalog:
                 db.exec_driver_sql(begin)
                 yield db
         except sa.exc.DBAPIError as error:
-            raise StorageError(
-                f"The catalog {self._path} cannot be used: {error.orig}. Check that its disk has "
-                "space, that you may write there, and that its file system supports locks."
-            ) from None
+            raise self._explained(error) from None
 
-    def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(
-            self._path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
-        )
-        try:
-            db.execute("PRAGMA synchronous=FULL")
-            db.execute("PRAGMA fullfsync=ON")  # on macOS, fsync alone leaves data in the drive
-            self._choose_journal(db)
-        except BaseException:
-            db.close()
-            raise
-        return db
-
-    def _choose_journal(self, db: sqlite3.Connection) -> None:
-        """WAL lets readers go on during a commit, but needs memory shared on one machine."""
-        local = is_on_local_disk(self._path)
-        if local and db.execute("PRAGMA page_count").fetchone()[0]:
-            return  # it may be shared with other machines, which have turned WAL off
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
-        while True:
-            try:
-                db.execute(f"PRAGMA journal_mode={'WAL' if local else 'DELETE'}")
-                return
-            except sqlite3.OperationalError as error:
-                # SQLite does not wait for this lock.
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
-
-    def _upgrade(self) -> None:
-        with self.read() as db:
-            if self._format(db) == FORMAT_VERSION:
-                return
-        with self.write() as db:
-            found = self._format(db)
-            if found is None:
-                schema.metadata.create_all(db)
-                row = {"id": uuid.uuid4().hex, "format": FORMAT_VERSION, "revision": ""}
-                db.execute(schema.lab.insert(), row)
-                return
-            for step in range(found, FORMAT_VERSION):
-                MIGRATIONS[step](db)
-            db.execute(schema.lab.update().values(format=FORMAT_VERSION))
+    def _create(self, db: sa.Connection) -> None:
+        schema.metadata.create_all(db)
+        ids = {"id": uuid.uuid4().hex, "place": uuid.uuid4().hex}
+        db.execute(schema.lab.insert(), {**ids, "format": FORMAT_VERSION, "revision": ""})
 
     def _format(self, db: sa.Connection) -> int | None:
         if not sa.inspect(db).has_table(schema.lab.name):
@@ -120,24 +109,10 @@ class Catalog:
         found: int = db.execute(sa.select(schema.lab.c.format)).scalar_one()
         if found > FORMAT_VERSION:
             raise StorageError(
-                f"The lab in {self._path.parent} has format {found}, and this release reads up "
+                f"The catalog {self.label} has format {found}, and this release reads up "
                 f"to format {FORMAT_VERSION}. Upgrade tabsdata-lab to open it."
             )
         return found
-
-
-def is_on_local_disk(path: Path) -> bool:
-    import psutil
-
-    mounts = [
-        mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)
-    ]
-    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return (
-        nearest is not None
-        and nearest.fstype.lower() in _LOCAL_FILE_SYSTEMS
-        and "remote" not in nearest.opts.split(",")
-    )
 
 
 def rows_for(db: sa.Connection, query: Any, keys: Iterable[Any], **given: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tabsdata_lab.storage.catalog import KEYS, Catalog, insert, rows_for
+from tabsdata_lab.storage.catalog import KEYS, insert, rows_for
 from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.schema import credentials, function_versions, lab_keys
 
@@ -55,7 +55,6 @@ def moved_from(db: sa.Connection, functions: Iterable[str]) -> dict[str, bytes]:
 
 def rewrite_all(db: sa.Connection, change: Callable[[bytes, str], bytes]) -> None:
     """Pass every encrypted value, with its label, through `change`."""
-    db.exec_driver_sql("PRAGMA secure_delete=ON")
     for row in db.execute(sa.select(credentials)).all():
         sealed = change(row.sealed, f"{row.kind} {row.name}")
         db.execute(credentials.update().where(_is(row.kind, row.name)), {"sealed": sealed})
@@ -71,10 +70,3 @@ def rewrite_all(db: sa.Connection, change: Callable[[bytes, str], bytes]) -> Non
             for what, sealed in row._asdict().items()
         }
         db.execute(function_versions.update().where(this), values)
-
-
-def discard_old_pages(catalog: Catalog) -> None:
-    """Until a checkpoint, the files still hold the rows as they were before a change."""
-    with catalog.read() as db:
-        db.exec_driver_sql("COMMIT")
-        db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from stat import S_ISREG
 
 from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.resources.names import short
@@ -16,6 +18,7 @@ from tabsdata_lab.storage.records import Part, Version
 from tabsdata_lab.storage.stored import Stored
 
 CATALOG = "catalog.db"
+SETTINGS = "lab.json"
 PARTS = "parts"
 STAGING = "staging"
 SCRATCH = "scratch"  # inside a plan's staging folder; never outlives the plan's process
@@ -27,6 +30,38 @@ def part_path(digest: str) -> str:
 
 def staging_path(number: int) -> str:
     return f"{STAGING}/{number}"
+
+
+def holds_lab(folder: Path) -> bool:
+    return (folder / CATALOG).is_file() or (folder / SETTINGS).is_file()
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"A lab cannot be made in {folder} ({error.strerror}). Choose a folder that you may "
+            "write in."
+        ) from None
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    with _drafted(file) as draft:
+        draft.write_bytes(content)
+
+
+@contextmanager
+def _drafted(file: Path) -> Iterator[Path]:
+    """A path to write, which then durably takes the file's place."""
+    draft = file.with_name(f"{file.name}.{uuid.uuid4().hex}.draft")
+    try:
+        yield draft
+        make_durable(draft)
+        draft.replace(file)
+        make_durable(file.parent)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
@@ -64,11 +99,10 @@ def _seal_of(digest: str) -> int:
     return (int(digest[:8], 16) % 999_999 + 1) * 1000
 
 
-def _is_intact(path: str, part: Part) -> bool:
+def is_intact(path: str, digest: str, size: int | None = None) -> bool:
     stat = os.stat(path)  # noqa: PTH116
-    return stat.st_size == part.size and (
-        stat.st_mtime_ns % 10**9 == _seal_of(part.digest)
-        or _has_digest(path, part.digest, stat.st_mtime_ns)
+    return size in (None, stat.st_size) and (
+        stat.st_mtime_ns % 10**9 == _seal_of(digest) or _has_digest(path, digest, stat.st_mtime_ns)
     )
 
 
@@ -80,30 +114,49 @@ def _has_digest(path: str, digest: str, modified: int) -> bool:
     return True
 
 
+class Damage(StorageError):
+    """A file is not as it was stored."""
+
+    def __init__(self, file: str, *, missing: bool) -> None:
+        self.problem = problem = "is missing" if missing else "has changed"
+        super().__init__(
+            f"{file} {problem}. Put it back from a backup; `verify` lists all the damage."
+        )
+
+    @staticmethod
+    @contextmanager
+    def to(version: Version) -> Iterator[None]:
+        try:
+            yield
+        except Damage as damage:
+            name = f"{short(version.table)}@{version.number}"
+            raise StorageError(f"{name} cannot be read: {damage}") from None
+
+
+def digest_in(path: str) -> str:
+    """Empty for a staged file, whose name is random."""
+    return PurePosixPath(path).stem if path.startswith(PARTS) else ""
+
+
+def check_content(path: str, file: Path, shown: str) -> None:
+    if (digest := digest_in(path)) and digest_of(file) != digest:
+        raise Damage(shown, missing=False)
+
+
 class Folder:
+    """Files on a disk, by their relative paths."""
+
+    is_cache = False
+
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.label = str(root)
         self._prefix = f"{root}{os.sep}"
 
-    def prepare(self) -> None:
-        """Make the folder of a new lab. An existing lab is left untouched."""
-        if (self.root / CATALOG).exists():
-            return
-        try:
-            for name in (PARTS, STAGING):
-                (self.root / name).mkdir(parents=True, exist_ok=True)
-            # Listed before the catalog is looked for again, as another process may be making it.
-            if any((self.root / PARTS).iterdir()) and not (self.root / CATALOG).exists():
-                raise StorageError(
-                    f"{self.root} holds table data but no {CATALOG}. Put that file back from a "
-                    "backup, or open another folder."
-                )
-            make_durable(self.root.parent)
-        except OSError as error:
-            raise StorageError(
-                f"A lab cannot be made in {self.root} ({error.strerror}). Choose a folder that "
-                "you may write in."
-            ) from None
+    def make(self) -> None:
+        for name in (PARTS, STAGING):
+            make_folder(self.root / name)
+        make_durable(self.root.parent)
 
     def locate(self, relative: str) -> str:
         return self._prefix + relative
@@ -123,23 +176,44 @@ class Folder:
             skip,
         )
 
+    def fetch(self, paths: Iterable[str]) -> None:
+        """Have these files at the paths that `locate` gives. Raises Damage."""
+        for file in map(self.locate, paths):
+            if not Path(file).exists():
+                raise Damage(file, missing=True)
+
     def check_present(self, version: Version) -> None:
         """Catch a missing or altered file before it can be read as something else."""
-        for part in version.parts:
-            path = self.locate(part.path)
-            try:
-                problem = "" if _is_intact(path, part) else "has changed"
-            except OSError:
-                problem = "is missing"
-            if problem:
-                raise StorageError(
-                    f"{short(version.table)}@{version.number} cannot be read: {path} {problem}. "
-                    "Put it back from a backup; `verify` lists all the damage."
-                )
+        with Damage.to(version):
+            for part in version.parts:
+                file = self.locate(part.path)
+                try:
+                    intact = is_intact(file, part.digest, part.size)
+                except OSError:
+                    raise Damage(file, missing=True) from None
+                if not intact:
+                    raise Damage(file, missing=False)
+
+    def check_stored(self, version: Version) -> None:
+        """As `check_present`, for a version that is not about to be read."""
+        self.check_present(version)
+
+    @contextmanager
+    def checked(self, path: str) -> Iterator[Path]:
+        """A local file with the stored bytes, which for a part are sound. Raises Damage."""
+        file = Path(self.locate(path))
+        try:
+            check_content(path, file, str(file))
+            yield file
+        except FileNotFoundError:
+            raise Damage(str(file), missing=True) from None
 
     def flush(self, paths: Iterable[str]) -> None:
         for path in paths:
             make_durable(self.locate(path))
+
+    def place(self, staged: Iterable[Part]) -> None:
+        """Do whatever of `publish` is slow, before the lock is taken."""
 
     def publish(self, staged: Iterable[Part]) -> None:
         """Give flushed parts their lasting names. Call it under the catalog's write lock, which
@@ -152,6 +226,44 @@ class Folder:
                 if digest_of(target) != part.digest:
                     _copy_over(source, target)
         make_durable(self.locate(PARTS))
+
+    def adopt(self, path: str, file: Path) -> None:
+        """Store a copy of a file from elsewhere."""
+        target = Path(self.locate(path))
+        make_folder(target.parent)
+        with _drafted(target) as draft:
+            shutil.copyfile(file, draft)
+            if digest := digest_in(path):
+                seal(draft, digest)
+
+    def read_note(self, path: str) -> bytes | None:
+        try:
+            return Path(self.locate(path)).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write_note(self, path: str, content: bytes) -> None:
+        write_whole(Path(self.locate(path)), content)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Each file below a folder, with the bytes that removing it would free."""
+        found = {}
+        for file in Path(self.locate(folder)).rglob("*"):
+            with suppress(FileNotFoundError):
+                if S_ISREG((stat := file.stat()).st_mode):
+                    # A staged file that has been committed is a second name for a part.
+                    size = stat.st_size * (stat.st_nlink == 1)
+                    found[file.relative_to(self.root).as_posix()] = size
+        return found
+
+    def staging_names(self) -> set[str]:
+        staging = Path(self.locate(STAGING))
+        staging.mkdir(parents=True, exist_ok=True)  # git and some backups drop empty folders
+        return {entry.name for entry in staging.iterdir()}
+
+    def delete(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            Path(self.locate(path)).unlink(missing_ok=True)
 
     def clear(self, relative: str) -> None:
         shutil.rmtree(self.locate(relative), ignore_errors=True)

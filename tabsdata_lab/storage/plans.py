@@ -16,7 +16,7 @@ from tabsdata_lab.storage.schema import plans, runs
 
 @dataclass
 class PlanRecord:
-    kind: str  # trigger, refresh, recover, preview, commit or restore
+    kind: str  # trigger, schedule, refresh, recover, preview, commit or restore
     named: list[str] = field(default_factory=list)  # these must run
     renew: list[str] = field(default_factory=list)  # these run if they are stale
     reset: bool = False
@@ -69,6 +69,7 @@ _is_plan = plans.c.id == sa.bindparam("plan_id")
 _ONE = sa.select(*_FIELDS).where(_is_plan)
 _UPDATE = plans.update().where(_is_plan)
 _STOP_REQUESTED = sa.select(plans.c.stop_requested).where(_is_plan)
+_STATUS = sa.select(plans.c.status).where(_is_plan)
 _LAST = sa.select(sa.func.max(plans.c.id))
 _DELETE_RUN = runs.delete().where(
     runs.c.plan == sa.bindparam("plan_id"), runs.c.number == sa.bindparam("run_number")
@@ -111,6 +112,10 @@ def get(db: sa.Connection, plan_id: int) -> PlanRecord:
 
 def open_plans(db: sa.Connection) -> list[PlanRecord]:
     return [PlanRecord(**row._asdict()) for row in db.execute(_OPEN)]
+
+
+def status_of(db: sa.Connection, plan_id: int) -> str:
+    return str(db.scalar(_STATUS, {"plan_id": plan_id}))
 
 
 def stop_requested(db: sa.Connection, plan_id: int) -> bool:

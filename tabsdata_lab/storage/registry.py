@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.specs import Function, Spec
+from tabsdata_lab.storage import schedules
 from tabsdata_lab.storage.catalog import KEYS, insert, rows_for
 from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.schema import function_versions, functions, lab, tables
@@ -71,6 +72,7 @@ def save_function(db: sa.Connection, function: Function, **code: Any) -> None:
     db.execute(functions.delete().where(functions.c.name == name))
     current = {"version": number, "folder": function.folder}
     insert(db, functions, [{"name": name, "deleted": False, **current}])
+    schedules.follow(db, name, function.spec.schedule)
     _freeze_tables(db, name)
     db.execute(tables.delete().where(tables.c.name.in_(list(function.outputs))))
     insert(db, tables, [{"name": out, "writer": name, "frozen": False} for out in function.outputs])
@@ -78,6 +80,7 @@ def save_function(db: sa.Connection, function: Function, **code: Any) -> None:
 
 def delete_function(db: sa.Connection, name: str) -> None:
     db.execute(functions.update().where(functions.c.name == name).values(deleted=True))
+    schedules.follow(db, name, None)
     _freeze_tables(db, name)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
 from typing import Any
 
@@ -25,6 +26,29 @@ class Moment(sa.TypeDecorator[datetime]):
         return None if value is None else from_microseconds(value)
 
 
+class _PostgresText(sa.TypeDecorator[str]):
+    """Sorted by bytes, as in SQLite. PostgreSQL refuses NUL, which a log or an error may hold."""
+
+    impl = sa.Text(collation="C")
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd")
+
+
+class _PostgresJson(sa.TypeDecorator[Any]):
+    """Kept as text, since PostgreSQL's JSON types refuse NaN."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str:
+        return json.dumps(value)
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
+        return None if value is None else json.loads(value)
+
+
 metadata = sa.MetaData()
 
 
@@ -39,10 +63,13 @@ def _table(name: str, key: str, /, **columns: Any) -> sa.Table:
     )
 
 
-Int, Big, Text, Flag, Json = sa.Integer, sa.BigInteger, sa.Text, sa.Boolean, sa.JSON
+Int, Big, Flag = sa.Integer, sa.BigInteger, sa.Boolean
+Text = sa.Text().with_variant(_PostgresText(), "postgresql")
+Json = sa.JSON().with_variant(_PostgresJson(), "postgresql")
 
 # `revision` changes with the functions and tables, so that readers can keep the graph in memory.
-lab = _table("lab", "id", id=Text, format=Int, revision=Text)
+# A copy has the same `id`, a `place` of its own, and in `copied` what it held when it was made.
+lab = _table("lab", "id", id=Text, format=Int, revision=Text, place=Text, copied=Json)
 
 functions = _table("functions", "name", name=Text, version=Int, folder=Text, deleted=Flag)
 function_versions = _table(
@@ -111,6 +138,18 @@ owed = _table("owed", "function plan", **_OWED, since=Int)
 # What was owed between two commits, which a restore to that time owes again.
 once_owed = _table("once_owed", "function plan since", **_OWED, since=Int, until=Int, done=Flag)
 tags = _table("tags", "name", name=Text, commit=Int, at=Moment)
+
+# For each scheduled function: the last tick that has been dealt with, and those that were missed.
+schedules = _table(
+    "schedules",
+    "function",
+    function=Text,
+    cron=Json,
+    tick=Moment,
+    missed=Int,
+    last_missed=Moment,
+    why_missed=Text,
+)
 
 plans = _table(
     "plans",

@@ -8,18 +8,52 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.resources.graph import Graph
-from tabsdata_lab.storage import registry, schema
+from tabsdata_lab.storage import pairing, registry, schema
 from tabsdata_lab.storage.catalog import Catalog
-from tabsdata_lab.storage.folder import CATALOG, Folder
+from tabsdata_lab.storage.folder import CATALOG, PARTS, Folder, make_folder
+from tabsdata_lab.storage.plans import PlanRecord
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
-        self.folder = Folder(root)
-        self.folder.prepare()
-        self.catalog = Catalog(root / CATALOG)
+    """`path` is the lab's own folder, which by default holds them both."""
+
+    def __init__(self, path: Path, catalog: Catalog, folder: Folder) -> None:
+        self.path, self.catalog, self.folder = path, catalog, folder
+        self._apart = (folder.root, catalog.label) != (path, str(path / CATALOG))
         self._cached: tuple[str, Graph] | None = None
+        try:
+            self._prepare()
+        except BaseException:
+            catalog.close()
+            raise
+
+    def _prepare(self) -> None:
+        if self._apart:
+            make_folder(self.path)
+            self.folder.make()
+            pairing.pair(self.catalog, self.folder)
+            return
+        if not (self.path / CATALOG).exists():
+            self.folder.make()
+            # Listed before the catalog is looked for again, as another process may be making it.
+            in_use = any((self.path / PARTS).iterdir()) or (self.path / pairing.MARKER).exists()
+            if in_use and not (self.path / CATALOG).exists():
+                raise StorageError(
+                    f"{self.path} holds table data but no {CATALOG}. Put that file back from a "
+                    "backup, name its catalog with `tdlab init`, or open another folder."
+                )
+        self.catalog.upgrade()
+
+    def check_sole(self, db: sa.Connection) -> None:
+        """Refuse to change a storage that a duplicate of this catalog has gone on with."""
+        if self._apart:
+            pairing.check_sole(db, self.catalog, self.folder)
+
+    def note_plan(self, plan: PlanRecord) -> None:
+        if self._apart:
+            pairing.note_plan(self.folder, plan)
 
     @cached_property
     def lab_id(self) -> str:
@@ -40,10 +74,10 @@ class Store:
 
     def portable(self, folder: Path) -> str:
         """A folder in the project that holds the lab is stored as relative, so both can move."""
-        root = self.folder.root
+        root = self.path
         if root.name.startswith(".") and folder.is_relative_to(root.parent):
             return Path(os.path.relpath(folder, root)).as_posix()
         return str(folder)
 
     def resolved(self, folder: str) -> str:
-        return os.path.normpath(self.folder.root / folder)
+        return os.path.normpath(self.path / folder)

@@ -11,12 +11,10 @@ import polars as pl
 from tabsdata_lab.exceptions import TabsdataError, did_you_mean
 
 _ADVICE = {
-    "Start plans with `tdlab trigger`, from cron or another scheduler.": (
-        "CronTrigger KafkaTrigger Stage stream_publisher"
-    ),
+    "Read the stream in batches, on a td.CronTrigger.": "KafkaTrigger Stage stream_publisher",
     "Give trigger_by= a table's name, or a list of them.": "TablesTrigger",
     "Tables have no system columns; in SQL, a range has _version and _committed_at.": "SysCol",
-    "Use td.Lab().": "TabsdataServer api",
+    "Use td.Lab(), or td.connect(url, token).": "TabsdataServer api",
     "Give a table checks, with td.Table(name, checks=...).": "DataQuality dataquality",
     "Subclass td.SourcePlugin or td.DestinationPlugin.": "SrcPlugin DestPlugin",
     "Write Iceberg tables with td.DltDestination(..., table_format='iceberg').": "AWSGlue",

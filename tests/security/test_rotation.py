@@ -93,7 +93,7 @@ def test_working_with_a_wrong_key_destroys_nothing(lab, fill, seen, monkeypatch)
         "keys.renew",
         "keys.Key.seal",
         "credentials.add_key",
-        "credentials.discard_old_pages",
+        "settings.reseal",
     ],
 )
 def test_a_crash_during_a_rotation_loses_nothing(key_file, lab, fill, seen, after):
@@ -101,7 +101,7 @@ def test_a_crash_during_a_rotation_loses_nothing(key_file, lab, fill, seen, afte
     crashing = python(f"""
         import os, pathlib
         import tabsdata_lab as td
-        from tabsdata_lab.security import keys
+        from tabsdata_lab.security import keys, settings
         from tabsdata_lab.storage import credentials
 
         keys.key_file = lambda: pathlib.Path({str(key_file)!r})

@@ -92,8 +92,8 @@ def test_the_object_selector():
 
 
 def test_importing_an_unsupported_name_points_to_the_docs():
-    with pytest.raises(ImportError, match=r"from cron.*coming-from-tabsdata\.md"):
-        from tabsdata_lab import CronTrigger  # noqa: F401
+    with pytest.raises(ImportError, match=r"in batches.*coming-from-tabsdata\.md"):
+        from tabsdata_lab import KafkaTrigger  # noqa: F401
     with pytest.raises(ImportError, match=r"no system columns.*coming-from-tabsdata\.md"):
         from tabsdata_lab.tableframe import SysCol  # noqa: F401
 

@@ -71,6 +71,7 @@ def describe(
         write_mode,
         (inspect.getdoc(body) or "") if inspect.isfunction(body) else "",
         tuple(inferred_inputs(body)) if body and function.type == "publisher" else (),
+        schedule=function.schedule.fields() if function.schedule else None,
     )
 
 

@@ -20,7 +20,7 @@ _registered: dict[Path, dict[str, Candidate]] = {}
 
 def follow(store: Store, candidates: Sequence[Candidate]) -> bool:
     """Note those that a notebook defined, and say whether there were any."""
-    here = _registered.setdefault(store.folder.root, {})
+    here = _registered.setdefault(store.path, {})
     for candidate in candidates:
         assert candidate.saved is not None
         here.pop(candidate.saved.name, None)
@@ -43,7 +43,7 @@ def refresh_from_notebook(store: Store, key: Key, names: Sequence[str]) -> list[
 
     With no names, all functions are looked at. Returns a notice for each change.
     """
-    here = _registered.get(store.folder.root)
+    here = _registered.get(store.path)
     if not here:
         return []
     from tabsdata_lab.execution.registration.registering import register

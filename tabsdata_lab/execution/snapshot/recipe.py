@@ -117,7 +117,7 @@ def _declaration(function: TabsdataFunction, writer: Writer) -> str:
     if function.name != getattr(function.original_function, "__name__", None):
         arguments["name"] = quoted(function.name)
     if not has_body or function.trigger_by != (None if function.type == "publisher" else ALL_DEPS):
-        arguments["trigger_by"] = _names(function.trigger_by)
+        arguments["trigger_by"] = _triggers(function, writer)
     for option in ("retries", "timeout"):
         if value := getattr(function, option):
             arguments[option] = writer.expression(value, option)
@@ -128,6 +128,17 @@ def _declaration(function: TabsdataFunction, writer: Writer) -> str:
         return bracketed(f"{writer.library((PACKAGE, function.type))}(", items, ")")
     items = [quoted(function.type), "None", *items]
     return bracketed(f"{writer.library((PACKAGE, 'TabsdataFunction'))}(", items, ")")
+
+
+def _triggers(function: TabsdataFunction, writer: Writer) -> str:
+    if function.schedule is None:
+        return _names(function.trigger_by)
+    mask, *rest = function.schedule.fields()
+    named = zip(("start", "end", "timezone"), rest, strict=True)
+    options = [f"{name}={quoted(value)}" for name, value in named if value and value != "UTC"]
+    cron = bracketed(f"{writer.library((PACKAGE, 'CronTrigger'))}(", [quoted(mask), *options], ")")
+    tables = [quoted(str(table)) for table in function.trigger_tables or ()]
+    return bracketed("[", [*tables, cron], "]") if tables else cron
 
 
 def _names(names: Any) -> str:

@@ -1,0 +1,55 @@
+"""The local executor of one lab: this process's workers, once a task's files are on this machine."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from tabsdata_lab.exceptions import StorageError
+from tabsdata_lab.execution.executors import Post
+from tabsdata_lab.execution.executors.local import DEFAULT_WORKERS, shared_executor
+from tabsdata_lab.execution.work import Task
+from tabsdata_lab.storage.folder import Folder
+
+
+class OwnWorkers:
+    confines = False
+    most_at_once = DEFAULT_WORKERS
+
+    def __init__(self, folder: Folder, *, reuse: bool) -> None:
+        self._folder = folder
+        self._pool = shared_executor(reuse=reuse)
+
+    def submit(self, task: Task, post: Post) -> Callable[[], None]:
+        if not self._folder.is_cache:
+            return self._pool.submit(task, post)
+        lock, stopped = threading.Lock(), threading.Event()
+        stops: list[Callable[[], None]] = []
+
+        def fetch() -> None:
+            post({"kind": "progress", "status": {"phase": "fetching"}})
+            try:
+                for version in task.versions():
+                    self._folder.check_present(version)
+                self._folder.fetch(task.files())
+            except (StorageError, OSError) as error:
+                post({"kind": "failed", "reason": str(error), "traceback": None, "final": False})
+                return
+            with lock:
+                if not stopped.is_set():
+                    stops.append(self._pool.submit(task, post))
+
+        def stop() -> None:
+            with lock:
+                stopped.set()
+            for each in stops:
+                each()
+
+        threading.Thread(target=fetch, name="tdlab fetch", daemon=True).start()
+        return stop
+
+    def warm(self) -> None:
+        self._pool.warm()
+
+    def close(self) -> None:
+        """The workers stay, for this process's other labs."""

@@ -1,0 +1,183 @@
+"""Where a lab keeps its files and its catalog, and where it runs. Its folder remembers this."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from tabsdata_lab.exceptions import Conflict, CredentialError, StorageError, TabsdataError
+from tabsdata_lab.security import urls
+from tabsdata_lab.security.connections import is_secret_option
+from tabsdata_lab.storage.catalog import Catalog
+from tabsdata_lab.storage.folder import CATALOG, SETTINGS, holds_lab, write_whole
+from tabsdata_lab.storage.sqlite import SQLiteCatalog
+
+_LABEL = "lab settings"
+_BUCKETS = ("s3", "az", "gs")
+_POSTGRES = ("postgres", "postgresql")
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    """With no `storage` or no `catalog`, that is in the lab's folder. Values are in clear."""
+
+    storage: str | None = None
+    storage_options: dict[str, str] = field(default_factory=dict)
+    catalog: str | None = None
+    executor: str = "local"
+    executor_options: dict[str, str] = field(default_factory=dict)
+
+    def changed(self, folder: Path, **given: Any) -> Settings:
+        """With the given values that are not None. They must not mean another lab."""
+        values = {name: _checked(name, value) for name, value in given.items() if value is not None}
+        if values.get("executor", self.executor) != self.executor:
+            values.setdefault("executor_options", {})
+        new = replace(self, **values)
+        if holds_lab(folder) and new._places() != self._places():
+            storage, catalog = (place or "that folder" for place in self._places())
+            raise Conflict(
+                f"{folder} is already a lab, with its tables in {storage} and its catalog in "
+                f"{catalog}. Choose another folder; `tdlab copy` takes a lab's history there."
+            )
+        return new
+
+    def open_catalog(self, folder: Path) -> Catalog:
+        if self.catalog is None:
+            return SQLiteCatalog(folder / CATALOG)
+        if not urls.scheme_of(self.catalog):
+            return SQLiteCatalog(Path(self.catalog))
+        from importlib.util import find_spec
+
+        from tabsdata_lab.storage.postgres import PostgresCatalog
+
+        if find_spec("psycopg") is None:
+            raise StorageError(
+                "A PostgreSQL catalog needs psycopg. In your clone of Tabsdata Lab, run: "
+                'pip install ".[postgres]"'
+            )
+        try:
+            url = sa.make_url(urls.with_login(self.catalog, *urls.login_of(self.catalog)))
+        except (sa.exc.ArgumentError, ValueError):
+            raise StorageError(
+                "The catalog's URL is malformed. Write postgresql://user@host:5432/database."
+            ) from None
+        return PostgresCatalog(url)
+
+    def _places(self) -> list[str | None]:
+        """Whoever signs in, and however, these are the same for one lab."""
+        return [url and _address(url) for url in (self.storage, self.catalog)]
+
+
+def load(folder: Path) -> Settings:
+    return Settings(**_mapped(_stored(folder), lambda _, value: _unsealed(folder, value)))
+
+
+def load_for(folder: Path, **given: Any) -> tuple[Settings, bool]:
+    """The folder's settings with the given ones, and whether that differs from what it has."""
+    stored = _stored(folder)
+    try:
+        before = load(folder)
+    except CredentialError:
+        # What is given anew need not be readable, so that a lost key locks nobody out.
+        kept = {name: value for name, value in stored.items() if given.get(name) is None}
+        shown = {name: stored[name] for name in stored.keys() - kept.keys()}
+        before = Settings(
+            **_mapped(kept, lambda _, value: _unsealed(folder, value)),
+            **_mapped(shown, lambda _, value: value if isinstance(value, str) else value[0]),
+        )
+    after = before.changed(folder, **given)
+    return after, after != before
+
+
+def save(folder: Path, settings: Settings) -> None:
+    """Credentials are encrypted with the user's key."""
+
+    def sealed(name: str, value: str) -> Any:
+        if not is_secret_option(name, value):
+            return value
+        from tabsdata_lab.security.keys import load_key
+
+        shown = urls.masked(value) if name in ("storage", "catalog") else urls.MASK
+        return [shown, load_key().seal(value.encode(), _LABEL).hex()]
+
+    values = {name: value for name, value in vars(settings).items() if value}
+    write_whole(folder / SETTINGS, json.dumps(_mapped(values, sealed), indent=2).encode() + b"\n")
+
+
+def reseal(folder: Path) -> None:
+    """Encrypt them with the user's newest key."""
+    if _stored(folder):
+        save(folder, load(folder))
+
+
+def _stored(folder: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        try:
+            stored = dict(json.loads((folder / SETTINGS).read_bytes()))
+            Settings(**stored)
+        except (ValueError, TypeError, PermissionError) as error:
+            raise StorageError(
+                f"{folder / SETTINGS} cannot be read ({error}). Correct it, or delete it and run "
+                "`tdlab init` with the lab's storage and catalog."
+            ) from None
+        return stored
+    return {}
+
+
+def _mapped(values: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    return {
+        name: _mapped(value, change) if isinstance(value, dict) else change(name, value)
+        for name, value in values.items()
+    }
+
+
+def _unsealed(folder: Path, value: Any) -> str:
+    if not isinstance(value, list):
+        return str(value)
+    from tabsdata_lab.security.keys import load_key
+
+    clear = load_key().unseal(bytes.fromhex(value[1]), _LABEL)
+    if clear is None:
+        raise CredentialError(
+            f"The credentials in {folder / SETTINGS} were encrypted with another key. Set "
+            "TDLAB_KEY to that key, or give them again with `tdlab init`."
+        )
+    return clear.decode()
+
+
+def _address(url: str) -> str:
+    if "://" not in url:
+        return url
+    return urls.with_login(url, "", "").replace("://:@", "://", 1).partition("?")[0].rstrip("/")
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name.endswith("_options"):
+        if not isinstance(value, Mapping) or not all(
+            isinstance(item, str | int | float) for item in value.values()
+        ):
+            raise TabsdataError(f"{name} is a dict of texts and numbers, by their names.")
+        return {
+            str(key): str(item).lower() if isinstance(item, bool) else str(item)
+            for key, item in value.items()
+        }
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise TabsdataError(f"{name} is given as text, and cannot be empty.")
+    text = os.fspath(value)
+    scheme = urls.scheme_of(text)
+    if name == "executor" or (name == "storage" and scheme in _BUCKETS):
+        return text
+    if name == "catalog" and scheme.partition("+")[0] in _POSTGRES:
+        return f"postgresql://{text.partition('://')[2]}"
+    local = "sqlite:///" if name == "catalog" else "file://"
+    if scheme and not text.startswith(local):
+        choices = "postgresql:// or sqlite:///" if name == "catalog" else "s3://, az:// or gs://"
+        raise TabsdataError(f"A lab's {name} cannot be {scheme}://. Give a path, or {choices}.")
+    return str(Path(text.removeprefix(local)).expanduser().resolve())

@@ -1,0 +1,171 @@
+"""A lab's files in an object store, behind a cache on this machine.
+
+Files never change, so a cached one is always right, and DuckDB and workers need only local files.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tabsdata_lab.exceptions import StorageError
+from tabsdata_lab.storage.folder import (
+    PARTS,
+    STAGING,
+    Damage,
+    Folder,
+    check_content,
+    digest_in,
+    is_intact,
+    link_or_copy,
+    part_path,
+    seal,
+)
+from tabsdata_lab.storage.objects import Objects, in_parallel
+from tabsdata_lab.storage.parquet import make_durable
+from tabsdata_lab.storage.records import Part, Version
+
+CACHE_BYTES = 10 * 10**9
+IN_USE_SECONDS = 3_600  # a lazy frame may still need a file that was handed out so lately
+LARGEST_COPY = 5 * 10**9  # S3 copies no more in one request
+_TRIM_SECONDS = 60
+
+
+class Mirror(Folder):
+    is_cache = True
+
+    def __init__(self, root: Path, objects: Objects, cache_bytes: int = CACHE_BYTES) -> None:
+        super().__init__(root)
+        self.objects = objects
+        self.label = objects.label
+        self._cache_bytes = cache_bytes
+        self._next_trim = 0.0
+
+    def fetch(self, paths: Iterable[str]) -> None:
+        if missing := self.lacks(paths):
+            in_parallel(self._download, missing)
+            self._trim()
+
+    def lacks(self, paths: Iterable[str]) -> list[str]:
+        """Those that are not in the cache. The others count as just used."""
+        missing = []
+        for path in dict.fromkeys(paths):
+            file, digest = self.locate(path), digest_in(path)
+            try:
+                os.utime(file, ns=(time.time_ns(), os.stat(file).st_mtime_ns))  # noqa: PTH116
+                if not digest or is_intact(file, digest):
+                    continue
+            except OSError:
+                pass
+            missing.append(path)
+        return missing
+
+    def check_present(self, version: Version) -> None:
+        with Damage.to(version):
+            self.fetch(part.path for part in version.parts)
+
+    def check_stored(self, version: Version) -> None:
+        def check(part: Part) -> None:
+            if (size := self.objects.size(part.path)) != part.size:
+                raise Damage(f"{self.label}/{part.path}", missing=size is None)
+
+        with Damage.to(version):
+            in_parallel(check, version.parts)
+
+    @contextmanager
+    def checked(self, path: str) -> Iterator[Path]:
+        draft = Path(self.locate(f"{path}.{uuid.uuid4().hex}.draft"))
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            try:
+                self.objects.download(path, draft)
+            except FileNotFoundError:
+                raise Damage(f"{self.label}/{path}", missing=True) from None
+            check_content(path, draft, f"{self.label}/{path}")
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def flush(self, paths: Iterable[str]) -> None:
+        def upload(path: str) -> None:
+            # A run on another machine has uploaded its own.
+            if self.objects.size(path) is None:
+                self.objects.upload(path, Path(self.locate(path)))
+
+        in_parallel(upload, paths)
+
+    def place(self, staged: Iterable[Part]) -> None:
+        in_parallel(self._place, staged)
+
+    def publish(self, staged: Iterable[Part]) -> None:
+        # They were placed before the lock was taken, and a vacuum may have come in between.
+        self.place(staged)
+        self._trim()
+
+    def adopt(self, path: str, file: Path) -> None:
+        self.objects.upload(path, file)
+
+    def read_note(self, path: str) -> bytes | None:
+        return self.objects.get(path)
+
+    def write_note(self, path: str, content: bytes) -> None:
+        self.objects.put(path, content)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        cached = {} if folder == PARTS else super().sizes(folder)
+        return cached | self.objects.sizes(folder)
+
+    def staging_names(self) -> set[str]:
+        names = super().staging_names()
+        with suppress(StorageError):  # a later plan tidies up
+            names |= self.objects.folders(STAGING)
+        return names
+
+    def delete(self, paths: Iterable[str]) -> None:
+        paths = list(paths)
+        self.objects.delete(paths)
+        super().delete(paths)
+
+    def clear(self, relative: str) -> None:
+        super().clear(relative)
+        with suppress(StorageError):
+            self.objects.delete(self.objects.sizes(relative))
+
+    def _place(self, part: Part) -> None:
+        target, file = part_path(part.digest), self.locate(part.path)
+        if self.objects.size(target) != part.size:
+            if not Path(file).exists() and part.size <= LARGEST_COPY:
+                self.objects.copy(part.path, target)
+                if self.objects.size(target) == part.size:  # Azure may still be copying
+                    return
+            self.fetch([part.path])
+            if not is_intact(file, part.digest):
+                raise Damage(file, missing=False)
+            self.objects.upload(target, Path(file))
+        with suppress(OSError):
+            link_or_copy(file, self.locate(target))
+
+    def _download(self, path: str) -> None:
+        with self.checked(path) as draft:
+            make_durable(draft)
+            if digest := digest_in(path):
+                seal(draft, digest)
+            draft.replace(self.locate(path))
+
+    def _trim(self) -> None:
+        """Keep the cache to its size, less what may be in use, by dropping the longest unused."""
+        if time.monotonic() < self._next_trim:
+            return
+        self._next_trim = time.monotonic() + _TRIM_SECONDS
+        with suppress(OSError):  # another process may be trimming too
+            files = [(file.stat(), file) for file in Path(self.locate(PARTS)).iterdir()]
+            excess = sum(stat.st_size for stat, _ in files) - self._cache_bytes
+            for stat, file in sorted(files, key=lambda pair: pair[0].st_atime):
+                idle = time.time() - max(stat.st_atime, stat.st_mtime) > IN_USE_SECONDS
+                if idle and (excess > 0 or file.suffix == ".draft"):
+                    file.unlink()
+                    excess -= stat.st_size
