@@ -53,23 +53,24 @@ def describe(lab: Lab) -> dict[str, list[dict[str, Any]]]:
 
 
 def lab_entries(described: Described | None) -> dict[str, list[Entry]]:
-    """The entries for `tables` and for `functions`."""
-    given = {} if described is None else described
+    """The entries for `tables` and for `functions`, or nothing where no lab is given."""
+    if described is None:
+        return {}
     if not (
-        isinstance(given, Mapping)
-        and given.keys() <= _LISTS.keys()
-        and all(isinstance(items, list | tuple) for items in given.values())
+        isinstance(described, Mapping)
+        and described.keys() <= _LISTS.keys()
+        and all(isinstance(items, list | tuple) for items in described.values())
     ):
         raise TabsdataError(
             "A lab is described by a dict with lists of 'tables' and 'functions'. "
             "Pass what describe(lab) gives."
         )
-    if (count := sum(map(len, given.values()))) > MOST_ENTRIES:
+    if (count := sum(map(len, described.values()))) > MOST_ENTRIES:
         raise TabsdataError(
             f"A search takes up to {MOST_ENTRIES:,} tables and functions, and got {count:,}. "
             "Pass those of fewer collections."
         )
-    return {kind: [_entry(kind, item) for item in given.get(kind, ())] for kind in _LISTS}
+    return {kind: [_entry(kind, item) for item in described.get(kind, ())] for kind in _LISTS}
 
 
 def _entry(kind: str, item: Mapping[str, Any]) -> Entry:
@@ -88,4 +89,5 @@ def _entry(kind: str, item: Mapping[str, Any]) -> Entry:
             f"names in a list under {' and '.join(map(repr, _LISTS[kind]))}. "
             "Pass what describe(lab) gives."
         ) from None
-    return Entry(name, text, text, (spelled_out(f"{name}: {text}"[:_PASSAGE_CHARACTERS]),))
+    passage = spelled_out(f"{name}: {text}"[:_PASSAGE_CHARACTERS])
+    return Entry(name, text, text, " ".join(passage.split()))

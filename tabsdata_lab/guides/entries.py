@@ -10,12 +10,12 @@ _JOINS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[_/]")
 
 @dataclass(frozen=True)
 class Entry:
-    """`text` is shown, `words` are matched by keyword, and each passage gets a vector."""
+    """`text` is shown, `words` are matched by keyword, and `passage` gets a vector."""
 
     name: str
     text: str
     words: str
-    passages: tuple[str, ...]
+    passage: str
 
 
 def spelled_out(text: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from tabsdata_lab.connectors.extras import MissingDriver, require
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.guides.cache import cache_folder, make_private
-from tabsdata_lab.guides.model import FILES, Model
+from tabsdata_lab.guides.model import FILES, Model, load_runtime
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
@@ -71,6 +71,7 @@ class _Supply:
         self._retry_at = time.time() + _RETRY_SECONDS
         folder = None
         try:
+            load_runtime()  # Without it, a download would be wasted.
             if folder := Path(self._named).expanduser() if self._named else _downloaded():
                 self._model = Model(folder)
             elif may_download and (insist or not self._failed_lately()):

@@ -7,6 +7,7 @@ nobody out, and a crash leaves the old one. Of two writers the last wins, and ei
 from __future__ import annotations
 
 import hashlib
+import math
 import shutil
 import tempfile
 import threading
@@ -22,7 +23,8 @@ from tabsdata_lab.guides.cache import make_private
 from tabsdata_lab.guides.model import Model
 from tabsdata_lab.query.database import _CONFIG, sealed_cursor
 
-_BATCH, _ROUND = 16, 128
+_STEP = 16
+_WANTED = pl.Schema({"passage": pl.String, "digest": pl.String})
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
@@ -33,43 +35,46 @@ class Index:
         self.problem: str | None = None
         self._model, self._path = model, path
         self._lock = threading.Lock()
-        self._schema = pl.Schema({"digest": pl.String, "vector": pl.Array(pl.Float32, model.width)})
+        vector = pl.Array(pl.Float32, model.width)
+        self._schema = pl.Schema({"digest": pl.String(), "vector": vector})
         self._held = self._schema.to_frame()
 
-    def refresh(self, passages: Sequence[str], deadline: float | None = None) -> pl.DataFrame:
+    def refresh(self, passages: Sequence[str], seconds: float | None = None) -> pl.DataFrame:
         """Hold these passages and no others, and give each `passage` with its `vector`.
 
-        New ones are embedded in the order given, and those left at the deadline have no row.
+        New ones are embedded in the order given. Those left after `seconds` have no row.
         """
         texts = list(dict.fromkeys(passages))
-        wanted = pl.DataFrame({"passage": texts, "digest": list(map(digest, texts))})
-        with self._lock:
-            if set(wanted["digest"]) != set(self._held["digest"]):
-                stored = self._read()
-                known = pl.concat([self._held, stored]).unique("digest")
-                known = known.join(wanted, on="digest", how="semi")
-                missing = wanted.join(known, on="digest", how="anti", maintain_order="left")
-                self._held = pl.concat([known, *self._embed(missing, deadline)], rechunk=True)
-                if set(self._held["digest"]) != set(stored["digest"]):
-                    self._write()
-            return wanted.join(self._held, on="digest").drop("digest")
+        wanted = pl.DataFrame([texts, list(map(digest, texts))], _WANTED, orient="col")
+        held, deadline = self._held, time.monotonic() + (math.inf if seconds is None else seconds)
+        is_current = set(wanted["digest"]) == set(held["digest"])
+        if not is_current and self._lock.acquire(timeout=-1 if seconds is None else seconds):
+            try:
+                held = self._update(wanted, deadline)
+            finally:
+                self._lock.release()
+        return wanted.join(held, on="digest").drop("digest")
 
-    def _embed(self, missing: pl.DataFrame, deadline: float | None) -> list[pl.DataFrame]:
-        done: list[pl.DataFrame] = []
-        for some in missing.iter_slices(_ROUND):
-            # A batch is padded to its longest text.
-            for batch in some.sort(pl.col("passage").str.len_bytes()).iter_slices(_BATCH):
-                if done and deadline is not None and time.monotonic() > deadline:
-                    return done
-                done.append(batch.select("digest", self._model.embed(batch["passage"].to_list())))
-        return done
+    def _update(self, wanted: pl.DataFrame, deadline: float) -> pl.DataFrame:
+        stored = self._read()
+        known = pl.concat([self._held, stored]).unique("digest")
+        parts = [known.join(wanted, on="digest", how="semi")]
+        missing = wanted.join(known, on="digest", how="anti", maintain_order="left")
+        for step in missing.iter_slices(_STEP):
+            parts.append(step.select("digest", self._model.embed(step["passage"].to_list())))
+            if time.monotonic() > deadline:
+                break
+        self._held = pl.concat(parts, rechunk=True)
+        if set(self._held["digest"]) != set(stored["digest"]):
+            self._write()
+        return self._held
 
     def _read(self) -> pl.DataFrame:
         """Nothing, if the file is missing or damaged. DuckDB checks each block that it reads."""
         if self._path is not None:
             with suppress(duckdb.Error, OSError, UnicodeError):
                 with duckdb.connect(self._path, read_only=True, config=_CONFIG) as db:
-                    stored = db.execute("SELECT digest, vector FROM vectors").pl()
+                    stored: pl.DataFrame = db.sql("SELECT digest, vector FROM vectors").pl()
                 self._path.touch()
                 if stored.schema == self._schema:
                     return stored

@@ -57,5 +57,5 @@ def _entry(guide: Guide) -> Entry:
         guide.name,
         guide.description,
         f"{guide.description}\n{prose}",
-        (guide.description, *sections),
+        "\n".join([guide.description, *sections]),
     )

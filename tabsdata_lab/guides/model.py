@@ -6,13 +6,14 @@ import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import xxhash
 
 from tabsdata_lab.connectors.extras import require
 
-FILES = ("tokenizer.json", "onnx/model.onnx")
+FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
 _MOST_TOKENS = 128
 
 
@@ -20,16 +21,14 @@ class Model:
     """A sentence-transformers model in ONNX form. Threads may share it."""
 
     def __init__(self, folder: Path) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
-        runtime, tokenizers = require("onnxruntime", "ai"), require("tokenizers", "ai")
-        runtime.disable_telemetry_events()
+        runtime, tokenizers = load_runtime(), require("tokenizers", "ai")
         self._numpy = require("numpy", "ai")
 
         vocabulary, weights = (folder / name for name in FILES)
         self.digest = "".join(_digest(path) for path in (vocabulary, weights))
         tokenizer = tokenizers.Tokenizer.from_file(str(vocabulary))
         tokenizer.truncation = tokenizers.Truncation(max_length=_MOST_TOKENS)
-        tokenizer.padding = tokenizers.Padding()
+        tokenizer.padding = None
         self._tokenizer = tokenizer.compile()
 
         options = runtime.SessionOptions()
@@ -40,19 +39,28 @@ class Model:
         self.width = len(self.embed(["width"])[0])
 
     def embed(self, texts: Sequence[str]) -> pl.Series:
-        """A unit vector for each text. Texts of like length are quickest together."""
-        numpy, encoded = self._numpy, self._tokenizer.encode_batch(list(texts))
-        mask = numpy.array([each.attention_mask for each in encoded], "int64")
-        given = {
-            "input_ids": numpy.array([each.ids for each in encoded], "int64"),
-            "attention_mask": mask,
-            "token_type_ids": numpy.zeros_like(mask),
-        }
-        inputs = {wanted.name: given[wanted.name] for wanted in self._session.get_inputs()}
-        pooled = numpy.einsum("btd,bt->bd", self._session.run(None, inputs)[0], mask.astype("f4"))
-        return pl.Series("vector", pooled / numpy.linalg.norm(pooled, axis=1, keepdims=True))
+        """A unit vector for each text. The model reads only a paragraph's worth at a time, so a
+        text of several lines gets the mean of theirs."""
+        vectors = [self._unit(sum(map(self._run, text.split("\n")))) for text in texts]
+        return pl.Series("vector", self._numpy.array(vectors))
+
+    def _run(self, line: str) -> Any:
+        # A batch is no quicker, and in a quantized model it makes each vector depend on the others.
+        ids = self._numpy.array([self._tokenizer.encode(line).ids], "int64")
+        given = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        return self._unit(self._session.run(None, given)[0][0].mean(axis=0))
+
+    def _unit(self, vector: Any) -> Any:
+        return vector / self._numpy.linalg.norm(vector)
+
+
+def load_runtime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read at import.
+    runtime = require("onnxruntime", "ai")
+    runtime.disable_telemetry_events()
+    return runtime
 
 
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()

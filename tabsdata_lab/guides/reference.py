@@ -47,7 +47,7 @@ def _entry(name: str, value: Any, is_called: bool = True) -> Entry:
         about = _with_inherited_arguments(value, about)
     text = f"{name}{_signature(value) if is_called else ''}\n{about}".strip()
     passage = f"{spelled_out(name.removeprefix('td.').replace('.', ' '))}: {summary}"
-    return Entry(name, text, text, (passage,))
+    return Entry(name, text, text, passage)
 
 
 def _with_inherited_arguments(kind: type, about: str) -> str:

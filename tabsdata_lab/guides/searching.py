@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +26,8 @@ LONGEST_QUESTION = 2_000
 
 _SHOWN_CHARACTERS = {"guides": 1_024, "api": 2_000, "tables": 500, "functions": 500}
 _LEAST_SIMILARITY = 0.1
-_RANK_OFFSET = 60
+# Small, so that the best of either ranking beats what is middling in both.
+_RANK_OFFSET = 2
 _EMBEDDING_SECONDS = 2.0
 
 _lock = threading.Lock()
@@ -68,9 +68,9 @@ def search(
             Without it, nothing of the lab is written to disk.
     """
     _check(question, limit)
-    question = encodable(question)
-    shipped, own = _shipped(), lab_entries(described)
-    groups = shipped | own
+    question = " ".join(encodable(question).split())
+    own = lab_entries(described)
+    groups = _shipped() | own
     by_keyword = {kind: keyword_ranking(question, entries) for kind, entries in groups.items()}
     similar: dict[str, float] | None = None
     try:
@@ -81,8 +81,11 @@ def search(
         similar, notices = _compare(model, question, own, by_keyword, scope)
 
     def best(kind: str) -> list[Hit]:
-        entries, room = groups[kind], _SHOWN_CHARACTERS[kind]
-        ranking = _joined(by_keyword[kind], _vector_ranking(entries, similar or {}))
+        entries, room = groups.get(kind, []), _SHOWN_CHARACTERS[kind]
+        by_vector = _vector_ranking(entries, similar or {})
+        # A sentence shares some word with any page of prose, so keywords count less as it grows.
+        weight = min(1.0, 2 / len(question.split())) if kind == "guides" else 1.0
+        ranking = _joined(by_vector, by_keyword.get(kind, []), weight)
         chosen = list(dict.fromkeys(_named(question, entries) + ranking))[:limit]
         return [
             Hit(entry.name[:room], entry.text[:room], len(entry.text) > room)
@@ -90,7 +93,7 @@ def search(
         ]
 
     return Found(
-        **{kind: best(kind) for kind in groups},
+        **{kind: best(kind) for kind in _SHOWN_CHARACTERS},
         method="keywords" if similar is None else "vectors and keywords",
         notices=notices,
     )
@@ -102,8 +105,13 @@ def prepare(described: Described | None = None, *, scope: str | None = None) -> 
     own = lab_entries(described)
     model = get_model(insist=True)
     _index(model, "package").refresh(_passages(_shipped()))
-    if passages := _passages(own):
-        _lab_index(model, scope).refresh(passages)
+    passages, index, done = set(_passages(own)), _lab_index(model, scope), -1
+    # In steps, so that searches in other threads can use what is ready. It stops early only if
+    # one of those has given this scope other descriptions.
+    while own and done < len(passages):
+        before, done = done, len(index.refresh(list(passages), _EMBEDDING_SECONDS))
+        if done < before:
+            return
 
 
 def _check(question: str, limit: int) -> None:
@@ -122,7 +130,7 @@ def _shipped() -> dict[str, Sequence[Entry]]:
 
 
 def _passages(groups: Mapping[str, Sequence[Entry]]) -> list[str]:
-    return [text for entries in groups.values() for entry in entries for text in entry.passages]
+    return [entry.passage for entries in groups.values() for entry in entries]
 
 
 def _compare(
@@ -136,11 +144,11 @@ def _compare(
     asked, index = model.embed([spelled_out(question)]), _index(model, "package")
     similar = similarities(index.refresh(_passages(_shipped())), asked)
     notices = [index.problem]
-    if passages := _passages(own):
+    if (passages := _passages(own)) or (own and scope is not None):
         # A large lab is embedded over several searches, each starting with its likeliest hits.
         likely = {kind: [own[kind][at] for at in by_keyword[kind][:32]] for kind in own}
         index = _lab_index(model, scope)
-        vectors = index.refresh(_passages(likely) + passages, time.monotonic() + _EMBEDDING_SECONDS)
+        vectors = index.refresh(_passages(likely) + passages, _EMBEDDING_SECONDS)
         similar |= similarities(vectors, asked)
         notices.append(index.problem)
         if left := sum(passage not in similar for passage in passages):
@@ -167,17 +175,17 @@ def _open_index(model: Model, path: Path | None) -> Index:
 
 
 def _vector_ranking(entries: Sequence[Entry], similar: Mapping[str, float]) -> list[int]:
-    scores = [max(similar.get(text, 0.0) for text in entry.passages) for entry in entries]
+    scores = [similar.get(entry.passage, 0.0) for entry in entries]
     near = (position for position, score in enumerate(scores) if score >= _LEAST_SIMILARITY)
     return sorted(near, key=lambda position: -scores[position])
 
 
-def _joined(by_keyword: list[int], by_vector: list[int]) -> list[int]:
+def _joined(by_vector: list[int], by_keyword: list[int], keyword_weight: float) -> list[int]:
     """Reciprocal rank fusion, which needs no common scale for the two kinds of score."""
     scores: dict[int, float] = defaultdict(float)
-    for ranking in (by_vector, by_keyword):
+    for ranking, weight in ((by_vector, 1.0), (by_keyword, keyword_weight)):
         for rank, position in enumerate(ranking, 1):
-            scores[position] += 1 / (_RANK_OFFSET + rank)
+            scores[position] += weight / (_RANK_OFFSET + rank)
     return sorted(scores, key=lambda position: -scores[position])
 
 
