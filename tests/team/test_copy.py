@@ -1,0 +1,121 @@
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from support import Api, appended, gated, ids, passing, put
+
+import tabsdata_lab as td
+from tabsdata_lab.cli import main
+from tabsdata_lab.exceptions import Conflict, StorageError
+
+
+@pytest.fixture
+def lab():
+    with td.Lab() as lab:
+        lab.register(passing("pub", Api(), appended("events"), "load"))
+        for batch in (1, 2):
+            put(batch)
+            lab.trigger("load")
+        yield lab
+
+
+def history(lab):
+    frames = lab.tables(), lab.functions(), lab.versions("events"), lab.plans(), lab.tags()
+    return [frame.to_dicts() for frame in (*frames, lab.provenance("events"), lab.secrets.list())]
+
+
+def test_a_lab_goes_to_a_team_and_back_with_all_that_it_holds(places, lab):
+    lab.tag("two")
+    lab.secrets.set("token", "s3cr3t-value")
+    lab.register(gated("events", "copy", "gate"))
+    Path("gate").touch()
+    put(3)
+    with pytest.raises(td.PlanFailed):
+        lab.trigger("load")
+    Path("gate").unlink()
+    Path("in.csv").unlink()
+    expected = history(lab)
+
+    lab.copy("team", **places.new("s3", "postgres"))
+    lab.close()
+    shutil.rmtree(".tdlab")
+    with td.Lab("team") as team:
+        assert history(team) == expected
+        team.copy("azure", **places.new("az"))
+    with td.Lab("azure") as azure:
+        azure.copy(".tdlab")
+    with td.Lab() as home:
+        assert history(home) == expected
+        assert td.Secret("token").secret_value == "s3cr3t-value"
+        home.recover()
+        put(4)
+        home.trigger("load")
+        assert ids(home, "copy") == [1, 2, 3, 4]
+        assert ids(home, "events@two") == [1, 2]
+        home.verify()
+
+
+def test_a_backup_is_brought_up_to_date_with_only_what_it_lacks(lab, capsys):
+    assert lab.copy("backup").files == 2
+    with td.Lab("backup") as backup:
+        assert ids(backup, "events") == [1, 2]
+        put(3)
+        lab.trigger("load")
+        assert main(["copy", "backup"]) == 0
+        assert "1 new file(s)" in capsys.readouterr().out
+        assert ids(backup, "events") == [1, 2, 3]
+
+
+def test_a_copy_never_overwrites_work(lab):
+    with pytest.raises(Conflict, match="this very lab"):
+        lab.copy(lab.path)
+    with td.Lab("unrelated") as unrelated:
+        unrelated.secrets.set("token", "value")
+    with pytest.raises(Conflict, match="another lab"):
+        lab.copy("unrelated")
+    lab.copy("backup")
+    with td.Lab("backup") as backup:
+        with pytest.raises(Conflict, match="work of its own"):
+            backup.copy(lab.path)
+        backup.trigger("load")
+        lab.trigger("load")
+        with pytest.raises(Conflict, match="work of its own"):
+            lab.copy("backup")
+
+
+def test_damage_stops_a_copy_and_leaves_the_earlier_one(lab):
+    lab.copy("backup")
+    before = set((lab.path / "parts").iterdir())
+    put(3)
+    lab.trigger("load")
+    (new,) = set((lab.path / "parts").iterdir()) - before
+    new.write_bytes(b"rot")
+    with pytest.raises(StorageError, match=r"not copied.*has changed"):
+        lab.copy("backup")
+    with td.Lab("backup") as backup:
+        assert backup.verify().versions == 2
+
+
+def test_a_copy_of_a_busy_lab_is_one_moment_of_it(lab):
+    lab.register(td.sql_transformer("SELECT count(*) AS id FROM events", "total"))
+    lab.trigger("load")
+    stop = threading.Event()
+
+    def work():
+        for batch in iter(stop.is_set, True):
+            put(int(batch))
+            lab.trigger("load")
+            lab.vacuum(keep_last=1)
+
+    worker = threading.Thread(target=work)
+    worker.start()
+    try:
+        for _ in range(10):
+            lab.copy("backup")
+            with td.Lab("backup") as backup:
+                backup.verify()
+                assert ids(backup, "total") == [len(ids(backup, "events"))]
+    finally:
+        stop.set()
+        worker.join()

@@ -1,0 +1,128 @@
+"""Several coordinators on one PostgreSQL catalog."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import polars as pl
+import pytest
+import sqlalchemy as sa
+from support import Api, appended, ids, mark, marks, passing, put, python, wait_for
+
+import tabsdata_lab as td
+from tabsdata_lab.storage import versions
+
+PLAN_LOCKS = "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND state = 'idle' AND datname = current_database()"  # noqa: E501
+
+
+@pytest.fixture
+def held(lab):
+    """A pipeline whose second step waits until the file `go` exists."""
+
+    @td.transformer("batch", appended("events"))
+    def add(batch):
+        mark("add")
+        wait_for("go")
+        return batch
+
+    lab.register(passing("pub", Api(), "batch", "load"))
+    lab.register(add)
+    put(1)
+
+
+def has_begun():
+    return "add" in marks()
+
+
+def test_conflicting_plans_run_in_turn(lab, other):
+    @td.transformer("count", "count")
+    def step(count):
+        return pl.DataFrame({"id": [1]}) if count is None else count.select(pl.col("id") + 1)
+
+    lab.register(step)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda each: each.trigger("step"), [lab, other] * 5))
+    assert ids(lab, "count") == [10]
+
+
+def test_a_plan_waits_for_one_on_another_machine(lab, other, held):
+    first = lab.trigger("load", wait=False)
+    wait_for(has_begun)
+    put(2)
+    second = other.trigger("load", wait=False)
+    assert second.view()["waiting"]
+    assert other.plan(first.id).status == "running"
+    Path("go").touch()
+    second.wait()
+    assert ids(lab, "events") == [1, 2]
+
+
+@pytest.mark.parametrize("overtaken", [False, True])
+def test_a_coordinator_that_lost_its_lock_cannot_commit(
+    places, lab, other, held, overtaken, monkeypatch
+):
+    # It would otherwise notice when it next saves its progress, long before its commit.
+    monkeypatch.setattr("tabsdata_lab.execution.coordinator.SAVE_SECONDS", 600)
+    plan = lab.trigger("load", wait=False)
+    wait_for(has_begun)
+    assert places.sql(PLAN_LOCKS) == [(True,)]
+    if overtaken:
+        recovery = other.recover(plan.id, wait=False)
+        wait_for(has_begun)
+    Path("go").touch()
+    with pytest.raises(td.PlanFailed, match="lost touch with the catalog"):
+        plan.wait()
+    recovery.wait() if overtaken else other.recover()
+    assert ids(other, "events") == [1]
+    assert lab.versions("events")["plan"].to_list() == [2]
+
+
+def test_a_killed_coordinators_batch_is_recovered_elsewhere(places, lab, other, held):
+    with python("import tabsdata_lab as td; td.Lab().trigger('load')") as process:
+        wait_for(has_begun)
+        process.kill()
+    Path("go").touch()
+    Path("in.csv").unlink()
+    wait_for(lambda: other.plan().status == "failed")
+    other.recover()
+    assert ids(other, "events") == [1]
+    assert places.objects("staging") == []
+
+
+def test_a_commit_whose_answer_is_lost_counts_once(lab, other, held, monkeypatch):
+    import psycopg
+
+    add_versions, commit = versions.add_versions, psycopg.Connection.commit
+    committing = []
+
+    def note(db, *arguments):
+        committing.append(db.connection.dbapi_connection)
+        add_versions(db, *arguments)
+
+    def commit_and_vanish(connection):
+        commit(connection)
+        if connection in committing:
+            connection.close()
+            raise psycopg.OperationalError("the connection is lost")
+
+    Path("go").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(versions, "add_versions", note)
+        patch.setattr(psycopg.Connection, "commit", commit_and_vanish)
+        with pytest.raises(td.PlanFailed):
+            lab.trigger("load")
+    with pytest.raises(td.TabsdataError, match="no failed plan to recover"):
+        other.recover()
+    assert ids(other, "events") == [1]
+
+
+def test_the_catalog_keeps_out_of_the_way_of_other_tables(places, settings):
+    engine = sa.create_engine(
+        settings["catalog"].replace("://", "+psycopg://"), poolclass=sa.NullPool
+    )
+    with engine.begin() as db:
+        db.exec_driver_sql("CREATE TABLE lab (x int); CREATE TABLE plans (x int)")
+    with td.Lab(".tdlab", **settings) as lab:
+        lab.register(td.sql_transformer("SELECT 1 AS id", "one"))
+        lab.trigger("one")
+    assert places.sql("SELECT count(*) FROM public.plans") == [(0,)]
+    assert places.sql("SELECT count(*) FROM tabsdata_lab.plans") == [(1,)]
