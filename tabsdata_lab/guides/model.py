@@ -15,6 +15,8 @@ from tabsdata_lab.connectors.extras import require
 
 FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
 _MOST_TOKENS = 128
+# Raise it when a text would get another vector from the same files, so that indexes are rebuilt.
+_RECIPE = 1
 
 
 class Model:
@@ -25,7 +27,7 @@ class Model:
         self._numpy = require("numpy", "ai")
 
         vocabulary, weights = (folder / name for name in FILES)
-        self.digest = "".join(_digest(path) for path in (vocabulary, weights))
+        self.digest = f"{_digest(vocabulary)}{_digest(weights)}-{_RECIPE}"
         tokenizer = tokenizers.Tokenizer.from_file(str(vocabulary))
         tokenizer.truncation = tokenizers.Truncation(max_length=_MOST_TOKENS)
         tokenizer.padding = None

@@ -1,7 +1,7 @@
 """Search finds the right guide for model-labelled questions.
 
-The search and the guides were tuned with `questions.tsv` in view. `fresh_questions.tsv` was written
-after that: do not tune on it. `pytest -s` prints the scores.
+The search and the guides were tuned with `questions.tsv` in view. `fresh_questions.tsv` is kept
+out of tuning: do not fit to it. `pytest -s` prints the scores.
 """
 
 import re
