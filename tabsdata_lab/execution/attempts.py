@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import queue
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.execution.discretion import Discretion
 from tabsdata_lab.execution.executors import Event, Executor
 from tabsdata_lab.execution.executors.process import OMITTED
 from tabsdata_lab.execution.planning.planner import Planner, Start
+from tabsdata_lab.execution.turns import Stopped
 from tabsdata_lab.execution.work import Result, SourceRead, Task
 from tabsdata_lab.security.redaction import LogRedactor
 from tabsdata_lab.storage.records import now
@@ -85,10 +89,18 @@ class Attempts:
             self._failed(attempt, f"It was stopped at its timeout of {seconds:g} s.", None, False)
 
     def stop_all(self) -> None:
+        # Side by side, since a remote run takes a moment to answer.
+        stopping = [threading.Thread(target=attempt.stop) for attempt in self._live]
+        for thread in stopping:
+            thread.start()
+        for thread in stopping:
+            thread.join()
         for attempt in self._live:
-            attempt.stop()
             attempt.halted, attempt.start.run.stopped_at = True, now()
-        self._drain()
+        for _ in range(self._inbox.qsize()):
+            with suppress(Stopped):  # which saving a source's batch raises, once it is saved
+                if item := self._inbox.get():
+                    self._handle(*item)
         for attempt in list(self._live):
             self._end(attempt)
 
@@ -129,6 +141,7 @@ class Attempts:
         start, run = attempt.start, attempt.start.run
         self._planner.changed[run.number] = run
         self._discretion.screen(event)
+        _make_storable(event)
         if status := event.get("status"):
             run.progress = status
         match event["kind"]:
@@ -164,6 +177,19 @@ class Attempts:
         run.progress = {"phase": "waiting to retry"}
         self._planner.set(run, "running", note)
         self._paused.append((time.monotonic() + pause, start))
+
+
+def _make_storable(event: Event) -> None:
+    """Half a surrogate pair, as in the name of a badly encoded file, fits in no catalog."""
+
+    def storable(value: Any) -> Any:
+        return value.encode(errors="backslashreplace").decode() if type(value) is str else value
+
+    outcome, status = event.get("read") or event.get("result") or {}, event.get("status") or {}
+    for texts in (event, outcome, status) if event["kind"] != "asks" else (status,):
+        texts.update({name: storable(value) for name, value in texts.items()})
+    if outcome:
+        outcome["notices"] = list(map(storable, outcome["notices"]))
 
 
 def _bounded(log: str) -> str:

@@ -21,6 +21,9 @@ Post = Callable[[Event], None]
 
 
 class Executor(Protocol):
+    confines: bool  # whether a run can reach only its own inputs and outputs
+    most_at_once: int  # runs of one plan, unless the lab says otherwise
+
     def submit(self, task: Task, post: Post) -> Callable[[], None]:
         """Start a task without waiting. `post` gets its events, from any thread, in order.
 
@@ -29,3 +32,11 @@ class Executor(Protocol):
 
     def warm(self) -> None:
         """Get ready for a task that is likely to come soon."""
+
+    def close(self) -> None:
+        """Let go of what it holds. It may still be used afterwards."""
+
+
+def failure(reason: str, *, final: bool = False) -> Event:
+    """The end of an attempt that its worker could not report."""
+    return {"kind": "failed", "reason": reason, "traceback": None, "final": final}

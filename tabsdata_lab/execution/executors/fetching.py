@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 from tabsdata_lab.exceptions import StorageError
-from tabsdata_lab.execution.executors import Post
+from tabsdata_lab.execution.executors import Post, failure
 from tabsdata_lab.execution.executors.local import DEFAULT_WORKERS, shared_executor
 from tabsdata_lab.execution.work import Task
 from tabsdata_lab.storage.folder import Folder
@@ -33,7 +33,7 @@ class OwnWorkers:
                     self._folder.check_present(version)
                 self._folder.fetch(task.files())
             except (StorageError, OSError) as error:
-                post({"kind": "failed", "reason": str(error), "traceback": None, "final": False})
+                post(failure(str(error)))
                 return
             with lock:
                 if not stopped.is_set():

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 
-from tabsdata_lab.execution.executors import Event, Post
+from tabsdata_lab.execution.executors import Event, Post, failure
 from tabsdata_lab.execution.executors.process import WorkerProcess
 from tabsdata_lab.execution.work import Task
 
@@ -145,7 +145,7 @@ class LocalExecutor:
         if job is not None:
             self._post_log(worker, job)
             reason = f"Its worker process {cause}. The run's log has what it last printed."
-            job.post({"kind": "failed", "reason": reason, "traceback": None, "final": False})
+            job.post(failure(reason))
         worker.close()
         with self._lock:
             del self._listeners[worker]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ from tabsdata_lab.execution.snapshot.payload import opened
 from tabsdata_lab.execution.snapshot.tracebacks import user_traceback
 from tabsdata_lab.execution.work import Result, SourceRead, Task
 from tabsdata_lab.execution.worker import incremental_state
+from tabsdata_lab.execution.worker.away import RemoteTask
 from tabsdata_lab.execution.worker.returns import destination_results, table_results
 from tabsdata_lab.execution.worker.staging import Stager
 from tabsdata_lab.execution.worker.writing import undo, write_table
@@ -42,21 +44,21 @@ def attempt(task: Task, channel: Channel) -> tuple[str, dict[str, Any]]:
             try:
                 return "succeeded", {"result": _Run(task, code, channel).perform().to_json()}
             except BaseException as error:
-                return "failed", _failure(error, user_traceback(error, code.body))
+                return "failed", _failure(task, error, user_traceback(error, code.body))
     except BaseException as error:
-        return "failed", _failure(error, None)
+        return "failed", _failure(task, error, None)
 
 
-def _failure(error: BaseException, traceback: str | None) -> dict[str, Any]:
+def _failure(task: Task, error: BaseException, traceback: str | None) -> dict[str, Any]:
     reason = str(error)
     if not isinstance(error, TabsdataError):
         # polars appends its whole query plan after a blank line.
         reason = f"{type(error).__name__}: {reason}".partition("\n\n")[0].removesuffix(": ")
-    return {
-        "reason": reason,
-        "traceback": traceback if traceback and _shows_user_code(traceback, error) else None,
-        "final": isinstance(error, _FINAL),
-    }
+    if traceback and not _shows_user_code(traceback, error):
+        traceback = None
+    if isinstance(task, RemoteTask) and (advice := task.advice(error, reason)):
+        reason, traceback = reason + advice, traceback and traceback.rstrip() + advice
+    return {"reason": reason, "traceback": traceback or None, "final": isinstance(error, _FINAL)}
 
 
 def _shows_user_code(traceback: str, error: BaseException) -> bool:
@@ -68,6 +70,7 @@ def _shows_user_code(traceback: str, error: BaseException) -> bool:
 class _Run:
     def __init__(self, task: Task, code: Any, channel: Channel) -> None:
         self.task = task
+        self.remote = task if isinstance(task, RemoteTask) else None
         self.spec = task.spec
         self.name = short(task.spec.name)
         self.code = code
@@ -89,6 +92,11 @@ class _Run:
         return self._deliver(value) if self.spec.kind == "subscriber" else self._store(value)
 
     def _enter_folder(self) -> None:
+        if self.remote:
+            os.chdir(self.remote.scratch)
+            if self.task.source is None:
+                self.remote.check_paths(self.code.connector)
+            return
         try:
             os.chdir(self.task.folder)
         except OSError:
@@ -101,6 +109,9 @@ class _Run:
 
     def _context(self, notices: list[str]) -> RunContext:
         task = self.task
+        loaded = [LoadedFile(*file) for file in task.loaded_before]
+        if self.remote:
+            loaded = self.remote.as_found_here(self.code.connector, loaded)
         return RunContext(
             task.plan,
             task.transaction,
@@ -111,7 +122,7 @@ class _Run:
             notices.append,
             delivery=task.delivery,
             feeds_append=any(to.output.mode == "append" for to in task.targets.values()),
-            loaded_before=[LoadedFile(*file) for file in task.loaded_before],
+            loaded_before=loaded,
         )
 
     def _publish(self) -> Result:
@@ -140,6 +151,8 @@ class _Run:
         slots = self.stager.keep_source(source._run(working_dir, context), Path(working_dir))
         state = incremental_state.encode(source.initial_values)
         read = SourceRead(slots, state, context.fingerprint, list(context.loaded_now), notices)
+        if self.remote:
+            read.files = self.remote.as_remembered(source, read.files)
         read.digests = [digest[:16] for digest in context.digests]
         loads_once = context.feeds_append and context.fingerprint is not None
         read.skips_when_empty = context.skips_when_empty or loads_once
@@ -181,5 +194,7 @@ class _Run:
 
     def _deliver(self, value: object) -> Result:
         results = destination_results(self.spec, value)
-        self.code.connector._run(self.stager.working_dir(), self._context(self.notices), results)
+        context = self._context(self.notices)
+        with self.remote.delivering() if self.remote else nullcontext():
+            self.code.connector._run(self.stager.working_dir(), context, results)
         return Result({}, notices=tuple(self.notices))

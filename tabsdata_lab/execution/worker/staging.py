@@ -25,9 +25,7 @@ class Stager:
         self.folder = Folder(Path(task.root))
         self._task = task
         self._staging = self.folder.locate(task.staging)
-        given = [version for argument in task.arguments for version in argument.versions]
-        earlier = [each for to in task.targets.values() for each in (to.base, to.before)]
-        versions = list(filter(None, [*given, *earlier]))
+        versions = task.versions()
         for version in versions:
             self.folder.check_present(version)
         self._known = {self.path(part): part for version in versions for part in version.parts}

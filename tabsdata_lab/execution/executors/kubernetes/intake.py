@@ -1,0 +1,133 @@
+"""The files of a run that is not trusted: what it may read and write, and what is believed of it.
+
+A pod can use a signed URL again after its upload has been checked. So it uploads pieces to a
+place of its own, and the lab keeps the coordinator's copy of them, under a name that no pod chose.
+"""
+
+from __future__ import annotations
+
+import uuid
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import polars as pl
+
+from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.execution.executors import Event
+from tabsdata_lab.execution.executors.kubernetes import signed
+from tabsdata_lab.execution.executors.remote.events import paths_in
+from tabsdata_lab.execution.executors.remote.line import Message, Refused
+from tabsdata_lab.execution.slots import Slot, files_of
+from tabsdata_lab.execution.work import Task
+from tabsdata_lab.execution.worker.validation import columns_of
+from tabsdata_lab.storage.folder import seal
+from tabsdata_lab.storage.mirror import Mirror
+from tabsdata_lab.storage.parquet import count_rows, digest_of, read_schema
+from tabsdata_lab.storage.records import Columns, Part
+
+PIECE_BYTES = 256 << 20  # S3 and Azure take about 5 GB in one request
+MOST_PIECES = 100_000
+MOST_URLS_AT_ONCE = 500
+
+
+class Intake:
+    """`place` is the run's own folder in storage. `most_bytes` bounds all that it uploads."""
+
+    def __init__(self, folder: Mirror, task: Task, place: str, most_bytes: int) -> None:
+        self._folder, self._staging, self._place = folder, task.staging, place
+        self._room = most_bytes
+        self._given = set(task.files())
+        self._facts = {
+            part.path: (part, version.columns)
+            for version in task.versions()
+            for part in version.parts
+        }
+        self._names = {path: path for path in self._given}  # from the pod's to the lab's
+        self._granted: set[int] = set()
+        self._taken: set[int] = set()
+
+    def pieces(self) -> list[str]:
+        return [self._piece(number) for number in self._granted]
+
+    def sign(self, message: Message) -> list[str]:
+        method, items = message.get("method"), message.get("items")
+        if not isinstance(items, list) or len(items) > MOST_URLS_AT_ONCE:
+            raise Refused("a request for URLs is malformed")
+        if method == "PUT" and all(type(n) is int and 0 <= n < MOST_PIECES for n in items):
+            self._granted.update(items)
+            items = list(map(self._piece, items))
+        elif method == "PUT":
+            raise Refused(f"it may upload only its own {MOST_PIECES:,} files")
+        elif method != "GET" or not all(type(p) is str and p in self._given for p in items):
+            raise Refused("it asked for a file that is not one of its inputs")
+        return [self._folder.objects.sign(method, path, signed.URL_SECONDS) for path in items]
+
+    def admit(self, event: Event, uploads: Any) -> None:
+        """Take in the files that an event names, and put their names in the lab into it."""
+        new = [path for path in paths_in(event) if path not in self._names]
+        if new and not (isinstance(uploads, dict) and uploads.keys() >= set(new)):
+            raise Refused("it names a file that it was not given and did not upload")
+        for path in new:
+            self._names[path] = self._take(uploads[path])
+        if event["kind"] == "read":
+            self._rename(event["read"]["slots"])
+        for table, written in event.get("result", {"written": {}})["written"].items():
+            columns = tuple(map(tuple, written["columns"]))
+            for claimed in written["parts"]:
+                claimed[0] = self._names[claimed[0]]
+                if self._facts_of(claimed[0]) != (Part(*claimed), columns):
+                    raise Refused(
+                        f"a part of {table} does not have the digest, size, rows and columns "
+                        "that it was said to have"
+                    )
+        self._folder.flush([self._names[path] for path in new])
+
+    def _piece(self, number: int) -> str:
+        return f"{self._place}/{number}"
+
+    def _take(self, pieces: Any) -> str:
+        path = f"{self._staging}/{uuid.uuid4().hex}.parquet"
+        with Path(self._folder.locate(path)).open("xb") as file:
+            for number in pieces if isinstance(pieces, list) else [None]:
+                if type(number) is not int or number not in self._granted or number in self._taken:
+                    raise Refused("it names a file that it did not upload")
+                self._taken.add(number)
+                signed.persistently(partial(self._append, number, file, file.tell()))
+            self._room -= file.tell()
+        self._facts_of(path)
+        return path
+
+    def _append(self, number: int, file: IO[bytes], start: int, failures: int) -> None:
+        file.seek(start)
+        file.truncate()
+        url = self._folder.objects.sign("GET", self._piece(number), signed.URL_SECONDS)
+        try:
+            signed.download(url, file, self._room - start)
+        except signed.Missing:
+            raise Refused("it names a file that it did not upload") from None
+        except Refused:
+            raise TabsdataError(
+                "It uploaded more than its pod's disk holds. Raise the executor's option `disk`."
+            ) from None
+
+    def _facts_of(self, path: str) -> tuple[Part, Columns]:
+        if path not in self._facts:
+            if path in self._given:  # what its source gave in an earlier attempt
+                self._folder.fetch([path])
+            file = self._folder.locate(path)
+            try:
+                rows, schema = count_rows(file), read_schema(file)
+            except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+                raise Refused("a file that it uploaded is not Parquet") from None
+            part = Part(path, digest_of(file), rows, Path(file).stat().st_size)
+            seal(file, part.digest)
+            self._facts[path] = part, columns_of(schema)
+        return self._facts[path]
+
+    def _rename(self, slot: Slot) -> None:
+        if isinstance(slot, list):
+            for item in slot:
+                self._rename(item)
+        elif slot:
+            slot["files"] = [self._names[path] for path in files_of(slot)]
