@@ -20,6 +20,7 @@ PARQUET_OPTIONS: dict[str, Any] = {
     "compression": "zstd",
     "compression_level": 1,
     "row_group_size": 131_072,
+    "data_page_size": 250_000,  # zstd is quicker, and often tighter, on less than 256 KiB
     "metadata": _MARK,
     "credential_provider": None,
 }

@@ -10,14 +10,14 @@ import polars as pl
 from tabsdata_lab.connectors.files.errors import listed
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import ResultError, SourceError
-from tabsdata_lab.storage.parquet import count_rows, read_schema, write_parquet
+from tabsdata_lab.storage.parquet import write_parquet
 from tabsdata_lab.tableframe.frame import scan
 from tabsdata_lab.tableframe.widening import align, unite_schemas
 
 
 def agree(names: list[str], paths: list[Path], staging: Staging) -> list[Path]:
     """Each file keeps its own columns and their order. Only one that must change is rewritten."""
-    schemas = [read_schema(path) for path in paths]
+    schemas = [staging.schema_of(path) for path in paths]
     holders: dict[str, dict[int, pl.DataType]] = {}
     for index, schema in enumerate(schemas):
         for column, dtype in schema.items():
@@ -33,7 +33,7 @@ def agree(names: list[str], paths: list[Path], staging: Staging) -> list[Path]:
         wanted = {column: agreed[column] for column in schema}
         if wanted != dict(schema):
             rows = scan([str(path)])
-            if count_rows(path) == 0:
+            if staging.rows_in(path) == 0:
                 rewritten = pl.LazyFrame(schema=wanted)
             else:
                 texts = {column: dtype for column, dtype in wanted.items() if dtype == pl.String}
@@ -66,7 +66,7 @@ def _shared_type(
     staging: Staging,
 ) -> pl.DataType:
     if len(set(types.values())) > 1:
-        types = {i: dtype for i, dtype in types.items() if count_rows(paths[i])} or types
+        types = {i: dtype for i, dtype in types.items() if staging.rows_in(paths[i])} or types
     distinct = {dtype: names[index] for index, dtype in types.items()}
     try:
         schema = reduce(unite_schemas, (pl.Schema({column: dtype}) for dtype in distinct))

@@ -57,9 +57,8 @@ class Column:
 
     def join(self, other: Conventions) -> None:
         """Add a file whose conventions may differ: what any one file leaves unclear is unclear."""
-        if other is not self.conventions:
-            continental = self.conventions.continental or other.continental
-            self.conventions = replace(self.conventions, continental=continental)
+        if other.continental and not self.conventions.continental:
+            self.conventions = replace(self.conventions, continental=True)
 
     def witness(self, values: list[str], file: str) -> None:
         trimmed = [value.strip(PADDING) for value in values]

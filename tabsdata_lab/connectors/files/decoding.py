@@ -82,7 +82,10 @@ def decoded(
             raise long_line(file.name)
     if not telling and encoding is None:
         return TextFile(file.path, has_quote)
-    return TextFile(_as_utf8(file, encoding or _detect(file, telling, staging), staging), has_quote)
+    path = _as_utf8(file, encoding or _detect(file, telling, staging), staging)
+    if quote is not None and path != file.path:  # not every encoding writes a quote as ASCII does
+        has_quote = any(quote.encode() in block for block in blocks_of(path))
+    return TextFile(path, has_quote)
 
 
 def long_line(name: str) -> SourceError:

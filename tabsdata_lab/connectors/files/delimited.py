@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -11,8 +12,9 @@ import polars as pl
 
 from tabsdata_lab.connectors.files.columns import Conventions
 from tabsdata_lab.connectors.files.decoding import TextFile, decoded
-from tabsdata_lab.connectors.files.delimited_body import Body, broken_quote, lines_of
+from tabsdata_lab.connectors.files.delimited_body import Body, broken_quote, lines_of, tidying
 from tabsdata_lab.connectors.files.dialect import Dialect, sniff, stated_separator
+from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft
 from tabsdata_lab.connectors.files.formats import CSVFormat, null_words
 from tabsdata_lab.connectors.files.header import (
     find_header,
@@ -21,7 +23,6 @@ from tabsdata_lab.connectors.files.header import (
     notice_titles,
     usual_width,
 )
-from tabsdata_lab.connectors.files.inference import SAMPLE_ROWS, Draft
 from tabsdata_lab.connectors.files.readings import (
     COMMA_AMOUNTS,
     COMMA_FLOAT,
@@ -72,7 +73,7 @@ def read_delimited(file: InputFile, format: CSVFormat, staging: Staging) -> Draf
     head = "".join(lines)
     empty_is_missing = len(names) == 1 or _quotes_missing_values(dialect, header_text, head)
     table = Body(
-        file.name, text.path, format, dialect, staging, ends[body], len(names), empty_is_missing
+        file.name, text, format, dialect, staging, ends[body], len(names), empty_is_missing
     )
     table.notice_layout(rows[start], rows[body:])
     samples = _samples(rows[body:], len(names), format)
@@ -84,15 +85,16 @@ def read_delimited(file: InputFile, format: CSVFormat, staging: Staging) -> Draf
     )
     return Draft(
         file.name,
-        table.scan_rewritten() if unusual else table.scan(),
+        table.rewrite() if unusual else table.scan,
         names,
         samples,
         _conventions(format, dialect, samples),
         format.schema,
         unnamed if format.input_has_header else set(),
         None if format.input_missing_is_null else "",
-        None if unusual else table.scan_rewritten,
+        None if unusual else table.rewrite,
         table.notice_short_lines,
+        tidying(len(names), *null_words(format)),
     )
 
 
@@ -141,7 +143,7 @@ def _first_row(
 def _no_table(name: str, format: CSVFormat) -> Draft:
     if format.input_raise_if_empty:
         raise empty_file(name, format.input_skip_rows)
-    return Draft(name, pl.LazyFrame(), [], {}, Conventions(), None)
+    return Draft(name, pl.LazyFrame, [], {}, Conventions(), None)
 
 
 def _quotes_missing_values(dialect: Dialect, header: str, head: str) -> bool:
@@ -175,16 +177,19 @@ def _samples(rows: list[list[str]], width: int, format: CSVFormat) -> dict[int, 
 
 
 def _conventions(format: CSVFormat, dialect: Dialect, samples: dict[int, list[str]]) -> Conventions:
-    def shows(*readings: Reading, unless: Reading) -> bool:
-        return any(r.suits(v) and not unless.suits(v) for r in readings for v in samples.values())
+    def shows(columns: Iterable[list[str]], *readings: Reading, unless: Reading) -> bool:
+        return any(r.suits(v) and not unless.suits(v) for v in columns for r in readings)
 
-    points = shows(FLOAT, POINT_AMOUNTS, unless=POINT_TWO_WAYS)
-    commas = shows(COMMA_FLOAT, COMMA_AMOUNTS, unless=COMMA_TWO_WAYS)
-    commas = commas and not (dialect.separator == "," and points)
+    def points() -> bool:
+        return shows(samples.values(), FLOAT, POINT_AMOUNTS, unless=POINT_TWO_WAYS)
+
+    with_commas = (values for values in samples.values() if "," in "".join(values))
+    commas = shows(with_commas, COMMA_FLOAT, COMMA_AMOUNTS, unless=COMMA_TWO_WAYS)
+    commas = commas and not (dialect.separator == "," and points())
     return Conventions(
         dates=format.input_try_parse_dates,
         decimal_comma=format.input_decimal_comma,
-        continental=commas or (dialect.separator == ";" and not points),
+        continental=commas or (dialect.separator == ";" and not points()),
         comma_separated=dialect.separator == ",",
         ignore_errors=format.input_ignore_errors,
     )

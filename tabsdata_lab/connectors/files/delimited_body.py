@@ -10,17 +10,19 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
 import polars as pl
 
 from tabsdata_lab.connectors.files.columns import PADDING
+from tabsdata_lab.connectors.files.decoding import TextFile
 from tabsdata_lab.connectors.files.dialect import Dialect
+from tabsdata_lab.connectors.files.draft import Scan, Tidying
 from tabsdata_lab.connectors.files.errors import shown
-from tabsdata_lab.connectors.files.formats import CSVFormat, null_words
+from tabsdata_lab.connectors.files.formats import CSVFormat
 from tabsdata_lab.connectors.files.header import (
     is_blank,
 )
@@ -37,7 +39,7 @@ class Body:
     """Where a file's records are, and how they are written."""
 
     name: str
-    path: Path
+    text: TextFile
     format: CSVFormat
     dialect: Dialect
     staging: Staging
@@ -47,18 +49,20 @@ class Body:
     _lines_checked: bool = False
 
     def scan(self) -> pl.LazyFrame:
-        return self._scan(self.path, self.dialect, self.skipped_lines)
+        # polars is quicker when it need not look for quotes.
+        dialect = self.dialect if self.text.has_quote else replace(self.dialect, quote=None)
+        return self._scan(self.text.path, dialect, self.skipped_lines)
 
-    def scan_rewritten(self) -> pl.LazyFrame:
+    def rewrite(self) -> Scan:
         path = self.staging.new_path("csv")
         with path.open("w", encoding="utf-8", newline="") as file:
             for row in self._checked_records():
                 cells = ("" if c is None else '"' + c.replace('"', '""') + '"' for c in row)
                 file.write(",".join(cells) + "\n")
-        return self._scan(path, Dialect(",", '"', None), 0)
+        return partial(self._scan, path, Dialect(",", '"', None), 0)
 
     def _scan(self, path: Path, dialect: Dialect, skipped_lines: int) -> pl.LazyFrame:
-        rows = pl.scan_csv(
+        return pl.scan_csv(
             # polars maps a file into memory, and would crash if another program cut it short.
             path.read_bytes() if path.stat().st_size <= 8 * BLOCK_BYTES else path,
             has_header=False,
@@ -72,13 +76,10 @@ class Body:
             raise_if_empty=False,
             glob=False,
             credential_provider=None,
-        ).filter(_holds_something(self.width))
-        if words := null_words(self.format) + [""] * (self.width == 1):
-            rows = rows.select(pl.when(~pl.all().is_in(words)).then(pl.all()).name.keep())
-        return rows
+        )
 
     def _checked_records(self, strict: bool = True) -> Iterator[Sequence[str | None]]:
-        lines = islice(lines_of(self.path, self.format.eol_char), self.skipped_lines, None)
+        lines = islice(lines_of(self.text.path, self.format.eol_char), self.skipped_lines, None)
         records, cut, short, example = self.dialect.records(lines, strict), [], 0, ""
         try:
             for row in records:
@@ -119,7 +120,7 @@ class Body:
         separator, quote = self.dialect.separator.encode(), (self.dialect.quote or "").encode()
         others = bytes(set(range(256)) - set(separator + quote + b"\n"))
         whole, rest, quoted = separator * (self.width - 1) + b"\n", b"", False
-        with self.path.open("rb") as file:
+        with self.text.path.open("rb") as file:
             deque(islice(file, self.skipped_lines), maxlen=0)
             while block := file.read(BLOCK_BYTES) + file.readline():
                 marks = block.strip(b"\r\n").translate(None, others) + b"\n"
@@ -135,8 +136,8 @@ class Body:
     def notice_layout(self, header: list[str], first_rows: list[list[str]]) -> None:
         """Point out a last row of totals, and what may be amiss with a single column."""
         if self.width > 1:
-            with self.path.open("rb") as file:
-                file.seek(max(self.path.stat().st_size - 4096, 0))
+            with self.text.path.open("rb") as file:
+                file.seek(max(self.text.path.stat().st_size - 4096, 0))
                 tail = re.split("[\r\n]", file.read().decode(errors="ignore"))[1:]
             ending = [line for line in tail if line.strip(self.dialect.separator + PADDING)]
             for last in self.dialect.records(ending[-1:]):
@@ -183,9 +184,17 @@ def lines_of(path: Path, end: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=16)
+def tidying(width: int, *null_words: str) -> Tidying:
+    """Drops blank rows, and gives null for the words that mean no value."""
+    filled, fields = _holds_something(width), pl.nth(range(width))
+    words = [*null_words, *[""] * (width == 1)]
+    nulled = pl.when(~fields.is_in(words)).then(fields).name.keep()
+    return lambda rows: rows.filter(filled).with_columns(nulled) if words else rows.filter(filled)
+
+
 def _holds_something(width: int) -> pl.Expr:
     first = pl.col("0")
     if width == 1:
         return (first == "") | (first.str.strip_chars(PADDING) != "")
-    others = pl.any_horizontal(pl.exclude("0").is_not_null())
+    others = pl.any_horizontal(pl.nth(range(1, width)).is_not_null())
     return others | (pl.when(~others).then(first).str.strip_chars(PADDING) != "")

@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from tabsdata_lab.connectors.files.staging import Staging
-from tabsdata_lab.storage.parquet import read_schema, write_parquet
+from tabsdata_lab.storage.parquet import write_parquet
 from tabsdata_lab.tableframe.frame import scan
 from tabsdata_lab.tableframe.widening import align
 
@@ -26,7 +26,7 @@ def keep_types(
     paths: list[Path], earlier: Mapping[str, str], staging: Staging
 ) -> tuple[list[Path], dict[str, str]]:
     """The files of one slot with their empty columns typed, and the types to remember."""
-    schemas = [read_schema(path) for path in paths]
+    schemas = [staging.schema_of(path) for path in paths]
     types = {
         name: _REMEMBERED.get(earlier.get(name, ""), dtype) if dtype == pl.Null else dtype
         for schema in schemas

@@ -11,11 +11,11 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
+from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft, declared_type
 from tabsdata_lab.connectors.files.errors import first_line, listed
 from tabsdata_lab.connectors.files.formats import ExcelFormat, null_words
 from tabsdata_lab.connectors.files.header import find_header, is_blank, name_columns, notice_titles
 from tabsdata_lab.connectors.files.hints import numbers_as_text, serial_dates, totals_row
-from tabsdata_lab.connectors.files.inference import SAMPLE_ROWS, Draft, declared_type
 from tabsdata_lab.connectors.files.staging import (
     BLOCK_BYTES,
     InputFile,

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tabsdata_lab.connectors.files.decoding import decoded
+from tabsdata_lab.connectors.files.draft import Draft
 from tabsdata_lab.connectors.files.errors import listed, shown
 from tabsdata_lab.connectors.files.formats import JSONFormat, NDJSONFormat
-from tabsdata_lab.connectors.files.inference import Draft
 from tabsdata_lab.connectors.files.readings import float_survives
 from tabsdata_lab.connectors.files.staging import (
     BLOCK_BYTES,

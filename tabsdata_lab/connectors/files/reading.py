@@ -14,6 +14,7 @@ import polars as pl
 from tabsdata_lab.connectors.files.agreement import agree
 from tabsdata_lab.connectors.files.decoding import decoded, decompressed, first_bytes
 from tabsdata_lab.connectors.files.delimited import read_delimited
+from tabsdata_lab.connectors.files.draft import Draft
 from tabsdata_lab.connectors.files.errors import first_line
 from tabsdata_lab.connectors.files.formats import (
     ArrowFormat,
@@ -24,7 +25,7 @@ from tabsdata_lab.connectors.files.formats import (
     LogFormat,
     NDJSONFormat,
 )
-from tabsdata_lab.connectors.files.inference import Draft, write_typed
+from tabsdata_lab.connectors.files.inference import write_typed
 from tabsdata_lab.connectors.files.staging import InputFile, Staging, empty_file
 from tabsdata_lab.exceptions import SourceError
 from tabsdata_lab.storage.parquet import write_parquet
@@ -35,8 +36,11 @@ def read_files(
 ) -> list[Path]:
     results: list[Path | Draft] = []
     for file in files:
-        results.append(_read(decompressed(file, staging), staging))
-        if isinstance(results[-1], Path):
+        plain = decompressed(file, staging)
+        results.append(result := _read(plain, staging))
+        if isinstance(result, Draft):
+            result.size = plain.path.stat().st_size
+        else:
             advance(file.name)
     drafts = [result for result in results if isinstance(result, Draft)]
     typed = iter(write_typed(drafts, staging, advance) if drafts else ())

@@ -95,14 +95,19 @@ def _between(text: pl.Expr, low: str, high: str) -> pl.Expr:
     return (text >= low) & (text < high)
 
 
+def _either(usual: pl.Expr, rare: pl.Expr) -> pl.Expr:
+    """Unlike `|`, this skips `rare` for a batch of rows that are all usual or null."""
+    return pl.when(~usual).then(rare).otherwise(True)
+
+
 # Text is compared in the order + - . 0 1 ... 9 : and that is ten times faster than a pattern.
 def _no_leading_zero(text: pl.Expr) -> pl.Expr:
-    return (text >= "1") | (text == "0") | _between(text, "-1", "-:")
+    return _either(text >= "1", (text == "0") | _between(text, "-1", "-:"))
 
 
 def _is_short_float(text: pl.Expr) -> pl.Expr:
-    padded = _between(text, "00", "0:") | _between(text, "-00", "-0:")
-    return (text >= "-") & ~padded & (text.str.len_bytes() <= 15)
+    sound_sign = _either(text >= ".", (text >= "-") & ~_between(text, "-00", "-0:"))
+    return sound_sign & ~_between(text, "00", "0:") & (text.str.len_bytes() <= 15)
 
 
 def _short_float(text: pl.Expr) -> pl.Expr:
@@ -110,8 +115,10 @@ def _short_float(text: pl.Expr) -> pl.Expr:
 
 
 def _in_range(text: pl.Expr, value: pl.Expr) -> pl.Expr:
-    zero = pl.lit("0.0000000000000").str.starts_with(text)
-    return value.is_not_null() & (value.abs().is_between(1e-300, 1e300) | zero)
+    # A number too small for a float turns into zero, and takes six characters, as 1e-400 does.
+    short_zero = (value == 0) & (text.str.len_bytes() < 6)
+    usual = value.abs().is_between(1e-300, 1e300) | short_zero
+    return value.is_not_null() & _either(usual, pl.lit("0.0000000000000").str.starts_with(text))
 
 
 def _truths(true: str, false: str) -> Reading:
@@ -119,7 +126,8 @@ def _truths(true: str, false: str) -> Reading:
         pl.Boolean(),
         f"{true}|{false}",
         lambda text: text == true,
-        lambda text: (text == true) | (text == false),
+        lambda text: text.is_not_null(),
+        lambda text, value: value | (text == false),
     )
 
 

@@ -126,6 +126,7 @@ class FileSource(FilePaths, SourcePlugin):
             ) from None
 
         staged = self._keep_types(staged, staging)
+        self._report([path for slot in staged for path in slot], staging)
         notices = list(dict.fromkeys(staging.notices))
         for sentence in notices[:_MOST_NOTICES]:
             self._context.notice(sentence)
@@ -136,6 +137,14 @@ class FileSource(FilePaths, SourcePlugin):
             slot if has_wildcard(path) else next(iter(slot), None)
             for path, slot in zip(self._paths, staged, strict=True)
         ]
+
+    def _report(self, paths: list[Path], staging: Staging) -> None:
+        if paths:
+            rows, size = sum(map(staging.rows_in, paths)), sum(p.stat().st_size for p in paths)
+            self._context.report(chunks=len(paths), rows=rows, bytes=size)
+
+    def _count_staged(self, path: str | Path) -> None:
+        """`chunk` has reported its files, whose rows it need not count again."""
 
     @property
     def _incremental(self) -> bool:
@@ -157,9 +166,12 @@ class FileSource(FilePaths, SourcePlugin):
             else:
                 loads[load.path] = [load]
 
+        def loads_of(entry: Entry) -> list[LoadedFile]:
+            return loads.get(self._identity(entry.path), []) if loads else []
+
         wanted = []
         for entry in entries:
-            earlier = loads.get(self._identity(entry.path), [])
+            earlier = loads_of(entry)
             if not earlier and self._since and entry.modified < self._since.timestamp():
                 continue
             if not any(load.stamp == entry.stamp for load in earlier):
@@ -167,7 +179,7 @@ class FileSource(FilePaths, SourcePlugin):
 
         selected, rewritten = [], []
         for entry, local in zip(wanted, self._fetch_all(wanted, working_dir), strict=True):
-            file, earlier = _Fetched(entry, local), loads.get(self._identity(entry.path), [])
+            file, earlier = _Fetched(entry, local), loads_of(entry)
             if any(load.digest == file.digest for load in earlier):
                 continue
             if earlier and wildcard and self._context.feeds_append:
@@ -233,7 +245,6 @@ class FileSource(FilePaths, SourcePlugin):
         return False
 
     def _record(self, slots: list[list[_Fetched]]) -> None:
-        self._context.digests = [file.digest for slot in slots for file in slot]
         self._context.digests = [file.digest for slot in slots for file in slot]
         contents = [sorted(file.digest for file in slot) for slot in slots]
         self._context.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(contents).encode())

@@ -12,6 +12,7 @@ import polars as pl
 
 from tabsdata_lab.connectors.files.formats import FileFormat
 from tabsdata_lab.exceptions import SourceError
+from tabsdata_lab.storage.parquet import count_rows, read_schema
 
 BLOCK_BYTES = 1 << 20
 MAX_LINE_BYTES = 64 << 20
@@ -29,6 +30,19 @@ class InputFile(NamedTuple):
 class Staging:
     folder: Path
     notices: list[str] = field(default_factory=list)
+    # What is known of staged files, since asking polars adds up over thousands of them.
+    schemas: dict[Path, pl.Schema] = field(default_factory=dict)
+    row_counts: dict[Path, int] = field(default_factory=dict)
+
+    def schema_of(self, path: Path) -> pl.Schema:
+        if path not in self.schemas:
+            self.schemas[path] = read_schema(path)
+        return self.schemas[path]
+
+    def rows_in(self, path: Path) -> int:
+        if path not in self.row_counts:
+            self.row_counts[path] = count_rows(path)
+        return self.row_counts[path]
 
     def notice(self, sentence: str | None) -> None:
         if sentence:

@@ -14,9 +14,9 @@ import polars as pl
 import pyarrow as pa
 
 from tabsdata_lab.connectors.files.columns import Conventions
+from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft, declared_type
 from tabsdata_lab.connectors.files.errors import shown
 from tabsdata_lab.connectors.files.formats import Schema
-from tabsdata_lab.connectors.files.inference import SAMPLE_ROWS, Draft, declared_type
 from tabsdata_lab.connectors.files.staging import MAX_NESTING, Staging, check_width, too_deep
 from tabsdata_lab.exceptions import SourceError
 
@@ -196,4 +196,4 @@ def draft_of_values(
     names = list(shapes)
     texts = {position: samples[name] for position, name in enumerate(names) if name in samples}
     rows = pl.concat(parts) if names else pl.LazyFrame()
-    return Draft(file, rows, names, texts, Conventions(numbers=False), schema)
+    return Draft(file, lambda: rows, names, texts, Conventions(numbers=False), schema)

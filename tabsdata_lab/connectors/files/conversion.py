@@ -1,0 +1,198 @@
+"""The queries that turn drafts into typed Parquet files, and that find the values in the way.
+
+A query takes longer to start than a small file takes to read, so small files of one layout share
+one. If anything in such a group is amiss, its files are taken singly, which tells where.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import polars as pl
+
+from tabsdata_lab.connectors.files.columns import Column
+from tabsdata_lab.connectors.files.declared import type_declared
+from tabsdata_lab.connectors.files.draft import Draft, declared_type
+from tabsdata_lab.connectors.files.errors import first_line
+from tabsdata_lab.connectors.files.readings import EMPTY
+from tabsdata_lab.connectors.files.staging import BLOCK_BYTES, Staging
+from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, read_schema
+from tabsdata_lab.tableframe.frame import scan
+
+_GROUP_FILES = 100
+_GROUP_BYTES = 4 * BLOCK_BYTES
+# The optimiser finds nothing to gain here, and on a small file takes a fifth of the time.
+_AS_WRITTEN = pl.QueryOptFlags.none()
+
+Text = dict[str, Column]  # a draft's columns of text, by key
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Job:
+    draft: Draft
+    text: Text
+    path: Path
+    # What writing showed of the rows.
+    ends_in_gaps: bool = False
+    repeated_headers: int = 0
+
+    def layout(self) -> object:
+        draft, readers = self.draft, {key: id(column) for key, column in self.text.items()}
+        return draft.columns, readers, draft.schema, draft.unnamed, draft.missing_text, draft.tidy
+
+
+def grouped(jobs: list[Job]) -> list[list[Job]]:
+    groups: list[list[Job]] = []
+    size, layout = 0, None
+    for job in jobs:
+        size += job.draft.size
+        alike = job.draft.columns and job.layout() == layout
+        if alike and size <= _GROUP_BYTES and len(groups[-1]) < _GROUP_FILES:
+            groups[-1].append(job)
+        else:
+            groups.append([job])
+            size, layout = job.draft.size, job.layout()
+    return groups
+
+
+def write(group: list[Job], staging: Staging) -> Iterator[tuple[Job, str | None]]:
+    """Write each file's typed rows, and tell what stopped that, if anything did."""
+    if len(group) > 1:
+        with suppress(pl.exceptions.PolarsError):
+            _write_together(group, staging)
+            return ((job, None) for job in group)
+    return ((job, _write_alone(job, staging)) for job in group)
+
+
+def _write_alone(job: Job, staging: Staging) -> str | None:
+    def sink(rows: pl.LazyFrame) -> None:
+        _typed(job, rows).sink_parquet(job.path, optimizations=_AS_WRITTEN, **PARQUET_OPTIONS)
+
+    try:
+        _parsing(job.draft, sink)
+    except pl.exceptions.InvalidOperationError as error:
+        return first_line(error)
+    schema = staging.schemas[job.path] = read_schema(job.path)
+    rows = scan([str(job.path)])
+    if job.draft.check_lines and schema:
+        # A filter is answered from the file's statistics, while null_count() reads the column.
+        job.ends_in_gaps = bool(_count(rows.filter(pl.last().is_null())))
+    if (is_header := _is_header(schema)) is not None:
+        job.repeated_headers = _count(rows.filter(is_header))
+    return None
+
+
+def _write_together(group: list[Job], staging: Staging) -> None:
+    rows = _united(group)
+    typed = _typed(group[0], rows.lazy()).collect(optimizations=_AS_WRITTEN)
+    is_header = _is_header(typed.schema)
+    headers = pl.Series([], dtype=bool) if is_header is None else typed.select(is_header)[:, 0]
+    lengths, start, sinks = dict(rows["file"].value_counts().iter_rows()), 0, []
+    for number, job in enumerate(group):
+        length = lengths.get(number, 0)
+        own = typed.slice(start, length)
+        sinks.append(own.lazy().sink_parquet(job.path, lazy=True, **PARQUET_OPTIONS))
+        job.ends_in_gaps = bool(own.width) and own.to_series(-1).has_nulls()
+        job.repeated_headers = int(headers.slice(start, length).sum())
+        staging.row_counts[job.path] = own.height
+        start += length
+    pl.collect_all(sinks, optimizations=_AS_WRITTEN)
+    staging.schemas |= dict.fromkeys([job.path for job in group], read_schema(group[0].path))
+
+
+def _united(group: list[Job]) -> pl.DataFrame:
+    """The rows of all the files, each with the position of its own in the column `file`."""
+    # One lazy concat of the scans would take time in the square of their number.
+    frames = pl.collect_all([job.draft.scan() for job in group], optimizations=_AS_WRITTEN)
+    if any(frame.dtypes != frames[0].dtypes for frame in frames):
+        raise pl.exceptions.SchemaError("The files differ in the types that they carry.")
+    files = [number for number, frame in enumerate(frames) for _ in range(frame.height)]
+    rows = pl.concat(frames, rechunk=True).with_columns(file=pl.Series(files, dtype=pl.UInt32))
+    return _tidied(group[0].draft, rows.lazy()).collect(optimizations=_AS_WRITTEN)
+
+
+def _tidied(draft: Draft, rows: pl.LazyFrame) -> pl.LazyFrame:
+    return draft.tidy(rows) if draft.tidy else rows
+
+
+def _parsing(draft: Draft, action: Callable[[pl.LazyFrame], _Result]) -> _Result:
+    try:
+        return action(_tidied(draft, draft.scan()))
+    except (pl.exceptions.ComputeError, pl.exceptions.SchemaError):
+        if draft.reparse is None:
+            raise
+    # Outside the handler, so that polars' complaint is not shown above ours.
+    draft.scan, draft.reparse = draft.reparse(), None
+    return action(_tidied(draft, draft.scan()))
+
+
+def _count(rows: pl.LazyFrame) -> int:
+    return int(rows.select(pl.len()).collect().item())
+
+
+def _is_header(schema: pl.Schema) -> pl.Expr | None:
+    """A header among the rows makes every column text, so no other table is searched for one."""
+    if len(schema) < 2 or set(schema.values()) != {pl.String()}:
+        return None
+    return pl.all_horizontal(pl.nth(at) == name for at, name in enumerate(schema.names()[:10]))
+
+
+def _typed(job: Job, rows: pl.LazyFrame) -> pl.LazyFrame:
+    draft, text = job.draft, job.text
+    parsed, checks, outputs = [], [], []
+    for position, name in enumerate(draft.columns):
+        key = str(position)
+        column, output = text.get(key), pl.col(key)
+        if column is None:
+            declared = declared_type(draft.schema, name)
+            output = output if declared is None else output.cast(type_declared(declared))
+        elif column.reading is not None:
+            value, fits = column.expressions(key)
+            parsed.append(value)
+            if column.settled:
+                output = pl.when(fits).then(pl.col(f"{key}'"))
+            else:
+                checks.append(fits)
+                output = output if column.reading.doubt else pl.col(f"{key}'")
+            if column.reading is EMPTY:
+                if position in draft.unnamed:
+                    continue
+                output = output.cast(column.dtype)
+        if draft.missing_text is not None and column and column.dtype in (pl.String, pl.Null):
+            output = output.fill_null(draft.missing_text)
+        outputs.append(output.alias(name))
+    rows = rows.with_columns(parsed)
+    if checks:
+        # A row that does not fit gives -1, and the cast of that stops the pass at once.
+        verdict = pl.all_horizontal(checks).cast(pl.Int8) - 1
+        rows = rows.filter(verdict.cast(pl.UInt8) == 0)
+    return rows.select(outputs)
+
+
+def all_fit(group: list[Job], text: Text) -> bool:
+    """Whether one query shows that none of several files has a misfit."""
+    with suppress(pl.exceptions.PolarsError):
+        return len(group) > 1 and not _survey(_united(group).lazy(), text)
+    return False
+
+
+def misfits(draft: Draft, text: Text) -> dict[str, list[str]]:
+    """A few values of each column that do not fit its reading."""
+    return _parsing(draft, lambda rows: _survey(rows, text)) if text else {}
+
+
+def _survey(rows: pl.LazyFrame, text: Text) -> dict[str, list[str]]:
+    values, verdicts = zip(*(c.expressions(key) for key, c in text.items()), strict=True)
+    unfit = [
+        pl.when(~fits).then(pl.col(key)).alias(key)
+        for key, fits in zip(text, verdicts, strict=True)
+    ]
+    # The least and the greatest need no memory, and are the likeliest to differ in kind.
+    rows = rows.with_columns(values).select(unfit)
+    row = rows.select(pl.all().min(), pl.all().max().name.suffix("'")).collect().row(0, named=True)
+    return {key: [row[key], row[f"{key}'"]] for key in text if row[key] is not None}

@@ -1,0 +1,42 @@
+"""What a reader hands over for a file whose text is still to be typed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from tabsdata_lab.connectors.files.columns import Conventions
+from tabsdata_lab.connectors.files.formats import Schema
+
+SAMPLE_ROWS = 100
+
+Scan = Callable[[], pl.LazyFrame]
+Tidying = Callable[[pl.LazyFrame], pl.LazyFrame]
+
+
+@dataclass
+class Draft:
+    """Columns go by position ("0", "1", ...) until the end, so that no name is taken for a pattern."""
+
+    name: str
+    scan: Scan
+    columns: list[str]
+    samples: dict[int, list[str]]  # the first values of each column of text
+    conventions: Conventions
+    schema: Schema | None
+    unnamed: set[int] = field(default_factory=set)  # left out if they hold nothing
+    missing_text: str | None = None
+    # Gives the rows by a more careful route when polars cannot parse them, or says what is wrong.
+    reparse: Callable[[], Scan] | None = None
+    # Looks for lines that lack fields. It is only needed when the last column has gaps.
+    check_lines: Callable[[], None] | None = None
+    # Works row by row and lets other columns through, so that it can serve many files at once.
+    tidy: Tidying | None = None
+    size: int = 0  # of the file, in bytes
+
+
+def declared_type(schema: Schema | None, column: str) -> pl.DataType | str | None:
+    kind = schema.get(column) if isinstance(schema, Mapping) else schema
+    return kind() if isinstance(kind, type) else kind

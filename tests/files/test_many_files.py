@@ -1,0 +1,71 @@
+"""Small files under one wildcard share their queries, and must not notice."""
+
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+import tabsdata_lab as td
+from tabsdata_lab.connectors.files import conversion
+
+
+@pytest.fixture(autouse=True)
+def small_groups(monkeypatch):
+    monkeypatch.setattr(conversion, "_GROUP_FILES", 3)
+
+
+def frames_of(files, *contents, extension="csv"):
+    for number, content in enumerate(contents):
+        Path(f"{number}.{extension}").write_text(content)
+    [slot] = files.run(td.LocalFileSource(f"*.{extension}"))
+    return [frame.collect() for frame in slot]
+
+
+def test_each_file_keeps_its_own_rows(files):
+    frames = frames_of(
+        files, "a,b\n1,x\n\n2,y", "a,b\n", "a,b\n,\n3,z\n", "b,a\nw,4\n", 'a,b\n5,"p\nq"\n'
+    )
+    assert [frame.rows() for frame in frames] == [
+        [(1, "x"), (2, "y")],
+        [],
+        [(3, "z")],
+        [("w", 4)],
+        [(5, "p\nq")],
+    ]
+    assert files.notices == []
+
+
+def test_a_late_value_widens_every_file(files):
+    plain = "a,b\n1,2\n"
+    frames = frames_of(files, *[plain] * 4, plain + "1,2\n" * 200 + "1.5,2\n", plain)
+    assert {frame.schema["a"] for frame in frames} == {pl.Float64()}
+    assert "'4.csv' starts as Int64" in files.said
+
+
+@pytest.mark.parametrize(
+    ("odd", "notice"),
+    [("x\n", "Line 3 of '1.csv' has 1 of 2"), ("a,b\n", "header of '1.csv' comes again in 1 ")],
+)
+def test_a_notice_names_its_file(files, odd, notice):
+    plain = "a,b\nx,y\n"
+    frames_of(files, plain, plain + odd, plain)
+    [said] = files.notices
+    assert notice in said
+
+
+def test_an_error_names_its_file(files):
+    plain = "a,b\n1,2\n"
+    with pytest.raises(td.TabsdataError, match=r"Line 5 of '1\.csv' has 3 fields"):
+        frames_of(files, plain, plain + "1,2\n1,2\n1,2,3\n", plain)
+
+
+def test_json_files_of_different_types_agree(files):
+    frames = frames_of(files, '{"a": 1}', '{"a": 2.5}', '{"a": null}', extension="ndjson")
+    assert pl.concat(frames)["a"].to_list() == [1.0, 2.5, None]
+
+
+def test_a_file_has_the_same_bytes_alone_and_among_others(files):
+    content = "a,b,c\n1,x,2024-01-31\n2,,2024-02-01\n"
+    frames_of(files, "a,b,c\n7,some longer text than that,\n", content)
+    [[_, among], alone] = files.run(td.LocalFileSource(["*.csv", "1.csv"]))
+    assert Path(among._pieces[0]).read_bytes() == Path(alone._pieces[0]).read_bytes()
