@@ -1,5 +1,6 @@
 from . import exceptions as exceptions
 from . import tableframe as tableframe
+from .client.lab import connect as connect
 from .connectors.cloud.providers import AzureDestination as AzureDestination
 from .connectors.cloud.providers import AzureSource as AzureSource
 from .connectors.cloud.providers import GCSDestination as GCSDestination

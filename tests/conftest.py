@@ -2,10 +2,18 @@ import os
 from pathlib import Path
 
 import pytest
+from serving import Host, Team
 
 import tabsdata_lab as td
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+# These tests run twice: on an embedded lab, and over HTTP. TDLAB_TEST_SERVED=all adds the others.
+ALSO_SERVED = ("server/test_same",)
+ONLY_EMBEDDED = {
+    "test_a_network_folder_gets_a_journal_that_is_safe_there",  # it needs the catalog closed
+    "test_an_argument_of_the_wrong_type_is_explained",  # a server words that its own way
+}
 
 
 @pytest.fixture(autouse=True)
@@ -13,13 +21,47 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own folder, and never touches the user's key or lab."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TDLAB_KEY", "a key for tests only")
-    monkeypatch.delenv("TDLAB_PATH", raising=False)
+    for name in ("TDLAB_PATH", "TDLAB_TOKEN", "TDLAB_ALLOW_HTTP"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    module = test.path.relative_to(test.config.rootpath).as_posix().removeprefix("tests/")
+    is_chosen = module.startswith(ALSO_SERVED) or os.environ.get("TDLAB_TEST_SERVED") == "all"
+    if "lab" in metafunc.fixturenames and is_chosen and test.originalname not in ONLY_EMBEDDED:
+        metafunc.parametrize("reached", ["embedded", "served"])
 
 
 @pytest.fixture
-def lab(tmp_path):
+def reached():
+    return "embedded"
+
+
+@pytest.fixture
+def lab(tmp_path, reached, request):
     with td.Lab(tmp_path / ".tdlab") as lab:
-        yield lab
+        if reached == "embedded":
+            yield lab
+            return
+        with Team(lab, request.getfixturevalue("host")) as team:
+            served = team.user("admin", admin=True)
+            served.path = lab.path  # for the tests that look at its files
+            yield served
+
+
+@pytest.fixture(scope="session")
+def host(tmp_path_factory):
+    with td.Lab(tmp_path_factory.mktemp("unserved")) as unserved:
+        host = Host(unserved)
+        yield host
+        host.stop()
+
+
+@pytest.fixture
+def team(lab, host):
+    with Team(lab, host) as team:
+        yield team
 
 
 @pytest.fixture(scope="session")

@@ -14,15 +14,16 @@ import polars as pl
 from tabsdata_lab.cli.tables import table_lines
 from tabsdata_lab.cli.terminal import printable, say
 from tabsdata_lab.execution.plan import Plan
-from tabsdata_lab.operations.encoding import Rows, as_text, to_csv, to_json
+from tabsdata_lab.operations.encoding import as_text, to_csv, to_json
 from tabsdata_lab.operations.parsing import UsageError
 from tabsdata_lab.operations.results import Code, Done, Inputs, Lineage, Text
+from tabsdata_lab.query.batches import Rows
+from tabsdata_lab.security.users import Token
 
 if TYPE_CHECKING:
     from tabsdata_lab.query.diff import Diff, Kind
 
 SAMPLE_ROWS = 10
-DIFF_PAGE_ROWS = 500_000
 _KINDS: tuple[Kind, ...] = ("added", "removed", "changed")
 
 
@@ -30,6 +31,7 @@ def write_result(result: Any, format: str) -> None:
     if isinstance(result, Done):
         say(result)
         return
+    result = Text(result) if isinstance(result, Token) else result
     pieces: Iterable[str]
     if format == "json":
         pieces = chain(to_json(_plain(result)), "\n")
@@ -164,8 +166,10 @@ def _diff_summary(diff: Diff) -> dict[str, Any]:
 
 
 def _diff_rows(diff: Diff, kind: Kind) -> Rows:
-    starts = range(0, diff.counts[kind], DIFF_PAGE_ROWS)
-    pages = (diff.page(kind, start, DIFF_PAGE_ROWS) for start in starts)
+    from tabsdata_lab.query.diff import MOST_ROWS_AT_ONCE
+
+    starts = range(0, diff.counts[kind], MOST_ROWS_AT_ONCE)
+    pages = (diff.page(kind, start, MOST_ROWS_AT_ONCE) for start in starts)
     return Rows(diff.page(kind, 0, 0).schema, pages)
 
 

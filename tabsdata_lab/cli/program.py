@@ -15,8 +15,9 @@ from tabsdata_lab.cli.terminal import say
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.operations.commands import asks_for_help, find_command, first_words, help_for
 from tabsdata_lab.operations.definition import Argument, flag
-from tabsdata_lab.operations.opening import open_lab
+from tabsdata_lab.operations.opening import check_reach, locate_lab, open_lab
 from tabsdata_lab.operations.parsing import Invocation, Parser, UsageError, parse
+from tabsdata_lab.operations.sharing import Serving
 from tabsdata_lab.operations.waiting import require_success
 
 FAILED, MISUSED, SIGNALED, INTERRUPTED, PIPE_CLOSED = 1, 2, 128, 130, 141
@@ -24,7 +25,7 @@ FORMATS = ("table", "csv", "json")
 
 _PREFIX = "tdlab "
 _OPTIONS = (
-    Argument("lab", "the lab's folder; by default $TDLAB_PATH, or else ./.tdlab", "option"),
+    Argument("lab", "a lab's folder or URL; by default $TDLAB_PATH, or else ./.tdlab", "option"),
     Argument("format", "table (the default), csv or json", "option"),
 )
 
@@ -121,18 +122,31 @@ def _run(invocation: Invocation, address: str | None, format: str) -> None:
     operation = invocation.operation
     if operation.plan:
         signal.signal(signal.SIGTERM, terminate)
+    check_reach(operation, address)
     if invocation.options.get("detach"):
         from tabsdata_lab.cli.detaching import start_detached
 
-        number = start_detached(invocation, address)
+        if isinstance(locate_lab(address), str):  # its server runs the plan
+            with open_lab(address, create=False) as lab:
+                number = invocation.run(lab).id
+        else:
+            number = start_detached(invocation, address)
         print({"table": "{}", "csv": "id\n{}", "json": '{{"id": {}}}'}[format].format(number))
         return
     from tabsdata_lab.cli.output import write_result
 
+    if not operation.needs_lab:
+        write_result(invocation.run(None), format)
+        return
     settings = operation.settings(**invocation.values)
     with open_lab(address, create=operation.creates_lab, **settings) as lab:
         with redirect_stdout(sys.stderr):  # a file that is being registered may print
             result = invocation.run(lab)
+        if isinstance(result, Serving):
+            from tabsdata_lab.cli.serving import serve
+
+            serve(lab, result)
+            return
         if operation.plan is None:
             write_result(result, format)
             return

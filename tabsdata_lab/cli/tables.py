@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len, set_cell_size
 
 from tabsdata_lab.cli.terminal import one_line
-from tabsdata_lab.operations.encoding import Rows, as_text
+from tabsdata_lab.operations.encoding import as_text
+from tabsdata_lab.query.batches import Rows
 
 GAP = "  "
 NARROWEST = 16  # no column is cut to less

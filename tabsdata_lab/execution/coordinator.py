@@ -119,13 +119,15 @@ class Coordinator:
         self._pinned = pinned
         self._planner = planner = Planner(self.plan, pinned.state, pinned.kept)
         self._recorder = recorder = Recorder(self._store, planner)
+        resources = self._resources
+        discretion = Discretion(self._store.catalog, resources.key, pinned, resources.executor)
         self._attempts = attempts = Attempts(
             planner,
-            self._resources.executor,
+            discretion.executor,
             self._resources.workers,
             partial(self._task, planner),
             partial(self._on_read, planner),
-            Discretion(self._store.catalog, self._resources.key, pinned),
+            discretion,
         )
         self.accepted.set()
         scratch = f"{staging_path(self.plan.staging)}/{SCRATCH}"

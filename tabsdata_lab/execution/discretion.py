@@ -4,12 +4,14 @@ with a value in clear."""
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from tabsdata_lab.exceptions import CredentialError, NotFound, TabsdataError
-from tabsdata_lab.execution.executors import Event
+from tabsdata_lab.exceptions import CredentialError, Forbidden, NotFound, TabsdataError
+from tabsdata_lab.execution.executors import Event, Executor, Post
 from tabsdata_lab.execution.pinning import Pinned, unseal
+from tabsdata_lab.execution.restraints import Restraints
 from tabsdata_lab.execution.work import Task
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.security import store
@@ -24,13 +26,16 @@ _LONGEST_REASON = 2_000
 class Discretion:
     """One for each plan, since a value may pass from one of its runs to the next."""
 
-    def __init__(self, catalog: Catalog, user_key: Key, pinned: Pinned) -> None:
+    def __init__(self, catalog: Catalog, user_key: Key, pinned: Pinned, executor: Executor) -> None:
         self._catalog, self._user_key, self._pinned = catalog, user_key, pinned
         self.redact = Redactor()
+        self.executor = cast(Executor, _Attributing(executor))
+        self._restraints = Restraints(catalog, pinned.state.graph, executor.confines)
 
     def prepared(self, task: Task) -> Task:
         """The task with its state in clear, once the values that its code holds are known."""
         name, pinned = task.spec.name, self._pinned
+        task = self._restraints.applied(task)
         if sealed := pinned.hidden.get(name):
             digest = pinned.state.graph.functions[name].digest
             self.redact.add(json.loads(unseal(pinned.key, name, digest, sealed, "hidden")))
@@ -49,8 +54,11 @@ class Discretion:
         # Pinned with the code, so that a newer version's password never goes to this one's host.
         sealed = self._pinned.moved.get(text) if about == "secret" else None
         try:
+            self._restraints.check_asking(event["function"], about, text)
             value = sealed and store.unsealed(self._pinned.key, about, text, sealed)
-            return {"value": value or store.read(self._catalog, about, text, self._user_key)}
+            value = value or store.read(self._catalog, about, text, self._user_key)
+            self._restraints.note_answer(event["function"], about, value)
+            return {"value": value}
         except TabsdataError as error:
             return {"error": str(error), "missing": isinstance(error, NotFound)}
 
@@ -67,9 +75,9 @@ class Discretion:
         if outcome := event.get("read") or event.get("result"):
             outcome["notices"] = list(map(redact, outcome["notices"]))
             if redact.values and outcome["state"] is not None:
-                outcome["state"] = self._sealed(outcome["state"])
+                outcome["state"] = self._sealed(event["function"], outcome["state"])
 
-    def _sealed(self, state: Any) -> Any:
+    def _sealed(self, function: str, state: Any) -> Any:
         """State has to come back as it was, so it is encrypted where text would be masked."""
         text = json.dumps(state, sort_keys=True)
         if not self.redact.finds(text):
@@ -77,7 +85,7 @@ class Discretion:
         held = [value for value in self.redact.values if Redactor([value]).finds(text)]
         with self._catalog.write() as db:
             key = lab_key(db, self._user_key, create=True)
-            name = key.fingerprint(text)  # so that equal states stay equal
+            name = self._name_of(key, function, text)
             store.save(db, key, "state", name, json.dumps([state, held]))
         return {"sealed": name}
 
@@ -89,8 +97,28 @@ class Discretion:
                 "with another key. Set TDLAB_KEY to that key, or trigger with reset."
             )
         clear, held = json.loads(text)
+        own = self._name_of(self._pinned.key, function, json.dumps(clear, sort_keys=True))
+        if self._restraints.is_restricted(function) and own != state["sealed"]:
+            raise Forbidden(
+                f"The incremental state of {short(function)} holds a secret that an admin's code "
+                "read. Trigger it with reset, or have an admin register it."
+            )
         self.redact.add(held)
         return clear
+
+    def _name_of(self, key: Key, function: str, text: str) -> str:
+        """Equal states stay equal, and a developer's function can open only those that it made."""
+        return key.fingerprint(function * self._restraints.is_restricted(function) + text)
+
+
+class _Attributing:
+    """Submits tasks, and marks each event with its function, whatever a worker says."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    def submit(self, task: Task, post: Post) -> Callable[[], None]:
+        return self._executor.submit(task, lambda event: post(event | {"function": task.spec.name}))
 
 
 def _is_sealed(state: Any) -> bool:

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.exceptions import Conflict, PlanFailed
-from tabsdata_lab.execution import aftermath, requests, scheduling
+from tabsdata_lab.exceptions import Conflict, PlanFailed, ServerError
+from tabsdata_lab.execution import aftermath, permitting, requests, scheduling
 from tabsdata_lab.execution.coordinator import Coordinator, Resources
 from tabsdata_lab.execution.executors import Executor
 from tabsdata_lab.execution.plan import Plan, View
 from tabsdata_lab.execution.presence import is_alive
-from tabsdata_lab.execution.registration.notebooks import refresh_from_notebook
+from tabsdata_lab.execution.registration.notebooks import Registry, refresh_from_notebook
+from tabsdata_lab.execution.screening import require_sight, screened
 from tabsdata_lab.execution.views import plan_view
 from tabsdata_lab.resources.names import short
+from tabsdata_lab.security.access import User, owner
 from tabsdata_lab.security.keys import load_key
-from tabsdata_lab.storage import plans, versions
+from tabsdata_lab.storage import plans, users, versions
 from tabsdata_lab.storage.folder import Damage, part_path
+from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 from tabsdata_lab.storage.records import Part
 from tabsdata_lab.storage.store import Store
 from tabsdata_lab.storage.stored import Stored
@@ -32,40 +36,71 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.05
 
 
+class _Running:
+    """The plans that this process runs for one lab, whoever started them."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Coordinator] = {}
+        self.lock = threading.Lock()
+        self.is_stopping = False
+
+    def add(self, plan_id: int, coordinator: Coordinator) -> None:
+        with self.lock:
+            live = {id: other for id, other in self.by_id.items() if not other.finished.is_set()}
+            self.by_id = live | {plan_id: coordinator}
+        if self.is_stopping:
+            coordinator.stop("interrupted")
+
+
 class Engine:
-    def __init__(self, lab: object, store: Store, executor: Executor, workers: int) -> None:
+    def __init__(self, lab: Registry, store: Store, executor: Executor, workers: int) -> None:
         self.lab = lab
+        self._user = owner()
         self._store = store
         self._executor = executor
         self._workers = workers
-        self._running: dict[int, Coordinator] = {}
+        self._running = _Running()
+
+    def acting_as(self, lab: Registry, user: User) -> Engine:
+        engine = copy.copy(self)
+        engine.lab, engine._user = lab, user
+        return engine
+
+    @property
+    def confines(self) -> bool:
+        return self._executor.confines
 
     def warm(self) -> None:
         self._executor.warm()
 
     def trigger(self, names: Sequence[str], wait: bool, reset: bool) -> Plan:
-        return self._start(partial(requests.trigger, names=names, reset=reset), wait, names)
+        return self._ask(permitting.start, wait, kind=requests.trigger, names=names, reset=reset)
 
     def preview(self, names: Sequence[str], wait: bool, reset: bool) -> Plan:
-        return self._start(partial(requests.preview, names=names, reset=reset), wait, names)
+        return self._ask(permitting.start, wait, kind=requests.preview, names=names, reset=reset)
 
     def refresh(self, wait: bool) -> Plan:
-        return self._start(requests.refresh, wait)
+        return self._ask(permitting.refresh, wait)
 
     def recover(self, plan_id: int | None, wait: bool) -> Plan:
-        return self._start(partial(requests.recover, plan_id=plan_id), wait)
+        return self._ask(permitting.recover, wait, plan_id=plan_id)
 
     def commit(self, plan_id: int | None, wait: bool) -> Plan:
-        return self._start(partial(requests.commit, plan_id=plan_id), wait)
+        return self._ask(permitting.commit, wait, plan_id=plan_id)
 
     def firing_schedules(self) -> AbstractContextManager[None]:
         return scheduling.firing(self._store, partial(self._start, wait=False))
 
-    def _start(self, request: requests.Request, wait: bool, names: Sequence[str] = ()) -> Plan:
-        key = load_key()
-        notices = refresh_from_notebook(self._store, key, names)
-        resources = Resources(self._store, key, self._executor, self._workers)
-        coordinator = Coordinator(resources, request, notices)
+    def _ask(self, decide: Callable[..., PlanRecord], wait: bool, **given: Any) -> Plan:
+        user = self._user
+        notices = refresh_from_notebook(self.lab, given.get("names", ())) if user.is_local else []
+        return self._start(permitting.asked_by(user, decide, **given), wait, notices)
+
+    def _start(self, request: requests.Request, wait: bool, notices: Sequence[str] = ()) -> Plan:
+        if self._running.is_stopping:
+            raise ServerError("The server is stopping, and starts no plan. Try again shortly.")
+        resources = Resources(self._store, load_key(), self._executor, self._workers)
+        coordinator = Coordinator(resources, request, list(notices))
         with _stopping_on_interrupt(coordinator):
             coordinator.thread.start()
             _await(coordinator.accepted)
@@ -73,27 +108,35 @@ class Engine:
                 assert coordinator.refusal is not None
                 raise coordinator.refusal
             plan = Plan(self, coordinator.plan.id)
-            self._running = {
-                **{id: other for id, other in self._running.items() if not other.finished.is_set()},
-                plan.id: coordinator,
-            }
+            self._running.add(plan.id, coordinator)
             if wait:
                 _await(coordinator.finished)
         if wait and coordinator.plan.status not in ("committed", "previewed"):
-            raise PlanFailed(coordinator.plan.error or plan.error or "", plan)
+            error = coordinator.plan.error if self._user.is_admin else None
+            raise PlanFailed(error or plan.error or "", plan)
         return plan
 
     def view(self, plan_id: int) -> View:
-        coordinator = self._running.get(plan_id)
+        plan, runs = self._records(plan_id)
+        if not self._user.is_admin:
+            with self._store.catalog.read() as db:
+                plan, runs = screened(self._user, self._store.graph(db), plan, runs)
+        return plan_view(plan, runs)
+
+    def _records(self, plan_id: int) -> tuple[PlanRecord, list[RunRecord]]:
+        coordinator = self._running.by_id.get(plan_id)
         if coordinator and coordinator.plan and not coordinator.finished.is_set():
-            # Its status is announced only once its locks are released.
-            return plan_view(replace(coordinator.plan, status="running"), coordinator.runs)
+            # Its status is announced only once its locks are released. Its runs are copied, so that
+            # none gains a log between being screened and being shown.
+            return replace(coordinator.plan, status="running"), list(
+                map(copy.copy, coordinator.runs)
+            )
         with self._store.catalog.read() as db:
             plan, runs = plans.get(db, plan_id), plans.runs_of(db, plan_id)
         if plan.status == "running" and not is_alive(self._store.catalog, plan):
             self.reap()
-            return self.view(plan_id)
-        return plan_view(plan, runs)
+            return self._records(plan_id)
+        return plan, runs
 
     def reap(self) -> None:
         """Record the end of plans whose processes have died. Usually this only reads."""
@@ -107,7 +150,7 @@ class Engine:
         aftermath.remove(folder, strays)
 
     def has_stopped(self, plan_id: int, within: float | None) -> bool:
-        if coordinator := self._running.get(plan_id):
+        if coordinator := self._running.by_id.get(plan_id):
             return _await(coordinator.finished, within)
         deadline = time.monotonic() + (float("inf") if within is None else within)
         while True:
@@ -120,8 +163,23 @@ class Engine:
             time.sleep(min(POLL_SECONDS, max(deadline - time.monotonic(), 0)))
 
     def interrupt(self, plan_id: int) -> None:
-        if coordinator := self._running.get(plan_id):
+        if coordinator := self._running.by_id.get(plan_id):
+            assert coordinator.plan is not None
+            permitting.check_interrupt(self._user, coordinator.plan)
+            if coordinator.finished.is_set():
+                return
             coordinator.stop("interrupted")
+            _await(coordinator.finished)
+            if coordinator.plan.status == "canceled":
+                with self._store.catalog.write() as db:
+                    users.record(db, self._user.name, "interrupt", f"plan {plan_id}")
+
+    def stop_all(self) -> None:
+        """Interrupt this process's plans, and start no more."""
+        self._running.is_stopping = True
+        for coordinator in self._running.by_id.values():
+            coordinator.stop("interrupted")
+        for coordinator in self._running.by_id.values():
             _await(coordinator.finished)
 
     def cancel(self, plan_id: int) -> None:
@@ -130,6 +188,9 @@ class Engine:
             with self._store.catalog.write() as db:
                 aftermath.reap(db, self._store)
                 plan = plans.get(db, plan_id)
+                permitting.check_cancel(db, self._user, plan)
+                if not was_running:
+                    users.record(db, self._user.name, "cancel", f"plan {plan_id}")
                 running = [other for other in plans.family(db, plan) if other.status == "running"]
                 if not running:
                     aftermath.abandon(db, plan, must_drop=not was_running)
@@ -139,7 +200,7 @@ class Engine:
                     break
                 plans.update(db, running[0], stop_requested=True)
             was_running = True
-            if coordinator := self._running.get(running[0].id):
+            if coordinator := self._running.by_id.get(running[0].id):
                 coordinator.stop("canceled")
             self.has_stopped(running[0].id, None)
         aftermath.remove(folder, strays)
@@ -153,12 +214,15 @@ class Engine:
                 plans.get(db, plan_id),
                 plans.kept(db, plan_id).get("preview", {}).get("tables"),
             )
+            require_sight(self._user, plan)
             if tables is None:
                 raise Conflict(
                     f"Plan {plan_id} has no diffs: it is {plan.note or plan.status}, and not an "
                     "open preview. Preview a function, or diff two versions."
                 )
             for table, made in tables.items():
+                if not self._user.may("read", table):
+                    continue
                 old = versions.numbered(db, table, [made["old"]]).get(made["old"])
                 parts = [Part(*part) for part in made["parts"]]
                 new = Stored(
@@ -184,7 +248,7 @@ class Engine:
         return folder.locate(path)
 
     def close(self) -> None:
-        for coordinator in self._running.values():
+        for coordinator in self._running.by_id.values():
             with _stopping_on_interrupt(coordinator):
                 _await(coordinator.finished)
         self._executor.close()

@@ -74,13 +74,13 @@ def stale_functions(db: sa.Connection, graph: Graph) -> dict[str, str]:
     return found
 
 
-def refresh(db: sa.Connection, graph: Graph) -> PlanRecord:
-    found = stale_functions(db, graph)
+def refresh(db: sa.Connection, graph: Graph, among: Callable[[str], bool]) -> PlanRecord:
+    found = {name for name in stale_functions(db, graph) if among(name)}
     stale = sorted(name for name in found if not _is_manual_export(graph.functions[name]))
     members = _renewing(graph, stale)
     plan = PlanRecord("refresh", renew=members, functions=members)
     plan.pending = dict.fromkeys(stale, 0)
-    left = [f"{short(name)} is stale, but exports only by name." for name in found.keys() - stale]
+    left = [f"{short(name)} is stale, but exports only by name." for name in found - {*stale}]
     plan.notices = sorted(left) if found else ["Nothing is stale."]
     return plan
 

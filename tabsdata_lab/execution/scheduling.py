@@ -104,7 +104,7 @@ def _claiming(found: Due) -> requests.Request:
                     raise Conflict(f"plan {other.id} was still running")
             claimed = True
         plan = requests.trigger(db, graph, names=[name], reset=False)
-        plan.kind = "schedule"
+        plan.kind = plan.user = "schedule"
         return plan
 
     return request

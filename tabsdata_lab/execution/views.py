@@ -23,6 +23,7 @@ def plan_view(plan: PlanRecord, runs: list[RunRecord]) -> View:
         "id": plan.id,
         "kind": plan.kind,
         "status": plan.status,
+        "user": plan.user,
         "named": [short(name) for name in plan.named],
         "continues": plan.continues,
         "started_at": plan.started_at,

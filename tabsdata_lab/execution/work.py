@@ -17,6 +17,7 @@ class Argument:
     versions: tuple[Version | None, ...]
     skip: int = 0  # rows already consumed, for `@NEW`
     head: Version | None = None  # gives SQL the columns of a version that does not exist
+    confined: bool = False  # SQL may open its files, and no others of the lab
 
     def slot(self) -> Slot:
         slots = [

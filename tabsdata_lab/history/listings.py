@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -9,11 +10,13 @@ import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.execution.requests import stale_functions
+from tabsdata_lab.execution.screening import sees_plan
 from tabsdata_lab.history import provenance
 from tabsdata_lab.resources.cron import CronTrigger
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import collection_of, short
 from tabsdata_lab.resources.specs import Function
+from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import plans, versions
 from tabsdata_lab.storage.records import Version
 
@@ -119,8 +122,8 @@ def _functions(db: sa.Connection, graph: Graph) -> dict[str, dict[str, Any]]:
     }
 
 
-def code_versions(db: sa.Connection, graph: Graph, name: str) -> pl.DataFrame:
-    full, history, current = provenance.code_versions(db, graph, name)
+def code_versions(db: sa.Connection, graph: Graph, user: User, name: str) -> pl.DataFrame:
+    full, history, current = provenance.code_versions(db, graph, user, name)
     rows = [
         (code.number, code.registered_at, full in graph.functions and code.number == current)
         for code in history
@@ -155,18 +158,19 @@ def table_versions(db: sa.Connection, table: str) -> pl.DataFrame:
     return joined.with_columns(pl.col("tags").fill_null([])).select(list(_VERSIONS))
 
 
-def recent_plans(db: sa.Connection, limit: int | None) -> pl.DataFrame:
+def recent_plans(db: sa.Connection, graph: Graph, user: User, limit: int | None) -> pl.DataFrame:
+    keep = None if user.is_admin else partial(sees_plan, user)
     rows = [
         (
             row.id,
             row.kind,
             row.status,
-            list(map(short, row.named)),
+            list(map(short, filter(user.knows, row.named))),
             row.started_at,
             row.stopped_at,
-            row.note,
+            row.note and user.conceal(graph, row.note),
         )
-        for row in plans.listing(db, limit)
+        for row in plans.listing(db, limit, keep)
     ]
     return pl.DataFrame(rows, _PLANS, orient="row")
 

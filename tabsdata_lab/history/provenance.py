@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import difflib
 from collections import deque
+from collections.abc import Collection
 from typing import Any
 
 import polars as pl
 import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.execution.screening import require_sight
 from tabsdata_lab.execution.slots import files_of, frames_of
 from tabsdata_lab.resources.graph import Graph, find
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import parse_reference
 from tabsdata_lab.resources.selection import select_numbers
 from tabsdata_lab.resources.specs import Spec
+from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import plans, registry, versions
 from tabsdata_lab.storage.folder import Damage, Folder
 from tabsdata_lab.storage.records import Version
@@ -35,7 +38,7 @@ _SCHEMA: dict[str, Any] = {
 }
 
 
-def trace(db: sa.Connection, start: Version) -> pl.DataFrame:
+def trace(db: sa.Connection, user: User, start: Version) -> pl.DataFrame:
     """A row for the version and for each upstream of it. A table's own past is named among the
     inputs but not followed, since that is its whole history."""
     rows, queue, seen = [], deque([(start, 0)]), {(start.table, start.number)}
@@ -57,14 +60,15 @@ def trace(db: sa.Connection, start: Version) -> pl.DataFrame:
             if run.function not in codes:
                 codes[run.function] = registry.code_history(db, run.function)
             code = codes[run.function][run.version - 1]
+            read = [text for text in run.read if user.may("read", text)]
             row |= {
                 "function": short(run.function),
                 "code_version": run.version,
-                "inputs": [short(reference) for reference in run.read],
+                "inputs": list(map(short, read)),
                 "source": code.spec["connector"],
-                "code": code.source,
+                "code": code.source if user.may("read", *_tables_named(code)) else None,
             }
-            upstream = [text for text in run.read if text.partition("@")[0] not in run.wrote]
+            upstream = [text for text in read if text.partition("@")[0] not in run.wrote]
         rows.append(row)
         for found in (each for text in upstream for each in _versions(db, text, version)):
             if (found.table, found.number) not in seen:
@@ -81,29 +85,39 @@ def _versions(db: sa.Connection, text: str, reader: Version) -> list[Version]:
     return [each for _, each in sorted(found.items()) if (each.commit or 0) <= (reader.commit or 0)]
 
 
-def code_versions(db: sa.Connection, graph: Graph, name: str) -> tuple[str, list[Any], int]:
+def _tables_named(code: Any) -> list[str]:
+    return [*(item["reference"] for item in code.spec["inputs"]), *code.spec["triggers"]]
+
+
+def code_versions(
+    db: sa.Connection, graph: Graph, user: User, name: str
+) -> tuple[str, list[Any], int]:
     """A function's full name, its versions, and the number of the current one."""
-    known = graph.functions.keys()
+    known: Collection[str] = graph.functions.keys()
     if not any(name in (full, full.partition("/")[2]) for full in known):
-        known = registry.all_function_names(db)  # type: ignore[assignment]
+        user.require([name] if "/" in str(name) else [], needs="read")
+        known = {full for full in registry.all_function_names(db) if user.may("read", full)}
     full = find("function", name, known, "`functions` lists those that exist.")
     history = registry.code_history(db, full)
     return full, history, graph.functions[full].version if full in graph.functions else len(history)
 
 
-def code(db: sa.Connection, graph: Graph, name: str, number: int | None) -> Any:
-    full, history, current = code_versions(db, graph, name)
+def code(db: sa.Connection, graph: Graph, user: User, name: str, number: int | None) -> Any:
+    full, history, current = code_versions(db, graph, user, name)
     number = current if number is None else number
     if not 1 <= number <= len(history):
         raise NotFound(f"{short(full)} has code versions 1 to {len(history)}, and no {number}.")
+    user.require(_tables_named(history[number - 1]), f"which {short(full)} reads")
     return history[number - 1]
 
 
-def diff_code(db: sa.Connection, graph: Graph, name: str, old: int | None, new: int | None) -> str:
-    after = code(db, graph, name, new)
+def diff_code(
+    db: sa.Connection, graph: Graph, user: User, name: str, old: int | None, new: int | None
+) -> str:
+    after = code(db, graph, user, name, new)
     if old is None and after.number == 1:
         raise NotFound(f"{name} has no code version before 1. Name two that `functions` shows.")
-    before = code(db, graph, name, after.number - 1 if old is None else old)
+    before = code(db, graph, user, name, after.number - 1 if old is None else old)
     labels = [f"{name} version {each.number}" for each in (before, after)]
     texts = [_declaration(each.spec) + each.source.splitlines() for each in (before, after)]
     lines = list(difflib.unified_diff(texts[0], texts[1], labels[0], labels[1], lineterm=""))
@@ -136,10 +150,13 @@ def _declaration(data: dict[str, Any]) -> list[str]:
 
 
 def failed_inputs(
-    db: sa.Connection, folder: Folder, plan_id: int | None, function: str | None
+    db: sa.Connection, folder: Folder, user: User, plan_id: int | None, function: str | None
 ) -> dict[str, Any]:
-    run = plans.last_failed_run(db, plan_id, function)
+    if plan_id is not None:
+        require_sight(user, plans.get(db, plan_id))
+    run = plans.last_failed_run(db, plan_id, function, lambda run: user.may("read", run.function))
     name = short(run.function)
+    user.require(run.read, f"which {name} read")
     if not run.arguments:
         raise NotFound(
             f"{name} failed in plan {run.plan} before it was given anything: {run.reason}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,12 +15,12 @@ from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import Head, Reference, parse_reference
 from tabsdata_lab.resources.selection import select_numbers
+from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import versions
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Version
 from tabsdata_lab.storage.store import Store
 from tabsdata_lab.storage.stored import Stored
-from tabsdata_lab.tableframe.frame import as_lazy
 
 
 def resolve(db: sa.Connection, graph: Graph, reference: Reference, table: str) -> list[Version]:
@@ -69,7 +69,7 @@ def schema_of(store: Store, version: Version) -> pl.Schema:
 
 
 def relations(
-    store: Store, references: tuple[Reference, ...], frames: Mapping[str, Any]
+    store: Store, user: User, references: tuple[Reference, ...], frame_named: Callable[[str], Any]
 ) -> dict[Reference, Any]:
     """What each name in a query stands for, all from one state. A table wins over a frame."""
     found: dict[Reference, Any] = {}
@@ -78,12 +78,12 @@ def relations(
         return any(other.name == earlier.name and other != earlier for other in references)
 
     with store.catalog.read() as db:
-        graph = store.graph(db)
+        graph = user.readable(store.graph(db))
         for reference in references:
             try:
                 table = graph.table(reference.name, any_case=True)
             except NotFound:
-                frame = as_lazy(frames.get(reference.name)) if reference.is_head else None
+                frame = frame_named(reference.name) if reference.is_head else None
                 if frame is None:
                     raise
                 found[reference] = frame

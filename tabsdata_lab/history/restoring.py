@@ -12,11 +12,13 @@ import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import Conflict, InvalidReference, NotFound
 from tabsdata_lab.execution import aftermath
+from tabsdata_lab.execution.permitting import CHANGES, asked_by
 from tabsdata_lab.execution.planning.state import NO_MEMORY
 from tabsdata_lab.execution.turns import Stopped, Turn
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import Number, Tag, Time, in_utc, parse_point
+from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import ledger, plans, registry, versions
 from tabsdata_lab.storage.folder import Folder, staging_path
 from tabsdata_lab.storage.parquet import digest_of, read_schema, write_parquet
@@ -28,9 +30,14 @@ from tabsdata_lab.storage.store import Store
 NAMES_SHOWN = 8
 
 
-def restore(store: Store, to: str | int | datetime, tables: Sequence[str] | None) -> int:
+def restore(
+    store: Store, user: User, to: str | int | datetime, tables: Sequence[str] | None
+) -> int:
     """Returns the id of the restore's plan."""
-    turn = Turn(store, partial(_request, to=to, tables=tables))
+    if isinstance(tables, list | tuple | set):
+        with store.catalog.read() as db:
+            tables = list(map(user.known(store.graph(db)).table, tables))
+    turn = Turn(store, asked_by(user, _request, to=to, tables=tables))
     try:
         # The restore is written in the catalog transaction that takes its turn.
         turn.take(partial(_restore, store.folder, to, tables))
@@ -88,10 +95,17 @@ def _scope(graph: Graph, tables: Sequence[str] | None) -> tuple[set[str], set[st
 
 
 def _request(
-    db: sa.Connection, graph: Graph, *, to: str | int | datetime, tables: Sequence[str] | None
+    db: sa.Connection,
+    graph: Graph,
+    user: User,
+    *,
+    to: str | int | datetime,
+    tables: Sequence[str] | None,
 ) -> PlanRecord:
+    functions, restored = _scope(graph, tables)
+    user.require([*functions, *restored], CHANGES)
     _target(db, to)
-    return PlanRecord("restore", functions=sorted(_scope(graph, tables)[0]))
+    return PlanRecord("restore", functions=sorted(functions))
 
 
 def _restore(

@@ -6,14 +6,17 @@ import polars as pl
 import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import check_tag
 from tabsdata_lab.resources.references import Tag
-from tabsdata_lab.storage import versions
+from tabsdata_lab.security.access import User
+from tabsdata_lab.security.users import as_of_now
+from tabsdata_lab.storage import users, versions
 from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.schema import commits, tags
 
 
-def tag(db: sa.Connection, name: str, move: bool) -> None:
+def tag(db: sa.Connection, graph: Graph, user: User, name: str, move: bool) -> None:
     known, commit = versions.tag_commits(db), versions.last_commit(db)
     if known.get(check_tag(name)) == commit:
         return
@@ -22,12 +25,21 @@ def tag(db: sa.Connection, name: str, move: bool) -> None:
             f"The tag {name!r} already names an earlier state. Choose another name, or move it "
             "with replace=True."
         )
-    db.execute(tags.delete().where(tags.c.name == name))
+    if name in known:
+        _remove(db, graph, user, name)
     db.execute(tags.insert(), {"name": name, "commit": commit, "at": now()})
+    users.record(db, user.name, "move tag" if name in known else "tag", name)
 
 
-def untag(db: sa.Connection, name: str) -> None:
+def untag(db: sa.Connection, graph: Graph, user: User, name: str) -> None:
     versions.commit_at(db, Tag(name))
+    _remove(db, graph, user, name)
+    users.record(db, user.name, "untag", name)
+
+
+def _remove(db: sa.Connection, graph: Graph, user: User, name: str) -> None:
+    """Any function may read a table at a tag, and only a tag may keep a version from a vacuum."""
+    as_of_now(db, user).require([*graph.tables, *graph.functions], "whose state the tag names")
     db.execute(tags.delete().where(tags.c.name == name))
 
 

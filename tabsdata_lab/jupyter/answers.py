@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tabsdata_lab.exceptions import NotFound, TabsdataError
+from tabsdata_lab.exceptions import Forbidden, NotFound, TabsdataError, Unauthorized
 from tabsdata_lab.jupyter.root import OutsideRoot, Root
 from tabsdata_lab.operations import OPERATIONS
 from tabsdata_lab.operations.opening import holds_lab, open_lab
@@ -25,6 +25,7 @@ PLANS_SEARCHED = 1000  # for one that is still running
 VERSIONS_SHOWN = 8
 # A file's time moves in steps, of two seconds on FAT, so a newer one may hide a second change.
 SETTLED_SECONDS = 2
+PATIENCE_SECONDS = 30  # with a server that has stopped answering
 
 Answer = dict[str, Any]
 
@@ -39,7 +40,7 @@ class Place(NamedTuple):
     kernel_process: int | None = None
 
     @property
-    def folder(self) -> Path:
+    def lab(self) -> Path | str:
         if self.moves:
             start = self.root.moved_to(self.notebook, self.kernel_process)
         else:
@@ -51,16 +52,16 @@ def overview(place: Place, since: str | None) -> Answer:
     """A lab's tables, functions and plans, or why there are none. Having none is an ordinary
     state of the sidebar, and so is not an error of the request."""
     try:
-        folder = place.folder
-        if not _is_lab(folder):
-            return {"state": "absent", "path": place.root.relative(folder)}
-        stamp = _stamp(place.root, folder)
-        settled = all(time.time() - modified / 1e9 > SETTLED_SECONDS for modified, *_ in stamp)
-        answer = _remembered(place.root, folder, stamp) if settled else None
+        where = place.lab
+        if isinstance(where, Path) and not _is_lab(where):
+            return {"state": "absent", "path": place.root.relative(where)}
+        stamp = _stamp(place.root, where)
+        settled = stamp and all(time.time() - at / 1e9 > SETTLED_SECONDS for at, *_ in stamp)
+        answer = _remembered(place.root, where, stamp) if settled else None
         # A plan's process may die without a write.
         if answer is None or any("live" in plan for plan in answer["plans"]):
-            answer = _survey(place.root, folder, stamp)
-    except OutsideRoot as error:
+            answer = _survey(place.root, where, stamp)
+    except (OutsideRoot, Unauthorized, Forbidden) as error:
         return {"state": "unreachable", "message": str(error)}
     except (TabsdataError, OSError) as error:
         return {"state": "error", "message": str(error)}
@@ -69,7 +70,7 @@ def overview(place: Place, since: str | None) -> Answer:
 
 def table(place: Place, name: str) -> Answer:
     """The columns of a table's newest version, and its newest versions."""
-    with _open(place.root, place.folder) as lab:
+    with _open(place.root, place.lab) as lab:
         versions = _run(lab, "versions", "--", name).tail(VERSIONS_SHOWN).reverse()
         columns = lab.schema(name).items() if versions.height else ()
     return {
@@ -82,13 +83,13 @@ def table(place: Place, name: str) -> Answer:
 
 
 def plan(place: Place, number: str) -> Answer:
-    with _open(place.root, place.folder) as lab:
+    with _open(place.root, place.lab) as lab:
         return _plan_detail(_run(lab, "plans", "--", number))
 
 
 def cancel(place: Place, number: str) -> Answer:
     """It returns once the plan has stopped, in whichever process runs it."""
-    with _open(place.root, place.folder) as lab:
+    with _open(place.root, place.lab) as lab:
         return _plan_detail(_run(lab, "cancel", "--", number))
 
 
@@ -98,7 +99,9 @@ def _run(lab: Lab, name: str, *words: str) -> Any:
 
 def _is_lab(folder: Path) -> bool:
     # Most notebooks have no lab, and the first test imports nothing.
-    return folder.is_dir() and holds_lab(folder) and _catalog(folder).stat().st_size > 0
+    if not (folder.is_dir() and holds_lab(folder)):
+        return False
+    return not _catalog(folder).exists() or _catalog(folder).stat().st_size > 0
 
 
 def _catalog(folder: Path) -> Path:
@@ -107,27 +110,49 @@ def _catalog(folder: Path) -> Path:
     return folder / CATALOG
 
 
-def _open(root: Root, folder: Path) -> Lab:
+def _open(root: Root, where: Path | str) -> Lab:
     """A lab is held only for one request, so that its folder can be moved or deleted."""
-    if not _is_lab(folder):
-        raise NotFound(f"There is no lab at {root.relative(folder)}. Register a function first.")
+    if isinstance(where, str):
+        return _connect(where)
+    if not _is_lab(where):
+        raise NotFound(f"There is no lab at {root.relative(where)}. Register a function first.")
+    from tabsdata_lab.security import settings
     from tabsdata_lab.storage.folder import PARTS, STAGING
 
-    root.check_links(folder, folder / PARTS, folder / STAGING)
-    return open_lab(folder, create=False)
+    root.check_links(where)
+    kept = settings.load(where)
+    for what, place in (("storage", kept.storage), ("catalog", kept.catalog)):
+        if place and "://" not in place:
+            root.inside(Path(place).absolute(), f"The lab's {what}")
+    files = where if kept.storage is None or "://" in kept.storage else Path(kept.storage)
+    root.check_links(files, files / PARTS, files / STAGING)
+    return open_lab(where, create=False)
 
 
-def _stamp(root: Root, folder: Path) -> tuple[tuple[int, int, int], ...]:
-    """It changes with every write to the catalog. Reading alone makes an empty log."""
-    catalog, found = _catalog(folder), []
+def _connect(url: str) -> Lab:
+    """Only a saved login is used, so that no notebook's text can send a token anywhere new."""
+    from tabsdata_lab.client.lab import RemoteLab
+    from tabsdata_lab.client.logins import saved_login
+
+    if (login := saved_login(url)) is None:
+        raise Unauthorized(f"To see the lab at {url} here, run %td_login {url} once.")
+    return RemoteLab(login, PATIENCE_SECONDS)
+
+
+def _stamp(root: Root, where: Path | str) -> tuple[tuple[int, int, int], ...]:
+    """It changes with every write to the catalog. Reading alone makes an empty log. It is empty
+    where the catalog is elsewhere, and no file here shows a change."""
+    if isinstance(where, str):
+        return ()
+    catalog, found = _catalog(where), []
     for path in (catalog, catalog.with_name(f"{catalog.name}-wal")):
         with suppress(FileNotFoundError):
             found.append(root.inside(path, f"What the lab's {path.name} links to").stat())
     return tuple((file.st_mtime_ns, file.st_size, file.st_ino) for file in found if file.st_size)
 
 
-def _survey(root: Root, folder: Path, stamp: object) -> Answer:
-    with _open(root, folder) as lab:
+def _survey(root: Root, where: Path | str, stamp: object) -> Answer:
+    with _open(root, where) as lab:
         # Plans come first: one that is shown as committed then has its tables beside it.
         recent = _run(lab, "plans", f"--last={PLANS_SEARCHED}").reverse().to_dicts()
         plans = [
@@ -137,11 +162,12 @@ def _survey(root: Root, folder: Path, stamp: object) -> Answer:
         ]
         answer = {
             "state": "ready",
-            "path": root.relative(folder),
+            "path": where if isinstance(where, str) else root.relative(where),
             "tables": _run(lab, "tables").to_dicts(),
             "functions": _run(lab, "functions").to_dicts(),
             "plans": plans,
         }
+        stamp = stamp or lab.tags().rows()
     # The stamp stands for what only open rows show, such as tags.
     digest = hashlib.sha256(json.dumps([stamp, answer], default=str).encode())
     return answer | {"revision": digest.hexdigest()[:16]}

@@ -49,11 +49,11 @@ class Root:
         last = self._moves.get(notebook, start)
         return last if last.is_dir() else start
 
-    def lab_in(self, folder: Path, opened: str | None) -> Path:
-        """The lab of a kernel that works in this folder."""
+    def lab_in(self, folder: Path, opened: str | None) -> Path | str:
+        """The folder or address of the lab of a kernel that works in this folder."""
         address = opened or os.environ.get("TDLAB_PATH") or ".tdlab"
         if "://" in address:
-            return self.inside(locate_lab(address), "The lab")
+            return locate_lab(address)
         # Path.expanduser raises for an unknown user.
         return self.inside(folder / os.path.expanduser(address), f"The lab {address}")  # noqa: PTH111
 

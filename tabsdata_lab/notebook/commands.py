@@ -13,6 +13,7 @@ from tabsdata_lab.notebook import widgets, words
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.operations.commands import asks_for_help, find_command, help_for
 from tabsdata_lab.operations.definition import Argument, Operation, operation
+from tabsdata_lab.operations.opening import check_reach
 from tabsdata_lab.operations.parsing import Invocation, UsageError, parse
 from tabsdata_lab.operations.results import Done, Text
 from tabsdata_lab.operations.waiting import require_success, stopping_on_interrupt
@@ -29,17 +30,26 @@ def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]
     if asks_for_help(written):
         return Text(help_for(written, PREFIX))
     invocation = _parse(*find_command(written, PREFIX), variables)
+    command = invocation.operation
+    if command.needs_terminal:
+        raise UsageError(f"That would hold this kernel. Run `tdlab {command.name}` in a terminal.")
+    check_reach(command, workspace.address)
     # A kernel replaces getpass while a cell runs, with one that asks in the browser.
     invocation.ask_secrets(getpass.getpass)
-    if special := _SPECIAL.get(invocation.operation.name):
+    if special := _SPECIAL.get(command.name):
         return special(workspace, invocation)
+    if not command.needs_lab:
+        workspace.display(done := invocation.run(None))
+        return workspace.shown_as(done, None)
+    if settings := command.settings(**invocation.values):
+        workspace.open(workspace.address, **settings)
     result = invocation.run(workspace.lab)
-    if invocation.operation.plan and not invocation.options.get("detach"):
-        return follow(workspace, result, started_here=invocation.operation.plan == "starts")
+    if command.plan and not invocation.options.get("detach"):
+        return follow(workspace, result, started_here=command.plan == "starts")
     if isinstance(result, pl.LazyFrame):
         result = result.collect()
     view = partial(_view, workspace.lab)
-    if invocation.operation.effect == "reads":
+    if command.effect == "reads":
         return workspace.shown_as(result, view)
     # What a command changed is shown even where it is not the cell's last line.
     for each in result if isinstance(result, list) else [result]:
@@ -100,8 +110,7 @@ _SPECIAL: dict[str, Callable[[Workspace, Invocation], Any]] = {
 
 @operation(
     "open",
-    Argument("path", "a lab's folder, which is made if need be", "optional", names=("path",)),
-    permission="read",
+    Argument("path", "a lab's folder, or its server's address", "optional", names=("path",)),
     effect="reads",
 )
 def _open(workspace: Workspace, path: str | None) -> Lab:
@@ -109,12 +118,14 @@ def _open(workspace: Workspace, path: str | None) -> Lab:
 
 
 def open_lab(workspace: Workspace, line: str, variables: Mapping[str, Any]) -> Any:
-    """Switch the magics to the lab in a folder, which is made if need be, and return that Lab.
+    """Switch the magics to a lab, and return that Lab. A folder is made if need be.
 
-    With no folder, return the present one: at first $TDLAB_PATH, or else ./.tdlab.
+    A server's address needs the token that %td_login saved for it, or $TDLAB_TOKEN. With nothing,
+    return the present lab: at first $TDLAB_PATH, or else ./.tdlab.
 
     examples:
       %td_open ~/labs/sales
+      %td_open https://lab.example.com
       lab = %td_open
     """
     written = words.split(line)

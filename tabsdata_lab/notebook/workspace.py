@@ -31,18 +31,23 @@ class Workspace:
     @property
     def lab(self) -> Lab:
         """It stays the same when the working folder changes, and is made anew if it is deleted."""
-        if self._lab is None or not holds_lab(self._lab.path):
-            return self.open(self._lab.path if self._lab else None)
-        return self._lab
+        return self._lab if self._lab and self.has_lab else self.open(self.address)
+
+    @property
+    def address(self) -> str | Path:
+        return locate_lab(self._lab._place if self._lab else None)
 
     @property
     def has_lab(self) -> bool:
-        return holds_lab(self._lab.path if self._lab else locate_lab(None))
+        return isinstance(address := self.address, str) or holds_lab(address)
 
-    def open(self, address: str | Path | None) -> Lab:
+    def open(self, address: str | Path | None, **settings: Any) -> Lab:
         # The earlier lab is not closed: its displays and detached plans go on using it.
-        if not (self._lab and self._lab.path == locate_lab(address) and self.has_lab):
-            self._lab = open_lab(address, create=True)
+        place = locate_lab(address)
+        # A server is always opened anew, as the token for it may have changed.
+        is_open = isinstance(place, Path) and place == self.address and self.has_lab
+        if not (self._lab and is_open) or any(settings.values()):
+            self._lab = open_lab(place, create=True, **settings)
         return self._lab
 
     def display(self, view: object) -> None:

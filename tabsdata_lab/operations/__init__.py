@@ -4,10 +4,19 @@ To add commands, write a module of `operation`s and `Group`s and list it here. S
 nothing heavy at its top, so that help appears at once.
 """
 
-from tabsdata_lab.operations import credentials, functions, history, places, plans, tables
+from tabsdata_lab.operations import (
+    credentials,
+    functions,
+    history,
+    places,
+    plans,
+    sharing,
+    tables,
+    users,
+)
 from tabsdata_lab.operations.definition import Group, Operation
 
-_MODULES = (functions, plans, tables, history, credentials, places)
+_MODULES = (functions, plans, tables, history, credentials, places, users, sharing)
 
 _DEFINED = [value for module in _MODULES for value in vars(module).values()]
 OPERATIONS = {each.name: each for each in _DEFINED if isinstance(each, Operation)}

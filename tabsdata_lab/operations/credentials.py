@@ -20,13 +20,13 @@ SECRET = Group("secret", "Keep passwords and tokens, encrypted.", alone="list")
 CONNECTION = Group("connection", "Keep addresses with their credentials, by name.", alone="list")
 _SECRET_NAME = Argument("name", "the secret")
 _CONNECTION_NAME = Argument("name", "the connection")
+_COLLECTION = Argument("collection", "the collection")
 
 
 @operation(
     "secret set",
     _SECRET_NAME,
     Argument("value", "value", "secret"),
-    permission="admin",
     effect="writes",
     examples=("api_token",),
     creates_lab=True,
@@ -37,22 +37,38 @@ def set_secret(lab: Lab, name: str, value: str) -> Done:
     return Done(f"Stored the secret {name}. Use it as td.Secret({name!r}).")
 
 
-@operation("secret list", permission="develop", effect="reads")
+@operation("secret list", effect="reads")
 def list_secrets(lab: Lab) -> pl.DataFrame:
     """List the names of the secrets."""
     return lab.secrets.list()
 
 
-@operation(
-    "secret remove", _SECRET_NAME, permission="admin", effect="destroys", examples=("api_token",)
-)
+@operation("secret remove", _SECRET_NAME, effect="destroys", examples=("api_token",))
 def remove_secret(lab: Lab, name: str) -> Done:
     """Delete a secret for good."""
     lab.secrets.remove(name)
     return Done(f"Removed the secret {name}.")
 
 
-@operation("secret rotate", permission="admin", effect="writes")
+@operation(
+    "secret allow", _SECRET_NAME, _COLLECTION, effect="writes", examples=("api_token sales",)
+)
+def allow_secret(lab: Lab, name: str, collection: str) -> Done:
+    """Let the functions that a collection's developers register read a secret."""
+    lab.secrets.allow(name, collection)
+    return Done(f"Whoever develops {collection} can now read the secret {name}, in a function.")
+
+
+@operation(
+    "secret disallow", _SECRET_NAME, _COLLECTION, effect="destroys", examples=("api_token sales",)
+)
+def disallow_secret(lab: Lab, name: str, collection: str) -> Done:
+    """Take back what `secret allow` gave."""
+    lab.secrets.disallow(name, collection)
+    return Done(f"The secret {name} is no longer allowed to {collection}.")
+
+
+@operation("secret rotate", effect="writes")
 def rotate(lab: Lab) -> Rotation:
     """Encrypt secrets, connections and saved code with a new key."""
     return lab.secrets.rotate()
@@ -65,7 +81,6 @@ def rotate(lab: Lab) -> Rotation:
     Argument("ask", "a field to ask for without echo, such as password", "option", many=True),
     Argument("option", "FIELD=VALUE, such as user=ann or region=eu-west-1", "option", many=True),
     Argument("secret", "FIELD=NAME, to read a field from a stored secret", "option", many=True),
-    permission="admin",
     effect="writes",
     examples=(
         "shop postgresql://ann@db.example.com/shop --ask password",
@@ -106,27 +121,45 @@ def add_connection(
     return Done(done)
 
 
-@operation("connection list", permission="develop", effect="reads")
+@operation("connection list", effect="reads")
 def list_connections(lab: Lab) -> pl.DataFrame:
     """List the connections, without their credentials."""
     return lab.connections.list()
 
 
-@operation(
-    "connection test", _CONNECTION_NAME, permission="develop", effect="reads", examples=("shop",)
-)
+@operation("connection test", _CONNECTION_NAME, effect="reads", examples=("shop",))
 def try_connection(lab: Lab, name: str) -> Done:
     """Connect, and say what answered."""
     return Done(lab.connections.test(name))
 
 
-@operation(
-    "connection remove", _CONNECTION_NAME, permission="admin", effect="destroys", examples=("shop",)
-)
+@operation("connection remove", _CONNECTION_NAME, effect="destroys", examples=("shop",))
 def remove_connection(lab: Lab, name: str) -> Done:
     """Delete a connection for good."""
     lab.connections.remove(name)
     return Done(f"Removed the connection {name}.")
+
+
+@operation(
+    "connection allow", _CONNECTION_NAME, _COLLECTION, effect="writes", examples=("shop sales",)
+)
+def allow_connection(lab: Lab, name: str, collection: str) -> Done:
+    """Let the functions that a collection's developers register use a connection."""
+    lab.connections.allow(name, collection)
+    return Done(f"Whoever develops {collection} can now use {name}, and so read its credentials.")
+
+
+@operation(
+    "connection disallow",
+    _CONNECTION_NAME,
+    _COLLECTION,
+    effect="destroys",
+    examples=("shop sales",),
+)
+def disallow_connection(lab: Lab, name: str, collection: str) -> Done:
+    """Take back what `connection allow` gave."""
+    lab.connections.disallow(name, collection)
+    return Done(f"The connection {name} is no longer allowed to {collection}.")
 
 
 def fields_of(flag: str, what: str, pairs: list[str]) -> dict[str, str]:

@@ -1,4 +1,5 @@
-"""What a command is: its words, its arguments, what it needs and what it does."""
+"""What a command is: its words, its arguments and what it does. It only calls a lab's methods, and
+`calls` says which permission each of those needs."""
 
 from __future__ import annotations
 
@@ -7,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Permission = Literal["read", "trigger", "develop", "admin"]
 Effect = Literal["reads", "writes", "destroys"]
 Noun = Literal["table", "reference", "function", "tag", "plan", "path"]
 
@@ -58,18 +58,23 @@ class Operation:
         plan: `call` returns a plan that it `starts`, or one that it only `follows`. The interface
             waits for it, and shows its progress.
         creates_lab: It may be the first command in a folder.
+        needs_lab: Without this, `call` is given None.
+        needs_folder: It cannot work on a lab that is reached over HTTP.
+        needs_terminal: It cannot be a magic.
         settings: From its arguments, makes those with which the lab is opened.
     """
 
     name: str
     help: str
     arguments: tuple[Argument, ...]
-    permission: Permission
     effect: Effect
     examples: tuple[str, ...]
     call: Callable[..., Any]
     plan: Literal["starts", "follows"] | None = None
     creates_lab: bool = False
+    needs_lab: bool = True
+    needs_folder: bool = False
+    needs_terminal: bool = False
     settings: Callable[..., dict[str, Any]] = lambda **_: {}
 
     @property
@@ -95,7 +100,6 @@ class Group:
 def operation(
     name: str,
     *arguments: Argument,
-    permission: Permission,
     effect: Effect,
     examples: tuple[str, ...] = ("",),
     **traits: Any,
@@ -104,6 +108,6 @@ def operation(
 
     def define(call: Callable[..., Any]) -> Operation:
         help = inspect.getdoc(call) or ""
-        return Operation(name, help, arguments, permission, effect, examples, call, **traits)
+        return Operation(name, help, arguments, effect, examples, call, **traits)
 
     return define

@@ -3,42 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 import polars as pl
 
-BATCH_ROWS = 50_000
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A frame that may be too large to hold. Its batches can be read once."""
-
-    schema: pl.Schema
-    batches: Iterable[pl.DataFrame]
-
-    @classmethod
-    def of(cls, frame: pl.DataFrame | pl.LazyFrame) -> Rows:
-        if isinstance(frame, pl.DataFrame):
-            return cls(frame.schema, frame.iter_slices(BATCH_ROWS))
-        return cls(frame.collect_schema(), _stream(frame))
-
-
-def _stream(frame: pl.LazyFrame) -> Iterator[pl.DataFrame]:
-    """After Ctrl-C, `collect_batches` ends as though it had given every row, so a last row is
-    added that shows whether the end was reached."""
-    names = frame.collect_schema().names()
-    mark = "_" * (1 + max(map(len, names), default=0))
-    whole = False
-    marked = pl.concat([frame, pl.LazyFrame({mark: [True]})], how="diagonal")
-    for batch in marked.collect_batches(chunk_size=BATCH_ROWS, lazy=True):
-        whole = whole or batch[mark].any()
-        yield batch.filter(pl.col(mark).is_null()).drop(mark)
-    if not whole:
-        raise KeyboardInterrupt
+from tabsdata_lab.query.batches import Rows
 
 
 def as_text(batch: pl.DataFrame) -> pl.DataFrame:

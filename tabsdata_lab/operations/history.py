@@ -20,13 +20,13 @@ TAG = Group("tag", "Name the state of the whole lab.", alone="list", otherwise="
 _NAME = Argument("name", "the tag", names=("tag",))
 
 
-@operation("tag list", permission="read", effect="reads")
+@operation("tag list", effect="reads")
 def list_tags(lab: Lab) -> pl.DataFrame:
     """List the tags."""
     return lab.tags()
 
 
-@operation("tag set", _NAME, permission="develop", effect="writes", examples=("month_end",))
+@operation("tag set", _NAME, effect="writes", examples=("month_end",))
 def set_tag(lab: Lab, name: str) -> Done:
     """Name the present state of the whole lab. A vacuum keeps it."""
     try:
@@ -36,14 +36,14 @@ def set_tag(lab: Lab, name: str) -> Done:
     return Done(f"The tag {name} names the present state.")
 
 
-@operation("tag move", _NAME, permission="develop", effect="destroys", examples=("last_good",))
+@operation("tag move", _NAME, effect="destroys", examples=("last_good",))
 def move_tag(lab: Lab, name: str) -> Done:
     """Point a tag at the present state, whatever it named before."""
     lab.tag(name, replace=True)
     return Done(f"The tag {name} now names the present state.")
 
 
-@operation("tag remove", _NAME, permission="develop", effect="destroys", examples=("month_end",))
+@operation("tag remove", _NAME, effect="destroys", examples=("month_end",))
 def remove_tag(lab: Lab, name: str) -> Done:
     """Remove a tag. The versions that it named stay."""
     lab.untag(name)
@@ -60,7 +60,6 @@ def remove_tag(lab: Lab, name: str) -> Done:
         many=True,
         names=("table",),
     ),
-    permission="develop",
     effect="writes",
     examples=("month_end", "7 orders", "2026-03-01T06:00"),
 )
@@ -74,7 +73,6 @@ def restore(lab: Lab, to: str, tables: list[str]) -> Plan:
     Argument("keep_last", "keep this many of each table's newest versions", "option", int),
     Argument("older_than", "remove only versions older than an age (30d) or a time", "option"),
     flag("dry_run", "only say what would be removed"),
-    permission="admin",
     effect="destroys",
     examples=("--keep-last 10 --dry-run", "--older-than 30d"),
 )
@@ -83,7 +81,7 @@ def vacuum(lab: Lab, keep_last: int | None, older_than: str | None, dry_run: boo
     return lab.vacuum(keep_last, older_than, dry_run)
 
 
-@operation("verify", permission="admin", effect="reads")
+@operation("verify", effect="reads")
 def verify(lab: Lab) -> Verified:
     """Check every stored file against the catalog, and fail on damage."""
     return lab.verify()

@@ -7,18 +7,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.operations.definition import Operation
+from tabsdata_lab.operations.parsing import UsageError
 
 if TYPE_CHECKING:
     from tabsdata_lab.lab import Lab
 
 
-def locate_lab(address: str | Path | None) -> Path:
+def locate_lab(address: str | Path | None) -> Path | str:
+    """Its folder, or its server's address."""
     chosen = str(address or os.environ.get("TDLAB_PATH") or ".tdlab")
-    if "://" in chosen:
-        # Only the scheme is quoted: the rest may hold a token.
-        scheme = chosen.partition("://")[0]
-        raise NotFound(f"A lab cannot be opened over {scheme}://. Give the path of its folder.")
-    return Path(chosen).expanduser().resolve()
+    if "://" not in chosen:
+        return Path(chosen).expanduser().resolve()
+    from tabsdata_lab.client.logins import is_url, normal_url
+
+    if not is_url(chosen):
+        # Only the scheme is quoted: the rest may hold a password.
+        raise NotFound(
+            f"A lab cannot be opened over {chosen.partition('://')[0]}://. Give the path of its "
+            "folder, or the https:// address of its server."
+        )
+    return normal_url(chosen)
+
+
+def check_reach(operation: Operation, address: str | Path | None) -> None:
+    if operation.needs_folder and isinstance(url := locate_lab(address), str):
+        raise UsageError(
+            f"`{operation.name}` works on a lab's folder, and {url} is a server. Run it on that "
+            "machine, or name a folder."
+        )
 
 
 def holds_lab(folder: Path) -> bool:
@@ -31,6 +48,10 @@ def open_lab(address: str | Path | None, *, create: bool, **settings: Any) -> La
     from tabsdata_lab.lab import Lab
 
     folder = locate_lab(address)
+    if isinstance(folder, str):
+        from tabsdata_lab.client.lab import connect
+
+        return connect(folder)
     if not holds_lab(folder):
         if holds_lab(folder / ".tdlab"):
             raise NotFound(f"{folder} is not a lab, but has one in it. Open {folder / '.tdlab'}.")

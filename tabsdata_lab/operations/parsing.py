@@ -38,7 +38,7 @@ class Invocation:
             if argument.form == "secret":
                 self.values[argument.name] = ask(f"{argument.help.capitalize()}: ")
 
-    def run(self, lab: Lab) -> Any:
+    def run(self, lab: Lab | None) -> Any:
         return self.operation.call(lab, **self.values)
 
 
@@ -69,10 +69,12 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(argument.label, action=action, help=help)
 
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized") and {"secret", "connection"} & set(
+        if message.startswith("unrecognized") and {"secret", "connection", "login", "open"} & set(
             re.findall("[a-z]+", self.prog)
         ):
-            message = "it has too many arguments. A password is asked for, and never typed here"
+            message = (
+                "it has too many arguments. A password or token is asked for, and never typed here"
+            )
         raise UsageError(f"{self.prog}: {message}.\n{self.format_usage().rstrip()}")
 
 

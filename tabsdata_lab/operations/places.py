@@ -33,13 +33,13 @@ def _settings(**values: Any) -> dict[str, Any]:
     *_PLACES,
     Argument("executor", "where functions run: local, dask or kubernetes", "option"),
     Argument("executor_option", "NAME=VALUE, such as address=tcp://host:8786", "option", many=True),
-    permission="admin",
     effect="writes",
     examples=(
         "--storage s3://lake/lab --catalog postgresql://ann@db.example.com/lab",
         "--executor dask --executor-option address=tcp://10.0.0.5:8786",
     ),
     creates_lab=True,
+    needs_folder=True,
     settings=_settings,
 )
 def init(lab: Lab, **_: Any) -> Done:
@@ -55,7 +55,6 @@ def init(lab: Lab, **_: Any) -> Done:
     "copy",
     Argument("to", "the folder of the copy", names=("path",)),
     *_PLACES,
-    permission="admin",
     effect="writes",
     examples=("/backups/lab", "team --storage s3://lake/lab --catalog postgresql://db/lab"),
 )
@@ -64,7 +63,7 @@ def copy(lab: Lab, to: str, **places: Any) -> Copied:
     return lab.copy(to, **_settings(**places))
 
 
-@operation("schedules", permission="read", effect="reads")
+@operation("schedules", effect="reads")
 def schedules(lab: Lab) -> pl.DataFrame:
     """List the scheduled functions, with their next runs and any that were missed."""
     return lab.schedules()

@@ -32,7 +32,6 @@ def _plan(default: str) -> Argument:
     "trigger",
     _FUNCTIONS,
     _RESET,
-    permission="trigger",
     effect="writes",
     examples=("load_orders", "load_orders load_customers --detach"),
     plan="starts",
@@ -46,7 +45,6 @@ def trigger(lab: Lab, functions: list[str], reset: bool) -> Plan:
     "preview",
     _FUNCTIONS,
     _RESET,
-    permission="trigger",
     effect="writes",
     examples=("load_orders",),
     plan="starts",
@@ -59,7 +57,6 @@ def preview(lab: Lab, functions: list[str], reset: bool) -> Plan:
 @operation(
     "commit",
     _plan("the newest open preview by default"),
-    permission="trigger",
     effect="writes",
     examples=("", "7"),
     plan="starts",
@@ -69,7 +66,7 @@ def commit(lab: Lab, plan: int | None) -> Plan:
     return lab.commit(plan, wait=False)
 
 
-@operation("refresh", permission="trigger", effect="writes", plan="starts")
+@operation("refresh", effect="writes", plan="starts")
 def refresh(lab: Lab) -> Plan:
     """Run exactly what is stale. A source with unchanged code is not read again."""
     return lab.refresh(wait=False)
@@ -78,7 +75,6 @@ def refresh(lab: Lab) -> Plan:
 @operation(
     "recover",
     _plan("the newest that failed by default"),
-    permission="trigger",
     effect="writes",
     examples=("", "7"),
     plan="starts",
@@ -91,7 +87,6 @@ def recover(lab: Lab, plan: int | None) -> Plan:
 @operation(
     "cancel",
     Argument("plan", "a plan's number", type=int, names=("plan",)),
-    permission="trigger",
     effect="destroys",
     examples=("7",),
 )
@@ -103,7 +98,6 @@ def cancel(lab: Lab, plan: int) -> Plan:
 @operation(
     "wait",
     _plan("the newest by default"),
-    permission="read",
     effect="reads",
     examples=("", "7"),
     plan="follows",
@@ -117,7 +111,6 @@ def wait(lab: Lab, plan: int | None) -> Plan:
     "plans",
     _plan("all are listed by default"),
     Argument("last", "list only this many of the newest", "option", int),
-    permission="read",
     effect="reads",
     examples=("--last 10", "7"),
 )
@@ -126,9 +119,7 @@ def plans(lab: Lab, plan: int | None, last: int | None) -> pl.DataFrame | Plan:
     return lab.plans(last) if plan is None else lab.plan(plan)
 
 
-@operation(
-    "logs", *_RUN, permission="read", effect="reads", examples=("", "7 big_orders", "big_orders")
-)
+@operation("logs", *_RUN, effect="reads", examples=("", "7 big_orders", "big_orders"))
 def logs(lab: Lab, plan: str | None, function: str | None) -> Text:
     """Show what a plan's functions printed, and their tracebacks.
 
@@ -145,7 +136,7 @@ def logs(lab: Lab, plan: str | None, function: str | None) -> Text:
     return Text(text) if text else Done(f"Nothing was printed in plan {found.id}.")
 
 
-@operation("debug", *_RUN, permission="read", effect="reads", examples=("", "7 big_orders"))
+@operation("debug", *_RUN, effect="reads", examples=("", "7 big_orders"))
 def debug(lab: Lab, plan: str | None, function: str | None) -> Inputs:
     """Load the exact inputs of a failed run, the newest by default.
 

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     "sql",
     Argument("query", "DuckDB SQL, or - to read it from standard input", from_stdin=True),
     Argument("param", "NAME=VALUE, bound to $NAME as text", "option", many=True),
-    permission="read",
     effect="reads",
     examples=('"SELECT * FROM orders@HEAD^"', "'FROM orders WHERE city = $city' --param city=Oslo"),
 )
@@ -30,7 +29,7 @@ def sql(lab: Lab, query: str, param: list[str]) -> pl.LazyFrame:
     return lab.sql(query, dict(text.split("=", 1) for text in param) or None, lazy=True)
 
 
-@operation("tables", permission="read", effect="reads")
+@operation("tables", effect="reads")
 def tables(lab: Lab) -> pl.DataFrame:
     """List the tables, each with its newest version."""
     return lab.tables()
@@ -39,7 +38,6 @@ def tables(lab: Lab) -> pl.DataFrame:
 @operation(
     "versions",
     Argument("table", "a table's name", names=("table",)),
-    permission="read",
     effect="reads",
     examples=("orders",),
 )
@@ -56,7 +54,6 @@ def versions(lab: Lab, table: str) -> pl.DataFrame:
     flag("keyless", "compare whole rows, even if the table declares a key"),
     Argument("tolerance", "floats that differ by no more count as equal", "option", float),
     flag("code", "compare versions of a function's code"),
-    permission="read",
     effect="reads",
     examples=("orders", "orders@3 orders@HEAD --key id", "--code big_orders@1 big_orders@2"),
 )
@@ -101,7 +98,6 @@ def _diff_code(lab: Lab, old: str, new: str) -> Text:
     "provenance",
     Argument("reference", "one version of a table", names=("reference",)),
     flag("code", "add the code that made each version"),
-    permission="read",
     effect="reads",
     examples=("revenue", "revenue@3 --code"),
 )
@@ -114,7 +110,6 @@ def provenance(lab: Lab, reference: str, code: bool) -> pl.DataFrame:
 @operation(
     "drop",
     Argument("table", "a table that no function writes or reads", names=("table",)),
-    permission="develop",
     effect="destroys",
     examples=("old_orders",),
 )

@@ -31,6 +31,7 @@ class Rows:
 
     schema: pl.Schema
     batches: Iterable[pl.DataFrame]
+    spooled: Spooled | None = None  # the same rows, where they are encoded already
 
     @classmethod
     def of(cls, frame: pl.DataFrame | pl.LazyFrame) -> Rows:
@@ -43,8 +44,9 @@ class Rows:
 
     def encoded(self) -> Iterator[bytes]:
         """The first has no rows, and gives the schema."""
-        yield encode(self.schema.to_frame())
-        yield from map(encode, pieces(self.batches))
+        if self.spooled:
+            return self.spooled.encoded()
+        return map(encode, chain([self.schema.to_frame()], pieces(self.batches)))
 
 
 def _stream(frame: pl.LazyFrame) -> Iterator[pl.DataFrame]:
@@ -148,7 +150,7 @@ class Spooled:
 
     def rows(self) -> Rows:
         batches = map(decode, self.encoded())
-        return Rows(next(batches).schema, batches)
+        return Rows(next(batches).schema, batches, self)
 
     def collect(self) -> pl.DataFrame:
         return joined(map(decode, self.encoded()))

@@ -14,12 +14,15 @@ from tabsdata_lab.query.comparison import compare_by_key, compare_rows
 from tabsdata_lab.query.dtypes import DType
 from tabsdata_lab.query.interrupts import interruptible
 from tabsdata_lab.query.keys import check_unique
+from tabsdata_lab.query.limits import in_force
 from tabsdata_lab.query.parts import check_window, label_of, position_of, reading, schema_of
 from tabsdata_lab.query.results import distinct_names
 from tabsdata_lab.query.spool import Spool, WholeVersion
 from tabsdata_lab.storage.stored import Stored
 
 Kind = Literal["added", "removed", "changed"]
+
+MOST_ROWS_AT_ONCE = 500_000  # in a page that is sent or printed
 
 _NO_VERSION = "no version"
 _FACTS = ("old", "new", "key", "schema_changes", "flags", "pairs", "changes_by_column")
@@ -156,18 +159,29 @@ def diff_versions(
         if tolerance and not names:
             raise QueryError("A tolerance needs a key, to say which rows to compare. Give key=.")
         tolerance = float(tolerance)
+    compare = _remembered if in_force.get() else _compared
+    return compare(old, new, names, tolerance, unique)
+
+
+def _compared(
+    old: Stored | None,
+    new: Stored | None,
+    key: tuple[str, ...],
+    tolerance: float | None,
+    unique: bool,
+) -> Diff:
     versions = [stored for stored in (old, new) if stored]
     with reading(versions, "The diff"):
         for stored in versions:
-            for name in names:
+            for name in key:
                 position_of(name, stored)
-        for stored in versions if names and not unique else ():
-            check_unique(stored, names)
-        return Diff(old, new, names, tolerance)
+        for stored in versions if key and not unique else ():
+            check_unique(stored, key)
+        return Diff(old, new, key, tolerance)
 
 
-# A client asks for a diff's rows a page at a time. Files are named by content, so none goes stale.
-remembered_diff = lru_cache(maxsize=8)(diff_versions)
+# A server is asked for a diff a page at a time. Files are named by content, so none goes stale.
+_remembered = lru_cache(maxsize=8)(_compared)
 
 
 def _schema_changes(before: Mapping[str, DType], after: Mapping[str, DType]) -> pl.DataFrame:

@@ -44,6 +44,11 @@ class Query:
     outline: Outline
     view_of: Mapping[int, str]  # by the id of a table's node in the syntax tree
 
+    @property
+    def mentioned(self) -> list[Reference]:
+        """What `Outline.query` takes to make it again."""
+        return [self.views[self.view_of[id(each.node)]] for each in self.outline.mentions]
+
     def bind(self, params: Params) -> dict[str, Any]:
         """The values of just the parameters that `text` uses."""
         return self.outline.bind(params, self.outline.parameters_outside_at)

@@ -78,15 +78,19 @@ def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
     return _framed(label, source, schema, streaming)
 
 
-def _framed(
-    label: str, frame: pl.DataFrame | pl.LazyFrame, schema: pl.Schema, streaming: bool
-) -> Relation:
+def check_readable(label: str, schema: pl.Schema) -> None:
     for name, dtype in schema.items():
         if dtype == pl.Object:
             raise QueryError(
                 f"Column {name!r} of {label} holds Python objects, which SQL cannot read. "
                 "Convert or drop the column first."
             )
+
+
+def _framed(
+    label: str, frame: pl.DataFrame | pl.LazyFrame, schema: pl.Schema, streaming: bool
+) -> Relation:
+    check_readable(label, schema)
     plain = sql_names(schema.names()) == schema.names() and not any(
         isinstance(inner, _NEEDS_CONVERTING) for dtype in schema.values() for inner in within(dtype)
     )

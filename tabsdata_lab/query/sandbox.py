@@ -25,7 +25,7 @@ from tabsdata_lab.exceptions import QueryError, TabsdataError, error_named
 from tabsdata_lab.query.batches import BATCH, Spooled, messages
 from tabsdata_lab.query.guards import check_reach
 from tabsdata_lab.query.limits import Limits
-from tabsdata_lab.query.parse import Params, outline_of
+from tabsdata_lab.query.parse import Params, Query, outline_of
 from tabsdata_lab.query.run import whole_version
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.resources.references import Reference, parse_reference
@@ -54,20 +54,24 @@ def run_apart(
 
     `tables_for` gives versions, or frames as encoded bytes, which only that process decodes.
     """
-    outline = outline_of(sql)
-    named = [mention.reference for mention in outline.mentions]
-    check_reach(outline, confined=True)
-    if any(mention.at for mention in outline.mentions):
-        with _borrowed(limits) as process:
-            (found,) = process.ask(limits, "resolve", sql, params)
-        named = list(map(parse_reference, json.loads(found)))
-    query = outline.query(named)
+    query = parse_apart(sql, params, limits)
     tables = dict(tables_for(query.references))
     query.bind(params)
     if whole := whole_version(query, tables):
         return whole
     with _borrowed(limits) as process:
-        return Spooled(process.ask(limits, "run", sql, params, named, tables, most_rows))
+        return Spooled(process.ask(limits, "run", sql, params, query.mentioned, tables, most_rows))
+
+
+def parse_apart(sql: str, params: Params, limits: Limits) -> Query:
+    """Parse a confined query. Its AT clauses are expressions, and so are run as queries are."""
+    outline = outline_of(sql)
+    check_reach(outline, confined=True)
+    if not any(mention.at for mention in outline.mentions):
+        return outline.fixed_query
+    with _borrowed(limits) as process:
+        (found,) = process.ask(limits, "resolve", sql, params)
+    return outline.query(list(map(parse_reference, json.loads(found))))
 
 
 def warm() -> None:

@@ -36,6 +36,15 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Author:
+    """The user of a token who registered a function. It reads with their permissions."""
+
+    name: str
+    is_admin: bool
+    secrets: tuple[str, ...] = ()  # the stored names of those that they gave inline
+
+
+@dataclass(frozen=True)
 class Spec:
     """What a function reads and writes. Every name in it is a full name."""
 
@@ -53,10 +62,21 @@ class Spec:
     parameters: tuple[str, ...] = ()  # of a publisher, to name what its source gave
     address: str = ""  # differs between two destinations; not part of the code's identity
     schedule: Fields | None = None  # the arguments of its CronTrigger
+    author: Author | None = None  # not part of the code's identity
+
+    @property
+    def runs_python(self) -> bool:
+        return self.sql is None or any(out.checks for out in self.outputs)
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether whoever registered it must not be given the rights of the server."""
+        return self.author is not None and not self.author.is_admin
 
     def to_json(self) -> dict[str, Any]:
         inputs = [{**vars(item), "reference": str(item.reference)} for item in self.inputs]
-        return {**vars(self), "inputs": inputs, "outputs": [asdict(item) for item in self.outputs]}
+        outputs, author = list(map(asdict, self.outputs)), self.author and asdict(self.author)
+        return {**vars(self), "inputs": inputs, "outputs": outputs, "author": author}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Spec:
@@ -70,7 +90,10 @@ class Spec:
         )
         names = {field: tuple(data[field]) for field in ("triggers", "parameters")}
         schedule = data["schedule"] and tuple(data["schedule"])
-        return cls(**{**data, **names, "inputs": inputs, "outputs": outputs, "schedule": schedule})
+        by = data.get("author")
+        author = by and Author(by["name"], by["is_admin"], tuple(by["secrets"]))
+        built = {"inputs": inputs, "outputs": outputs, "schedule": schedule, "author": author}
+        return cls(**{**data, **names, **built})
 
 
 @dataclass(frozen=True)
@@ -124,6 +147,11 @@ class Function:
         """The outputs that build on their own earlier versions."""
         read = {item.table for item in self.spec.inputs}
         return frozenset(t for t, out in self.outputs.items() if out.mode != "replace" or t in read)
+
+    @property
+    def tables_read(self) -> frozenset[str]:
+        """Those whose contents reach it: its inputs, its triggers, and what it builds on."""
+        return self.accumulated.union(self.upstream_tables)
 
     @property
     def accumulates(self) -> bool:

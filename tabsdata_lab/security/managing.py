@@ -5,20 +5,25 @@ Each lab makes these as it opens, so the cipher is imported only when a method n
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tabsdata_lab.exceptions import CredentialError, TabsdataError
+from tabsdata_lab.exceptions import CredentialError, Forbidden, NotFound, TabsdataError
+from tabsdata_lab.resources import names
 from tabsdata_lab.security import revealing, settings
+from tabsdata_lab.security.access import owner
 from tabsdata_lab.security.connections import Connection, Definition, Resolved
 from tabsdata_lab.security.credentials import Credentials
 from tabsdata_lab.security.redaction import Redactor
 from tabsdata_lab.security.revealing import Kind
 from tabsdata_lab.security.secrets import Secret, check_name
 from tabsdata_lab.storage import credentials as rows
+from tabsdata_lab.storage import schema, users
+from tabsdata_lab.storage.catalog import Catalog
 from tabsdata_lab.storage.store import Store
 
 if TYPE_CHECKING:
@@ -27,26 +32,61 @@ if TYPE_CHECKING:
 MOST_CHARACTERS = 1 << 16
 
 _TIME = pl.Datetime("us", "UTC")
+_USABLE: dict[str, Any] = {"readable": pl.Boolean, "allowed_to": pl.List(pl.String)}
 
 
-class _Shelf:
+class _Shelf(ABC):
     _kind: Kind
 
     def __init__(self, store: Store) -> None:
-        self._catalog = store.catalog
+        self._catalog, self._user = store.catalog, owner()
 
     def remove(self, name: str) -> None:
         """Delete it for good. A run that needs it fails until it is stored again."""
         from tabsdata_lab.security.store import missing
 
-        with self._catalog.write() as db:
+        with self._recording("remove", name).write() as db:
             if not rows.remove(db, self._kind, check_name(self._kind, name)):
                 raise missing(db, self._kind, name)
+            users.forget_allowances(db, self._kind, name)
+
+    def allow(self, name: str, collection: str) -> None:
+        """Let the functions that a collection's developers register read it, password and all."""
+        self._set_allowed(name, collection, "allow")
+
+    def disallow(self, name: str, collection: str) -> None:
+        """Take back what `allow` gave, from the next run."""
+        self._set_allowed(name, collection, "disallow")
 
     def __repr__(self) -> str:
-        with self._catalog.read() as db:
-            names = [row.name for row in rows.all_of(db, self._kind)]
-        return f"<{type(self).__name__}: {', '.join(names) or 'none'}>"
+        return f"<{self._kind.title()}s: {', '.join(self.list()['name']) or 'none'}>"
+
+    @abstractmethod
+    def list(self) -> pl.DataFrame: ...
+
+    def _set_allowed(self, name: str, collection: str, action: str) -> None:
+        from tabsdata_lab.security.store import missing
+
+        row = {
+            "kind": self._kind,
+            "name": name,
+            "collection": names.check_name("collection", collection),
+        }
+        with self._recording(action, name, f" to {collection}").write() as db:
+            if rows.get(db, self._kind, name) is None:
+                raise missing(db, self._kind, name)
+            if (
+                not users.set_row(db, schema.allowances, action == "allow", **row)
+                and action != "allow"
+            ):
+                raise NotFound(
+                    f"The {self._kind} {name!r} is not allowed to {collection}. `{self._kind} "
+                    "list` shows where it is."
+                )
+
+    def _recording(self, action: str, name: str, more: str = "") -> Catalog:
+        subject = check_name(self._kind, name) + more
+        return users.recording(self._catalog, self._user.name, f"{action} {self._kind}", subject)
 
     def _write(self, name: str, text: str) -> None:
         from tabsdata_lab.security.store import write
@@ -56,17 +96,23 @@ class _Shelf:
                 f"The {self._kind} {name!r} is longer than {MOST_CHARACTERS:,} characters, so it "
                 "was not stored. Check that the right text was given."
             )
-        write(self._catalog, self._kind, name, text)
+        write(self._recording("store", name), self._kind, name, text)
 
-    def _entries(self) -> Iterator[tuple[Any, str | None]]:
-        """Each row with its text, which is None where the key does not open it."""
+    def _entries(self) -> Iterator[tuple[Any, str | None, Any]]:
+        """Each row that the user's functions could use, with its text, which is None where the key
+        does not open it, and the collections that it is allowed to."""
         from tabsdata_lab.security.keys import load_key
         from tabsdata_lab.security.lab_keys import lab_key
         from tabsdata_lab.security.store import unsealed
 
+        user = self._user
         with self._catalog.read() as db:
             key, found = lab_key(db, load_key()), rows.all_of(db, self._kind)
-        return ((row, unsealed(key, self._kind, row.name, row.sealed)) for row in found)
+            allowed = users.allowed(db, self._kind)
+        for row in found:
+            places = [each for each in allowed.get(row.name, ()) if user.may(user.needs, each)]
+            if user.is_admin or places or (row.function and user.may(user.needs, row.function)):
+                yield row, unsealed(key, self._kind, row.name, row.sealed), places
 
 
 class Secrets(_Shelf):
@@ -92,8 +138,11 @@ class Secrets(_Shelf):
     def list(self) -> pl.DataFrame:
         """The names, with the `function` that each was moved out of, if it was given inline."""
         return pl.DataFrame(
-            [(r.name, r.updated_at, r.function, text is not None) for r, text in self._entries()],
-            {"name": pl.String, "updated_at": _TIME, "function": pl.String, "readable": pl.Boolean},
+            [
+                (row.name, row.updated_at, row.function, text is not None, places)
+                for row, text, places in self._entries()
+            ],
+            {"name": pl.String, "updated_at": _TIME, "function": pl.String, **_USABLE},
             orient="row",
         )
 
@@ -101,7 +150,7 @@ class Secrets(_Shelf):
         """Encrypt secrets, Connections and saved code with a new key. Functions keep their versions."""
         from tabsdata_lab.security.lab_keys import rotate
 
-        done = rotate(self._catalog)
+        done = rotate(users.recording(self._catalog, self._user.name, "rotate key"))
         settings.reseal(self._path)
         return done
 
@@ -130,23 +179,36 @@ class Connections(_Shelf):
         `td.EnvironmentSecret`, is kept as a reference and read by each run.
         """
         check_name("connection", name)
-        self._write(name, Definition.of(url, user, password, credentials, options).to_text())
+        self._add_text(name, Definition.of(url, user, password, credentials, options).to_text())
+
+    def _add_text(self, name: str, definition: str) -> None:
+        try:
+            Definition.from_text(definition).shown()
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
+            raise CredentialError(
+                "That is not a Connection's definition. Add it with lab.connections.add."
+            ) from None
+        self._write(name, definition)
 
     def list(self) -> pl.DataFrame:
         """Each `url` without its credentials, and the names of the `options`."""
         listed = []
-        for row, text in self._entries():
+        for row, text, places in self._entries():
             shown = Definition.from_text(text).shown() if text else (None, None, None)
-            listed.append((row.name, *shown, row.updated_at, text is not None))
+            listed.append((row.name, *shown, row.updated_at, text is not None, places))
         texts = dict.fromkeys(("name", "url", "user", "options"), pl.String)
-        return pl.DataFrame(
-            listed, {**texts, "updated_at": _TIME, "readable": pl.Boolean}, orient="row"
-        )
+        return pl.DataFrame(listed, {**texts, "updated_at": _TIME, **_USABLE}, orient="row")
 
     def test(self, name: str) -> str:
         """Connect, and say what answered. Raises a TabsdataError where that fails."""
         from tabsdata_lab.security.store import read
 
+        user = self._user
+        if not user.is_admin and name not in self.list()["name"]:
+            raise Forbidden(
+                f"No connection of that name is allowed to a collection that {user.name} develops. "
+                "`connection list` shows those that are."
+            )
         with revealing.looking_in(partial(read, self._catalog)) as keeper:
             resolved = Connection(name).resolve()
             try:

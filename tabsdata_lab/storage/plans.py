@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,6 +25,7 @@ class PlanRecord:
     continues: int | None = None  # the plan that it recovers, or the preview that it commits
 
     id: int = 0
+    user: str = ""  # who started it
     status: str = "running"
     open: bool = True  # running, or holding files that a later plan may use
     functions: list[str] = field(default_factory=list)  # those that it locks
@@ -122,11 +125,13 @@ def stop_requested(db: sa.Connection, plan_id: int) -> bool:
     return bool(db.scalar(_STOP_REQUESTED, {"plan_id": plan_id}))
 
 
-def listing(db: sa.Connection, limit: int | None = None) -> list[Any]:
-    """The newest plans, oldest first."""
-    wanted = ("id", "kind", "status", "named", "started_at", "stopped_at", "note", "error")
+def listing(db: sa.Connection, limit: int | None, keep: Callable[[Any], bool] | None) -> list[Any]:
+    """The newest plans, oldest first. `keep` is given each one's `user` and `functions`."""
+    wanted = ["id", "kind", "status", "named", "started_at", "stopped_at", "note"]
+    wanted += ["user", "functions"] if keep else []
     query = sa.select(*(plans.c[name] for name in wanted)).order_by(plans.c.id.desc())
-    return list(reversed(db.execute(query.limit(limit)).all()))
+    with db.execute(query.limit(None if keep else limit)) as found:
+        return list(islice(filter(keep, found), limit))[::-1]
 
 
 def save_runs(db: sa.Connection, changed: list[RunRecord], saved_before: set[int]) -> None:
@@ -150,17 +155,20 @@ def runs_of_function(db: sa.Connection, name: str, limit: int) -> list[RunRecord
     return _runs(db, query.order_by(runs.c.plan.desc(), runs.c.number.desc()).limit(limit))
 
 
-def last_failed_run(db: sa.Connection, plan_id: int | None, function: str | None) -> RunRecord:
+def last_failed_run(
+    db: sa.Connection, plan_id: int | None, function: str | None, keep: Callable[[RunRecord], bool]
+) -> RunRecord:
     query = sa.select(runs).where(runs.c.status == "failed")
     if plan_id is not None:
         query = query.where(runs.c.plan == get(db, plan_id).id)
     if function is not None:
         query = query.where(runs.c.function == function)
-    found = _runs(db, query.order_by(runs.c.plan.desc(), runs.c.number).limit(1))
-    if not found:
+    with db.execute(query.order_by(runs.c.plan.desc(), runs.c.number)) as rows:
+        found = next(filter(keep, (RunRecord(**row._asdict()) for row in rows)), None)
+    if found is None:
         which = (f" of {function}" if function else "") + (f" in plan {plan_id}" if plan_id else "")
         raise NotFound(f"There is no failed run{which}. `plans` shows which plans failed.")
-    return found[0]
+    return found
 
 
 def _runs(db: sa.Connection, query: sa.Select[Any]) -> list[RunRecord]:

@@ -101,6 +101,25 @@ credentials = _table(
     updated_at=Moment,
 )
 
+# The collections whose developers' functions may read a secret or a Connection.
+allowances = _table("allowances", "kind name collection", kind=Text, name=Text, collection=Text)
+
+users = _table("users", "name", name=Text, added_at=Moment)
+grants = _table("grants", "user permission collection", user=Text, permission=Text, collection=Text)
+tokens = _table(
+    "tokens",
+    "id",
+    id=Int,
+    digest=Text,
+    user=Text,
+    issued_at=Moment,
+    expires_at=Moment,
+    revoked_at=Moment,
+)
+sa.Index("tokens_by_digest", tokens.c.digest, unique=True)
+# Every change but those that plans make: a plan's own row says who started it.
+audit = _table("audit", "id", id=Int, at=Moment, user=Text, action=Text, subject=Text)
+
 # A frozen table has no writer now, and `writer` is its last.
 tables = _table("tables", "name", name=Text, writer=Text, frozen=Flag)
 
@@ -174,6 +193,7 @@ plans = _table(
     pending=Json,
     holds=Json,
     kept=Json,
+    user=Text,
 )
 sa.Index("open_plans", plans.c.open)
 

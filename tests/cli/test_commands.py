@@ -21,8 +21,6 @@ def test_each_command_is_in_the_manual_and_its_examples_parse(name, tdlab):
     rows = MANUAL.read_text(encoding="utf-8").splitlines()
     (row,) = (row for row in rows if row.startswith((f"| `{name}`", f"| `{name} ")))
     assert all(each.label in row for each in command.arguments if each.form != "secret")
-    assert row.endswith(f"| {command.permission} |")
-    assert command.permission != "read" or command.effect == "reads"
     assert command.summary in tdlab(*name.split(), "--help").out
     for example in command.examples:
         found, words = find_command(shlex.split(f"{name} {example}"), "")
@@ -141,7 +139,7 @@ def test_damage_fails_verify(pipeline, tdlab, lab):
 def test_a_secret_is_never_a_word_of_the_command(pipeline, tdlab, monkeypatch):
     arguments = Argument("name", "its name"), Argument("value", "its value", "secret")
 
-    @operation("vault set", *arguments, permission="admin", effect="writes")
+    @operation("vault set", *arguments, effect="writes")
     def measure(lab, name, value):
         return Text(f"{name} {len(value)}")
 

@@ -6,7 +6,8 @@ import polars as pl
 import pytest
 
 from tabsdata_lab.cli.tables import table_lines
-from tabsdata_lab.operations.encoding import Rows, to_json
+from tabsdata_lab.operations.encoding import to_json
+from tabsdata_lab.query.batches import Rows
 
 pytestmark = pytest.mark.usefixtures("lab")
 

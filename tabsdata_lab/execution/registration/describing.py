@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tabsdata_lab.connectors.addresses import connector_for
@@ -10,7 +11,6 @@ from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.connectors.source import SourcePlugin
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.resources.functions import TabsdataFunction
-from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import check_name, qualify
 from tabsdata_lab.resources.references import Reference
 from tabsdata_lab.resources.signatures import (
@@ -28,9 +28,7 @@ def connector_of(function: TabsdataFunction) -> Plugin | None:
     return connector_for("destination", function.output) if function.type == "subscriber" else None
 
 
-def describe(
-    function: TabsdataFunction, connector: Plugin | None, collection: str, graph: Graph
-) -> Spec:
+def describe(function: TabsdataFunction, connector: Plugin | None, collection: str) -> Spec:
     check_name("collection", collection)
     outputs = tuple(
         Output(
@@ -44,13 +42,11 @@ def describe(
     )
     if isinstance(connector, SourcePlugin):
         connector._check_modes([output.mode for output in outputs])
-    own = {output.table for output in outputs}
-    inputs = _inputs(function, collection, graph, own)
-    named = function.trigger_tables
+    inputs, named = _inputs(function, collection), function.trigger_tables
     if named is None:
-        triggers = [item.table for item in inputs if item.table not in own]
+        triggers = _every_other(inputs, outputs)
     else:
-        triggers = [reference.within(collection).name for reference in named]
+        triggers = tuple(dict.fromkeys(reference.within(collection).name for reference in named))
     write_mode = getattr(connector, "write_mode", None) if function.type == "subscriber" else None
     if write_mode not in (None, "append", "replace"):
         raise RegistrationError(
@@ -63,7 +59,7 @@ def describe(
         function.type,
         inputs,
         outputs,
-        tuple(dict.fromkeys(triggers)),
+        triggers,
         function.retries,
         function.timeout,
         function.sql,
@@ -75,13 +71,24 @@ def describe(
     )
 
 
-def _inputs(
-    function: TabsdataFunction, collection: str, graph: Graph, own: set[str]
-) -> tuple[Input, ...]:
+def respelled(spec: Spec, tables: Iterable[str], names_its_triggers: bool) -> Spec:
+    """SQL ignores case, so a name in it means the table that is spelled otherwise."""
+    if spec.sql is None:
+        return spec
+    spellings = {table.lower(): table for table in (*tables, *(o.table for o in spec.outputs))}
+    inputs = tuple(Input(_spelled(item.reference, spellings)) for item in spec.inputs)
+    triggers = spec.triggers if names_its_triggers else _every_other(inputs, spec.outputs)
+    return replace(spec, inputs=inputs, triggers=triggers)
+
+
+def _every_other(inputs: Iterable[Input], outputs: Iterable[Output]) -> tuple[str, ...]:
+    own = {output.table for output in outputs}
+    return tuple(dict.fromkeys(item.table for item in inputs if item.table not in own))
+
+
+def _inputs(function: TabsdataFunction, collection: str) -> tuple[Input, ...]:
     if function.sql is not None:
-        spellings = {table.lower(): table for table in (*graph.tables, *own)}
-        references = (reference.within(collection) for reference in _sql_references(function))
-        return tuple(Input(_spelled(reference, spellings)) for reference in references)
+        return tuple(Input(each.within(collection)) for each in _sql_references(function))
     declared, body = function.input_tables, function.original_function
     if body is None or function.type == "publisher":
         return tuple(Input(reference.within(collection)) for reference in declared)
@@ -115,6 +122,5 @@ def _sql_references(function: TabsdataFunction) -> tuple[Reference, ...]:
 
 
 def _spelled(reference: Reference, spellings: dict[str, str]) -> Reference:
-    """SQL ignores case, so a name means the table that is spelled otherwise."""
     collection, _, table = spellings.get(reference.name.lower(), reference.name).partition("/")
     return replace(reference, collection=collection, table=table)

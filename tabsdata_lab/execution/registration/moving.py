@@ -6,20 +6,24 @@ import json
 
 import sqlalchemy as sa
 
-from tabsdata_lab.execution.snapshot.capture import Snapshot
+from tabsdata_lab.exceptions import Forbidden
+from tabsdata_lab.execution.registration.submitting import Submission
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.specs import Function
 from tabsdata_lab.security import store
 from tabsdata_lab.security.keys import Key
+from tabsdata_lab.storage import credentials
 
 _STILL_HELD = "The notebook or file itself still holds"
 
 
 def move_credentials(
-    db: sa.Connection, key: Key, function: Function, snapshot: Snapshot
+    db: sa.Connection, key: Key, function: Function, given: Submission
 ) -> list[str]:
     """Returns notices. They are given each time, for as long as the code spells a value out."""
-    moved, name, notices = snapshot.identity.secrets, short(function.name), []
+    moved, name, notices = given.secrets, short(function.name), []
+    if moved and function.spec.is_restricted:
+        _check_not_an_admins(db, function, given)
     for secret, value in moved.items():
         store.save(db, key, "secret", secret, value, function=function.name)
     if moved:
@@ -27,7 +31,7 @@ def move_credentials(
             f"What {name} was given inline is now in the credential store, as {', '.join(moved)}. "
             f"{_STILL_HELD} it: use td.Connection or td.Secret there before you share it."
         )
-    if snapshot.secrets.literals:
+    if given.spells_secret:
         notices.append(
             f"The code of {name} spells out a credential, which the lab keeps only encrypted. "
             f"{_STILL_HELD} it: use td.Secret(name).secret_value there before you share it."
@@ -35,6 +39,15 @@ def move_credentials(
     return notices
 
 
-def sealed_hidden(key: Key, function: Function, snapshot: Snapshot) -> bytes | None:
-    values = sorted(snapshot.secrets.hidden)
+def _check_not_an_admins(db: sa.Connection, function: Function, given: Submission) -> None:
+    for row in credentials.all_of(db, "secret"):
+        if row.name in given.secrets and row.function != function.name:
+            raise Forbidden(
+                f"An admin has stored the secret {row.name!r}, which {short(function.name)} would "
+                "replace with one that it was given inline. Give the function another name."
+            )
+
+
+def sealed_hidden(key: Key, function: Function, given: Submission) -> bytes | None:
+    values = given.hidden
     return key.seal(json.dumps(values).encode(), f"hidden {function.digest}") if values else None

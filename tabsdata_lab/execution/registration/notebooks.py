@@ -4,31 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
-from tabsdata_lab.security.keys import Key
-from tabsdata_lab.storage.store import Store
+from tabsdata_lab.security.access import User
 
 if TYPE_CHECKING:
-    from tabsdata_lab.execution.registration.registering import Candidate
+    from tabsdata_lab.execution.registration.registering import Saved
+    from tabsdata_lab.execution.registration.submitting import Candidate, Submission
 
-# For each lab's folder, the functions that this kernel has registered there.
-_registered: dict[Path, dict[str, Candidate]] = {}
+# For each lab's folder or address, the functions that this kernel has registered, with digests.
+_followed: dict[str, dict[str, tuple[Candidate, str]]] = {}
 
 
-def follow(store: Store, candidates: Sequence[Candidate]) -> bool:
+class Registry(Protocol):
+    """A lab, here or on a server."""
+
+    @property
+    def _place(self) -> str: ...
+
+    def _registered(self, names: Sequence[str]) -> dict[str, str]: ...
+
+    def _save(
+        self, submissions: Sequence[Submission], take_over: bool, again: bool = False
+    ) -> list[Saved]: ...
+
+
+def follow(lab: Registry, candidates: Sequence[Candidate], saved: Sequence[Saved]) -> bool:
     """Note those that a notebook defined, and say whether there were any."""
-    here = _registered.setdefault(store.path, {})
-    for candidate in candidates:
-        assert candidate.saved is not None
-        here.pop(candidate.saved.name, None)
+    here = _followed.setdefault(lab._place, {})
+    for candidate, done in zip(candidates, saved, strict=True):
+        here.pop(candidate.name, None)
         if "get_ipython" in _namespace(candidate):
             # Only its identity is needed from now on, and a payload can be large.
             snapshot = replace(candidate.snapshot, payload=b"", recipe=b"")
-            here[candidate.saved.name] = replace(candidate, snapshot=snapshot)
-    return any(candidate.saved and candidate.saved.name in here for candidate in candidates)
+            here[candidate.name] = replace(candidate, snapshot=snapshot), done.digest
+    return any(candidate.name in here for candidate in candidates)
+
+
+def registered(graph: Graph, user: User, names: Sequence[str]) -> dict[str, str]:
+    """The digests of the functions in the plan of these, or of all, that could be saved again."""
+    from tabsdata_lab.execution.requests import named_functions
+
+    named = named_functions(user.known(graph), names) if names else graph.functions
+    members = map(graph.functions.__getitem__, graph.downstream(named))
+    return {f.name: f.digest for f in members if not f.lost and user.may("develop", f.name)}
 
 
 def _namespace(candidate: Candidate) -> dict[str, Any]:
@@ -38,25 +59,21 @@ def _namespace(candidate: Candidate) -> dict[str, Any]:
     return getattr(declared.original_function, "__globals__", {})
 
 
-def refresh_from_notebook(store: Store, key: Key, names: Sequence[str]) -> list[str]:
+def refresh_from_notebook(lab: Registry, names: Sequence[str]) -> list[str]:
     """Register again those of a plan's functions whose helpers or constants have changed.
 
     With no names, all functions are looked at. Returns a notice for each change.
     """
-    here = _registered.get(store.path)
+    here = _followed.get(lab._place)
     if not here:
         return []
-    from tabsdata_lab.execution.registration.registering import register
-    from tabsdata_lab.execution.requests import named_functions
     from tabsdata_lab.execution.snapshot.capture import capture, identify
 
-    with store.catalog.read() as db:
-        graph = store.graph(db)
-    members = graph.downstream(named_functions(graph, names)) if names else graph.functions.keys()
+    current = lab._registered(names)
     notices, changed = [], []
-    for name in sorted(here.keys() & members):
-        old, current = here[name], graph.functions[name]
-        if old.saved is None or old.saved.digest != current.digest or current.lost:
+    for name in sorted(here.keys() & current.keys()):
+        old, digest = here[name]
+        if digest != current[name]:
             continue
         notices += _redefined_plugin(old, short(name))
         was, now = old.snapshot.identity, identify(old.declared, old.connector, old.collection)
@@ -69,12 +86,11 @@ def refresh_from_notebook(store: Store, key: Key, names: Sequence[str]) -> list[
         ]
         what = ", ".join(parts) or "a value that it uses"
         notices.append(f"{short(name)} was registered again, because {what} changed.")
-        folder = Path(store.resolved(current.folder))
         snapshot = capture(old.declared, old.connector, old.collection)
-        changed.append(replace(old, snapshot=snapshot, folder=folder))
+        changed.append(replace(old, snapshot=snapshot))
     if changed:
-        register(store, key, changed, take_over=False)
-        follow(store, changed)
+        submissions = [candidate.submission() for candidate in changed]
+        follow(lab, changed, lab._save(submissions, take_over=False, again=True))
     return notices
 
 

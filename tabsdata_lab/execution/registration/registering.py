@@ -9,20 +9,20 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.exceptions import Conflict
 from tabsdata_lab.execution.planning.wording import unwritten_inputs
 from tabsdata_lab.execution.registration import rules
-from tabsdata_lab.execution.registration.describing import connector_of, describe
+from tabsdata_lab.execution.registration.describing import respelled
 from tabsdata_lab.execution.registration.moving import move_credentials, sealed_hidden
-from tabsdata_lab.execution.snapshot.capture import Snapshot, capture
-from tabsdata_lab.resources.functions import TabsdataFunction
+from tabsdata_lab.execution.registration.submitting import Submission
 from tabsdata_lab.resources.graph import Graph
-from tabsdata_lab.resources.names import check_name, short
-from tabsdata_lab.resources.specs import Function
+from tabsdata_lab.resources.names import short
+from tabsdata_lab.resources.specs import Author, Function, Spec
+from tabsdata_lab.security.access import User
 from tabsdata_lab.security.keys import Key
 from tabsdata_lab.security.lab_keys import lab_key
-from tabsdata_lab.storage import ledger, plans, registry, versions
+from tabsdata_lab.security.users import as_of_now
+from tabsdata_lab.storage import ledger, plans, registry, users, versions
 from tabsdata_lab.storage.store import Store
 
 
@@ -48,94 +48,96 @@ class Registration:
         return "\n".join(lines + [f"Notice: {notice}" for notice in self.notices])
 
 
-@dataclass
-class Candidate:
-    """A function with its snapshot, which is taken before the catalog is locked."""
-
-    declared: TabsdataFunction
-    collection: str
-    connector: Plugin | None
-    snapshot: Snapshot
-    folder: Path
-    saved: Function | None = None
-
-    @classmethod
-    def of(cls, declared: TabsdataFunction, collection: str) -> Candidate:
-        connector = connector_of(declared)
-        snapshot = capture(declared, connector, check_name("collection", collection))
-        return cls(declared, collection, connector, snapshot, Path.cwd())
+@dataclass(frozen=True)
+class Saved:
+    digest: str
+    registration: Registration
 
 
 def register(
-    store: Store, key: Key, candidates: Sequence[Candidate], take_over: bool
-) -> list[Registration]:
-    """Register all of them, or none."""
+    store: Store,
+    key: Key,
+    user: User,
+    submissions: Sequence[Submission],
+    take_over: bool,
+    again: bool = False,
+) -> list[Saved]:
+    """Register all of them, or none. They run in the present folder, or `again` in their own."""
     with store.catalog.write() as db:
         graph, saved, key = store.graph(db), [], lab_key(db, key, create=True)
-        for candidate in candidates:
-            function, status = _identified(db, store, key, candidate, graph)
-            graph, notices = _admit(db, graph, function, candidate, take_over)
+        user = as_of_now(db, user)
+        for given in submissions:
+            function = _identified(db, key, user, given, graph)
+            user.require([function.name])
+            user.require(function.tables_read, f"which {short(function.name)} reads", "read")
+            if function.spec.schedule:
+                user.require([function.name], "which a schedule would trigger", "trigger")
+            earlier = graph.functions.get(function.name)
+            folder = earlier.folder if earlier and again else store.portable(Path.cwd())
+            function = replace(function, folder=folder)
+            graph, notices = _admit(db, graph, function, given, take_over)
             sealed = {
-                what: key.seal(getattr(candidate.snapshot, what), f"{what} {function.digest}")
+                what: key.seal(getattr(given, what), f"{what} {function.digest}")
                 for what in ("payload", "recipe")
             }
-            hidden = sealed_hidden(key, function, candidate.snapshot)
-            source = candidate.snapshot.source
-            registry.save_function(db, function, source=source, hidden=hidden, **sealed)
-            notices += move_credentials(db, key, function, candidate.snapshot)
-            candidate.saved = function
+            hidden = sealed_hidden(key, function, given)
+            registry.save_function(db, function, source=given.source, hidden=hidden, **sealed)
+            subject = "; ".join([f"{short(function.name)}, version {function.version}", *notices])
+            users.record(db, user.name, "register", subject)
+            notices += move_credentials(db, key, function, given)
+            is_same = earlier and earlier.digest == function.digest
+            status = "unchanged" if is_same else "updated" if earlier else "new"
             saved.append((function, status, notices))
         store.graph_changed(db, graph)
-    return [
-        Registration(
-            short(function.name),
-            function.kind,
-            function.version,
-            status,
-            [short(str(item.reference)) for item in function.spec.inputs],
-            [short(table) for table in function.outputs],
-            function.spec.connector,
-            notices + unwritten_inputs(graph, function),
-        )
-        for function, status, notices in saved
-    ]
+    return [Saved(each[0].digest, _registration(user, graph, *each)) for each in saved]
+
+
+def _registration(
+    user: User, graph: Graph, function: Function, status: str, notices: list[str]
+) -> Registration:
+    name = short(function.name)
+    notices = [user.conceal(graph, text) for text in notices]
+    notices += unwritten_inputs(user.readable(graph), function)
+    if function.spec.schedule and user.is_local:
+        notices.append(f"{name} runs on its schedule only while `tdlab serve` runs for this lab.")
+    return Registration(
+        name,
+        function.kind,
+        function.version,
+        status,
+        [short(str(item.reference)) for item in function.spec.inputs],
+        [short(table) for table in function.outputs],
+        function.spec.connector,
+        notices,
+    )
 
 
 def _identified(
-    db: sa.Connection, store: Store, key: Key, candidate: Candidate, graph: Graph
-) -> tuple[Function, str]:
-    connector, identity = candidate.connector, candidate.snapshot.identity
-    spec = describe(candidate.declared, connector, candidate.collection, graph)
-    shown = candidate.snapshot.secrets.shown
-    label = spec.connector and shown(spec.connector)
-    spec = replace(spec, connector=label, description=shown(spec.description))
-    digest = key.fingerprint(identity.digest + json.dumps(spec.to_json(), sort_keys=True))
-    if connector is not None:
-        address = repr((type(connector).__name__, spec.connector, connector._arguments))
-        spec = replace(spec, address=key.fingerprint(address))
-    function = Function(
-        spec,
+    db: sa.Connection, key: Key, user: User, given: Submission, graph: Graph
+) -> Function:
+    spec = replace(Spec.from_json(given.spec), address="", author=None)
+    spec = respelled(spec, user.readable(graph).tables, given.names_its_triggers)
+    digest = key.fingerprint(given.digest + json.dumps(spec.to_json(), sort_keys=True))
+    author = None if user.is_local else Author(user.name, user.is_admin, tuple(given.secrets))
+    address = given.address_digest and key.fingerprint(given.address_digest)
+    return Function(
+        replace(spec, address=address, author=author),
         registry.version_number(db, spec.name, digest),
         digest,
-        key.fingerprint(identity.connector_digest),
-        store.portable(candidate.folder),
-    )
-    earlier = graph.functions.get(spec.name)
-    return (
-        function,
-        "new" if not earlier else "unchanged" if earlier.digest == digest else "updated",
+        key.fingerprint(given.connector_digest),
     )
 
 
 def _admit(
-    db: sa.Connection, graph: Graph, function: Function, candidate: Candidate, take_over: bool
+    db: sa.Connection, graph: Graph, function: Function, given: Submission, take_over: bool
 ) -> tuple[Graph, list[str]]:
-    """The graph with this function in it, and notices of what it displaced."""
-    declared, name = candidate.declared, function.name
+    """The graph with this function in it, and notices of what it displaced. A table's writer is in
+    the table's collection, so a take-over reaches no other."""
+    name = function.name
     earlier = graph.functions.get(name)
-    rules.check_alone(function, names_its_triggers=declared.trigger_tables is not None)
+    rules.check_alone(function, given.names_its_triggers)
     same_connector = earlier and earlier.connector_digest == function.connector_digest
-    passes_through = declared.original_function is None and not same_connector
+    passes_through = not given.has_body and not same_connector
     rules.check_claims(function, graph, replace=take_over, passes_through=passes_through)
 
     notices, functions = [], graph.functions | {name: function}
@@ -177,9 +179,10 @@ def _remove(db: sa.Connection, function: Function) -> None:
     ledger.forgive(db, [entry for entry in ledger.all_owed(db) if entry.function == function.name])
 
 
-def delete(store: Store, name: str) -> None:
+def delete(store: Store, user: User, name: str) -> None:
     with store.catalog.write() as db:
-        function = store.graph(db).function(name)
+        function = user.known(store.graph(db)).function(name)
+        as_of_now(db, user).require([function.name])
         for plan in plans.open_plans(db):
             if function.name in plan.holds:
                 raise Conflict(
@@ -187,21 +190,24 @@ def delete(store: Store, name: str) -> None:
                     "Recover or cancel that plan first."
                 )
         _remove(db, function)
+        users.record(db, user.name, "delete", short(function.name))
         store.graph_changed(db)
 
 
-def drop(store: Store, name: str) -> None:
+def drop(store: Store, user: User, name: str) -> None:
     with store.catalog.write() as db:
         graph = store.graph(db)
-        table = graph.table(name)
-        if users := graph.writers_of([table]) + graph.readers.get(table, []):
+        table = user.known(graph).table(name)
+        as_of_now(db, user).require([table])
+        if using := graph.writers_of([table]) + graph.readers.get(table, []):
             raise Conflict(
                 f"{short(table)} cannot be dropped while functions write or read it. First delete "
-                f"or change {', '.join(map(short, dict.fromkeys(users)))}."
+                f"or change {', '.join(map(short, dict.fromkeys(using)))}."
             )
         (writer,) = registry.last_writers(db, [table])
         registry.delete_table(db, table)
         versions.delete_versions(db, table)
         if writer not in registry.last_writers(db, graph.tables):
             ledger.forget(db, writer)  # so that registering it again starts from the beginning
+        users.record(db, user.name, "drop", short(table))
         store.graph_changed(db)

@@ -20,7 +20,9 @@ _PLACEHOLDER = "__td_no_columns_yet"
 def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.LazyFrame:
     """A version that does not exist is a table with no rows."""
     query = parse_query(sql)
-    data = (folder.locate(f"{PARTS}/"), folder.locate(f"{STAGING}/"))
+    # To be held to exact files takes a new database, which is slower.
+    exactly = all(argument.confined for argument in arguments)
+    data = exactly or (folder.locate(f"{PARTS}/"), folder.locate(f"{STAGING}/"))
 
     def empty_like(version: Version) -> pl.LazyFrame:
         return folder.stored(version).frame().clear()

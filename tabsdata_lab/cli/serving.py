@@ -1,0 +1,44 @@
+"""`tdlab serve`."""
+
+from __future__ import annotations
+
+import logging
+import signal
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tabsdata_lab.cli.terminal import say
+from tabsdata_lab.client.logins import is_loopback
+from tabsdata_lab.connectors.extras import require
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from tabsdata_lab.lab import Lab
+    from tabsdata_lab.operations.sharing import Serving
+    from tabsdata_lab.query.limits import Limits
+
+
+def mounts(lab: Lab, limits: Limits) -> dict[str, ASGIApp]:
+    """The apps that are served beside the lab's calls, by their paths, behind its token check."""
+    return {}
+
+
+def serve(lab: Lab, asked: Serving) -> None:
+    for module in ("fastapi", "uvicorn"):
+        require(module, "server")
+    from tabsdata_lab.server.running import Address, Server
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    address = Address(asked.host, asked.port, asked.tls_certificate, asked.tls_key)
+    server = Server(lab, address, asked.limits, mounts(lab, asked.limits))
+    # The server raises the signal again once it has stopped, and that is an ordinary end.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        if not asked.tls_certificate and not is_loopback(asked.host):
+            say("Tokens and data travel unencrypted. Give --tls-certificate, or put TLS in front.")
+        if lab.users.list().is_empty():
+            say("It has no users yet. Add one with `tdlab user add NAME --admin`.")
+        say(f"Serving {lab.path} at {server.url}")
+        server.serve_until_stopped()
+    say("Stopped.")

@@ -1,0 +1,1 @@
+"""A lab that `tdlab serve` shares, reached over HTTP."""

@@ -1,0 +1,143 @@
+"""Making calls over HTTP. No call is ever repeated, since it may have taken effect."""
+
+from __future__ import annotations
+
+import io
+import json
+import ssl
+import weakref
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import httpx
+import polars as pl
+
+from tabsdata_lab.client import wire
+from tabsdata_lab.client.logins import Login, host_of, is_loopback
+from tabsdata_lab.exceptions import ServerError, TabsdataError, error_named
+from tabsdata_lab.query.batches import BATCH, Spooled, decode, joined, messages
+
+CONNECT_SECONDS = 10
+
+Messages = Iterator[tuple[bytes, bytes]]
+
+
+class Session:
+    """It may be shared between threads. `patience` is the longest silence that it waits through."""
+
+    def __init__(self, login: Login, patience: float | None = None) -> None:
+        self.url, self._login, self._patience = login.url, login, patience
+        self._http: httpx.Client | None = None
+
+    def call(self, name: str, /, **arguments: Any) -> Any:
+        """Frames arrive as DataFrames, and those that may be large as `Spooled`."""
+        with self._answer(name, arguments) as (head, rest):
+            return wire.loads(
+                head,
+                frame=lambda _: joined(map(decode, _frame(rest))),
+                rows=lambda _: Spooled(_frame(rest)),
+            )
+
+    def stream(self, name: str, /, **arguments: Any) -> Generator[pl.DataFrame, None, None]:
+        """The batches of a call that returns rows. The first is empty."""
+        with self._answer(name, arguments) as (_, rest):
+            yield from map(decode, _frame(rest))
+
+    def close(self) -> None:
+        """A later call connects again, so that lazy frames and displays go on working."""
+        if self._http is not None:
+            self._http.close()
+            self._http = None
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a session with a server cannot be saved; declare tables as inputs")
+
+    def _client(self) -> httpx.Client:
+        if (http := self._http) is None:
+            secure = self.url.startswith("https:")
+            http = self._http = httpx.Client(
+                headers={
+                    "Authorization": f"Bearer {self._login.token}",
+                    "Accept": wire.MEDIA_TYPE,
+                    "Content-Type": "application/json",
+                },
+                # Loading the system's certificates is slow, and plain HTTP needs none.
+                verify=ssl.create_default_context()
+                if secure
+                else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+                # Through a proxy, what is sent to this machine would leave it.
+                trust_env=not is_loopback(host_of(self.url)),
+                auth=httpx.Auth(),
+                timeout=httpx.Timeout(self._patience, connect=CONNECT_SECONDS),
+            )
+            weakref.finalize(self, http.close)
+        return http
+
+    @contextmanager
+    def _answer(self, name: str, arguments: dict[str, Any]) -> Iterator[tuple[bytes, Messages]]:
+        address, body = f"{self.url}/api/{name}", wire.dumps(arguments)
+        try:
+            with self._client().stream("POST", address, content=body) as response:
+                if response.headers.get("Content-Type") != wire.MEDIA_TYPE:
+                    raise self._refusal(response)
+                with closing(io.BufferedReader(_Body(response.iter_bytes()))) as stream:
+                    rest = _checked(messages(stream.read))
+                    yield next(rest)[1], rest
+                    for _ in rest:  # up to its end, without which it is not whole
+                        pass
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise ServerError(
+                f"{self.url} cannot be reached ({error or 'no answer'}). Check the address, and "
+                "that `tdlab serve` is running there."
+            ) from None
+        except (httpx.HTTPError, EOFError):
+            raise ServerError(
+                f"{self.url} broke off its answer to `{name}`. A change may or may not have been "
+                "made: once the server is back, `plans` and `audit` show which."
+            ) from None
+
+    def _refusal(self, response: httpx.Response) -> TabsdataError:
+        with suppress(ValueError, LookupError, TypeError):
+            return _error(response.read())
+        return ServerError(
+            f"{self.url} answered with HTTP status {response.status_code}, and not as a lab of "
+            "this release does. Check the address, and any proxy in between."
+        )
+
+
+class _Body(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._left = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._left = self._left or memoryview(next(filter(None, self._chunks), b""))
+        size = min(len(buffer), len(self._left))
+        buffer[:size], self._left = self._left[:size], self._left[size:]
+        return size
+
+
+def _checked(received: Messages) -> Messages:
+    is_whole = False
+    for kind, body in received:
+        if kind == wire.ERROR:
+            raise _error(body)
+        if not (is_whole := kind == wire.END):
+            yield kind, body
+    if not is_whole:
+        raise EOFError
+
+
+def _frame(rest: Messages) -> Iterator[bytes]:
+    for kind, body in rest:
+        if kind != BATCH:
+            return
+        yield body
+
+
+def _error(text: bytes) -> TabsdataError:
+    found = json.loads(text)
+    return error_named(found["error"], found["message"])

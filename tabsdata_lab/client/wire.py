@@ -1,0 +1,91 @@
+"""How values travel between a client and a server.
+
+Arguments are JSON, in which `{"$": kind, "value": text}` stands for what JSON lacks. An answer is a
+row of messages: its value in the same JSON, then the batches of each frame in it and that frame's
+end, then the answer's end. An error may come in place of any of them.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import polars as pl
+
+from tabsdata_lab.exceptions import InvalidCall
+from tabsdata_lab.query.batches import BATCH, Rows, message
+
+MEDIA_TYPE = "application/vnd.tabsdata-lab.v1"
+VALUE, FRAME_END, END, ERROR = b"V", b"F", b"E", b"X"
+
+_MICROSECOND = timedelta(microseconds=1)
+# A datetime is a date too, so it comes first.
+_KINDS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
+    "date": (date, date.isoformat, date.fromisoformat),
+    "time": (time, time.isoformat, time.fromisoformat),
+    "microseconds": (timedelta, lambda span: span // _MICROSECOND, lambda n: n * _MICROSECOND),
+    "decimal": (Decimal, str, Decimal),
+    "uuid": (UUID, str, UUID),
+    "float": (float, float.__repr__, float),
+    "bytes": (bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
+}
+
+
+def dumps(value: Any, frames: list[pl.DataFrame | Rows] | None = None) -> bytes:
+    """Each frame is put in `frames`, and its place there is written."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, str | int | None) or (isinstance(item, float) and math.isfinite(item)):
+            return item
+        for kind, (python_type, write, _) in _KINDS.items():
+            if isinstance(item, python_type):
+                return {"$": kind, "value": write(item)}
+        if isinstance(item, Mapping):
+            if "$" in item or not all(isinstance(name, str) for name in item):
+                return {"$": "pairs", "value": plain(list(item.items()))}
+            return {name: plain(each) for name, each in item.items()}
+        if isinstance(item, Sequence | set | frozenset | pl.Series):
+            return list(map(plain, item))
+        if frames is not None and isinstance(item, pl.DataFrame | Rows):
+            frames.append(item)
+            return {"$": "rows" if isinstance(item, Rows) else "frame", "value": len(frames) - 1}
+        if hasattr(item, "tolist"):  # numpy's numbers and arrays
+            return plain(item.tolist())
+        raise InvalidCall(
+            f"A value of type {type(item).__name__} cannot be sent to a server. Give text, a "
+            "number, a time, or a list or dict of those."
+        )
+
+    return json.dumps(plain(value), separators=(",", ":")).encode()
+
+
+def loads(data: bytes | bytearray, **more: Callable[[Any], Any]) -> Any:
+    """`more` reads further kinds."""
+    readers: dict[str, Any] = {kind: read for kind, (_, _, read) in _KINDS.items()} | {
+        "pairs": dict,
+        **more,
+    }
+    return json.loads(
+        data, object_hook=lambda it: readers[it["$"]](it["value"]) if "$" in it else it
+    )
+
+
+def answer(value: Any) -> Iterator[bytes]:
+    frames: list[pl.DataFrame | Rows] = []
+    yield message(VALUE, dumps(value, frames))
+    for frame in frames:
+        rows = frame if isinstance(frame, Rows) else Rows.of(frame)
+        yield from (message(BATCH, data) for data in rows.encoded())
+        yield message(FRAME_END)
+    yield message(END)
+
+
+def error_text(error: Exception) -> bytes:
+    return json.dumps({"error": type(error).__name__, "message": str(error)}).encode()

@@ -1,0 +1,17 @@
+"""Each call that a shared lab takes, defined once for HTTP and for agents.
+
+To add one, write a `call` in one of these modules. Whatever its permission needs of particular
+collections is checked where the lab finds them, with `User.require`.
+"""
+
+from tabsdata_lab.operations.calls import administration, data, functions, history, plans
+from tabsdata_lab.operations.calls.definition import Call
+
+_MODULES = (functions, plans, data, history, administration)
+
+CALLS = {
+    each.name: each
+    for module in _MODULES
+    for each in vars(module).values()
+    if isinstance(each, Call)
+}

@@ -1,0 +1,191 @@
+"""Calls that read tables."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import asdict
+from pathlib import PurePath
+from typing import Annotated, Any, get_args
+
+import polars as pl
+from pydantic import Field
+
+from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.history import reading
+from tabsdata_lab.lab import Lab
+from tabsdata_lab.lab.about_data import all_stored, one_stored
+from tabsdata_lab.operations.calls.definition import LARGE_BYTES, call
+from tabsdata_lab.query.batches import Rows
+from tabsdata_lab.query.diff import MOST_ROWS_AT_ONCE, Diff, Kind
+from tabsdata_lab.query.filters import Filter
+from tabsdata_lab.query.limits import Limits, in_force
+from tabsdata_lab.query.parts import label_of, position_of, schema_of
+from tabsdata_lab.query.sandbox import run_apart
+from tabsdata_lab.resources.references import Reference
+from tabsdata_lab.storage.stored import Stored
+
+MOST_PAGE_ROWS = 10_000
+MOST_SQL_CHARACTERS = 100_000
+MOST_PROFILED_COLUMNS = 1_000
+FIRST_DIFF_ROWS = 100
+SMALL_CELLS = 20_000  # a version with no more is sent at once, which spares a second request
+
+Offset = Annotated[int, Field(ge=0)]
+DiffLimit = Annotated[int, Field(ge=0, le=MOST_ROWS_AT_ONCE)]
+Key = str | list[str] | None
+
+_ITS = "its collection"
+_BOTH = "both versions' collections"
+
+
+@call("tables", permission="read", on="each one listed", effect="reads")
+def tables(lab: Lab) -> pl.DataFrame:
+    """The tables, each with its newest version."""
+    return lab.tables()
+
+
+@call("versions", permission="read", on=_ITS, effect="reads")
+def versions(lab: Lab, table: str) -> pl.DataFrame:
+    """Every version of a table, oldest first."""
+    return lab.versions(table)
+
+
+@call("schema", permission="read", on=_ITS, effect="reads")
+def schema(lab: Lab, ref: str) -> dict[str, Any]:
+    """The `columns` of a version with their types, and an `empty` frame that has them."""
+    found = lab.schema(ref)
+    return {
+        "columns": {name: str(dtype) for name, dtype in found.items()},
+        "empty": found.to_frame(),
+    }
+
+
+@call("read", permission="read", on=_ITS, effect="reads")
+def read(lab: Lab, ref: str) -> list[dict[str, Any]]:
+    """The versions that a reference means, each with the `ref` and `content` that `rows` takes.
+
+    `frame` is all of a small version, which `whole` says, and otherwise has only its columns.
+    """
+    found, room = [], SMALL_CELLS
+    for stored in all_stored(lab, ref):
+        columns = schema_of(stored)
+        whole = (room := room - 1 - stored.rows * len(columns)) >= 0
+        frame = stored.frame().collect() if whole else columns.to_frame()
+        found.append(
+            {"ref": label_of(stored), "content": _content(stored), "whole": whole, "frame": frame}
+        )
+    return found
+
+
+@call("rows", permission="read", on=_ITS, effect="reads", serves=("read",))
+def rows(
+    lab: Lab,
+    ref: str,
+    columns: list[str] | None = None,
+    limit: Offset | None = None,
+    content: str | None = None,
+) -> Rows:
+    """Stream a version, or some columns of its first `limit` rows."""
+    stored = one_stored(lab, ref)
+    if content not in (None, _content(stored)):
+        raise NotFound(f"The table of {ref} has been dropped and made anew. Read it again.")
+    return _rows(stored, columns, limit)
+
+
+def _rows(stored: Stored, columns: list[str] | None, limit: int | None) -> Rows:
+    frame: pl.LazyFrame = stored.frame()
+    if columns:
+        frame = frame.select(pl.nth([position_of(name, stored) for name in dict.fromkeys(columns)]))
+    return Rows.of(frame if limit is None else frame.head(min(limit, stored.rows)))
+
+
+def _content(stored: Stored) -> str:
+    names = " ".join(PurePath(path).name for path in stored.paths)
+    return hashlib.sha256(names.encode()).hexdigest()[:16]
+
+
+@call(
+    "sql",
+    permission="read",
+    on="each table's collection",
+    effect="reads",
+    most_bytes=LARGE_BYTES,
+)
+def sql(
+    lab: Lab,
+    query: Annotated[str, Field(max_length=MOST_SQL_CHARACTERS)],
+    params: dict[str, Any] | list[Any] | None = None,
+    frames: dict[str, bytes] | None = None,
+    limit: Annotated[int, Field(ge=0, lt=2**62)] | None = None,
+) -> Rows:
+    """Query any versions with DuckDB, which can reach nothing but those tables.
+
+    `params` are bound to `$name` or `?`. `frames` are Arrow streams to join by name. `limit` keeps
+    only the result's first rows.
+    """
+
+    def tables_for(references: tuple[Reference, ...]) -> dict[Reference, Any]:
+        return reading.relations(lab._store, lab._user, references, (frames or {}).get)
+
+    answer = run_apart(query, params, tables_for, in_force.get() or Limits(), limit)
+    return _rows(answer, None, limit) if isinstance(answer, Stored) else answer.rows()
+
+
+@call("page", permission="read", on=_ITS, effect="reads")
+def page(
+    lab: Lab,
+    ref: str,
+    offset: Offset = 0,
+    limit: Annotated[int, Field(ge=0, le=MOST_PAGE_ROWS)] = 50,
+    sort: Annotated[tuple[tuple[str, bool], ...], Field(max_length=100)] = (),
+    filters: Annotated[tuple[Filter, ...], Field(max_length=100)] = (),
+    search: str = "",
+) -> dict[str, Any]:
+    """Some `rows` of a version, and the `total` that match.
+
+    `sort` lists columns, each with whether it descends. A filter is a column, an operator and a
+    value. `search` looks in every column.
+    """
+    return vars(lab.page(ref, offset, limit, sort=sort, filters=filters, search=search))
+
+
+@call("profile", permission="read", on=_ITS, effect="reads")
+def profile(
+    lab: Lab,
+    ref: str,
+    columns: Annotated[list[str], Field(max_length=MOST_PROFILED_COLUMNS)] | None = None,
+) -> list[dict[str, Any]]:
+    """Nulls, distinct values, range and a small histogram for each column of a version."""
+    return list(map(asdict, lab.profile(ref, columns)))
+
+
+@call("diff", permission="read", on=_BOTH, effect="reads")
+def diff(
+    lab: Lab, old_ref: str, new_ref: str, key: Key = None, tolerance: float | None = None
+) -> dict[str, Any]:
+    """What changed between two versions: `counts`, `schema_changes`, and the first `rows` that
+    were added, removed and changed.
+
+    Rows are matched by `key`, or else by the table's declared key. With `key=[]` whole rows are.
+    """
+    return described(lab.diff(old_ref, new_ref, key, tolerance))
+
+
+@call("diff_rows", permission="read", on=_BOTH, effect="reads", serves=("diff",))
+def diff_rows(
+    lab: Lab,
+    old_ref: str,
+    new_ref: str,
+    kind: Kind,
+    key: Key = None,
+    tolerance: float | None = None,
+    offset: Offset = 0,
+    limit: DiffLimit = 100,
+) -> pl.DataFrame:
+    """More of a diff's rows."""
+    return lab.diff(old_ref, new_ref, key, tolerance).page(kind, offset, limit)
+
+
+def described(found: Diff) -> dict[str, Any]:
+    first = {kind: found.page(kind, 0, FIRST_DIFF_ROWS) for kind in get_args(Kind)}
+    return found.facts() | {"summary": found.summary(), "counts": found.counts, "rows": first}
