@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PEERS := $(patsubst benchmarks/peers/%.txt,build/peers/%/.ready,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: demo lab test lint bench
 
@@ -19,11 +20,13 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-bench
-	$(BIN)/python benchmarks/plans.py
-	$(BIN)/python benchmarks/ingest.py
-	$(BIN)/python benchmarks/history.py
-	$(BIN)/python benchmarks/postgres.py
+bench: $(VENV)/.has-test $(PEERS)
+	$(BIN)/python benchmarks/run.py $(BENCH)
+
+build/peers/%/.ready: benchmarks/peers/%.txt | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,8 @@
-"""The data, the clock and the report that the benchmarks share."""
+"""The data and the work that every tool is given. It needs only polars, which all of them have."""
 
 import os
 import statistics
 import time
-from pathlib import Path
 
 import polars as pl
 
@@ -37,6 +36,110 @@ def orders(rows, start=0):
     )
 
 
+def write_csv(frame, file, **options):
+    frame.write_csv(file, datetime_format="%Y-%m-%d %H:%M:%S", **options)
+
+
+def summary(result):
+    """A frame's height and a total of each column, which no order of rows changes."""
+    if not isinstance(result, pl.DataFrame | pl.LazyFrame):
+        return result
+
+    def as_integers(name, dtype):
+        if dtype == pl.String:
+            return pl.col(name).str.len_bytes().cast(pl.Int64)
+        if dtype.is_temporal():
+            return pl.col(name).dt.epoch("s")
+        return (pl.col(name).cast(pl.Float64) * 100).round().cast(pl.Int64)
+
+    totals = [as_integers(*column).sum() for column in result.collect_schema().items()]
+    return result.lazy().select(pl.len(), *totals).collect().row(0, named=True)
+
+
+# W1 and W2. A graph gives each function's inputs, in an order in which they can run.
+
+CHAIN = {f"c{n}": [f"c{n - 1}"] if n else [] for n in range(10)}
+
+
+def fan(width):
+    middle = [f"w{n}" for n in range(width)]
+    return {"root": [], **{name: ["root"] for name in middle}, "united": middle}
+
+
+def addition(name):
+    """A function's new column, and what it adds to `quantity` there."""
+    # Every function of a fan gives other rows, or a lab would store their parts only once.
+    return ("extra", int(name[1:])) if name.startswith("w") else (name, 1)
+
+
+def step_for(name):
+    column, increment = addition(name)
+
+    def step(*frames):
+        if len(frames) > 1:
+            return pl.concat(frames)
+        return frames[0].with_columns((pl.col("quantity") + increment).alias(column))
+
+    return step
+
+
+def run_graph(graph, seed, store):
+    """`store(frame, name)` keeps a function's result, and returns what later functions read."""
+    tables = {}
+    for name, inputs in graph.items():
+        frames = [tables[each] for each in inputs] or [pl.scan_parquet(seed)]
+        tables[name] = store(step_for(name)(*frames), name)
+    return tables[name]
+
+
+# W3
+
+
+def typed_orders(data):
+    return pl.scan_csv(data / "orders.csv", schema=orders(1).schema)
+
+
+def enrich(orders, customers):
+    return orders.filter(pl.col("status") != "returned").join(customers, on="customer")
+
+
+def total(enriched):
+    groups = enriched.group_by("region", "country", "segment")
+    return groups.agg(revenue=(pl.col("price") * pl.col("quantity")).sum(), orders=pl.len())
+
+
+def run_pipeline(orders, data, store, export):
+    enriched = enrich(store(orders, "orders"), pl.scan_parquet(data / "customers.parquet"))
+    store(total(store(enriched, "enriched")), "totals").sink_parquet(export)
+
+
+# W4
+
+
+def version(number):
+    return orders(1_000).with_columns(quantity=pl.lit(number, pl.Int64))
+
+
+# PostgreSQL
+
+WRITTEN = "SELECT count(*), sum(quantity)::bigint, sum(length(note)), max(ts)::date::text FROM copy"
+
+
+def take_copy(url):
+    """Totals of the table that a case wrote. The database is left empty, with nothing to flush."""
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as database:
+        database.execute("SET TIME ZONE 'UTC'")
+        totals = list(database.execute(WRITTEN).fetchone())
+        database.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        database.execute("CHECKPOINT")
+    return totals
+
+
+# The clock and the report of cluster.py, which is a program of its own.
+
+
 def timed(action):
     start = time.perf_counter()
     action()
@@ -57,7 +160,3 @@ def report(title, figures, against, unit="ms", scale=1e3):
     print(f"\n{title}")
     for name, value in figures.items():
         print(f"  {name:<44}{value * scale:>10,.1f} {unit}{value / figures[against]:>9.2f}x")
-
-
-def size_of(folder):
-    return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
