@@ -216,3 +216,8 @@ def test_an_error_of_ours_does_not_come_under_one_of_polars(files):
     with pytest.raises(SourceError) as caught:
         files.csv("a,b\n1,2\n1,2\n1,2,3\n")
     assert caught.value.__context__ is None
+
+
+def test_quotes_are_found_in_an_encoding_unlike_ascii(files):
+    table = files.csv('a,b\n1,"x"\n'.encode("cp037"), input_encoding="cp037")
+    assert table.rows() == [(1, "x")]

@@ -1,9 +1,11 @@
+import gzip
 import os
 from datetime import UTC, datetime
 from pathlib import Path
 
 import polars as pl
 import pytest
+import xxhash
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError, SourceError
@@ -235,3 +237,11 @@ def test_results_that_have_no_place(files, path, results, message):
 def test_destinations_that_cannot_work(path, message):
     with pytest.raises(DestinationConfigurationError, match=message):
         td.LocalFileDestination(path)
+
+
+@pytest.mark.parametrize("name", ["large.csv", "large.csv.gz"])
+def test_a_large_file_is_known_by_the_hash_of_its_bytes(files, name):
+    text = b"n,word\n" + b"".join(b"%d,%s\n" % (n, b"w" * 900) for n in range(10_000))
+    content = gzip.compress(text, 0) if name.endswith("gz") else text
+    assert files.parse(content, name=name)["n"].to_list() == list(range(10_000))
+    assert files.context.digests == [xxhash.xxh3_128_hexdigest(content)]

@@ -277,3 +277,26 @@ def test_a_decimal_comma_in_quotes_puts_points_in_doubt(files):
 
 def test_a_null_among_json_records_adds_no_column(files):
     assert files.parse('[{"a": 1}, null]', name="in.json").to_dicts() == [{"a": 1}, {"a": None}]
+
+
+@pytest.mark.parametrize("pair", [["1.1", "1.10"], ["2.100", "2.10"]])
+def test_codes_that_would_become_one_number_stay_text(files, pair):
+    codes = ["1.9", "2", *pair]
+    assert column(files, codes).to_list() == codes
+    assert f"as a number, {max(pair)!r} would equal another" in files.said
+    assert "schema={'v': pl.Float64}" in files.said
+    assert column(files, codes, schema={"v": pl.Float64}).to_list() == list(map(float, codes))
+
+
+@pytest.mark.parametrize("before", [0, LATE])
+@pytest.mark.parametrize("amount", ["1.05", "-2.5", "3.00"])
+def test_amounts_written_two_ways_are_numbers(files, amount, before):
+    amounts = ["1.1", "1.10", *["2.5"] * before, amount]
+    assert column(files, amounts).to_list() == list(map(float, amounts))
+    assert files.notices == []
+
+
+@pytest.mark.parametrize("odd", ["-01.5", "00.5", "-00", "1e-400", "-1e-400", "0.1e-999"])
+def test_a_late_value_among_zeros_and_negatives_is_still_checked(files, odd):
+    values = ["0.0", "-0.0", "-2.5"] * LATE + [odd]
+    assert column(files, values).to_list() == values

@@ -136,7 +136,7 @@ class Column:
     def _nearest(self, values: list[str]) -> tuple[Reading | None, str]:
         """The reading that most values have the look of, and a value that does not fit it."""
         probe = values[:10] + values[-2:]
-        readings = dict.fromkeys(r for value in probe for r in self._readings(value))
+        readings = dict.fromkeys(r for v in probe for r in self._readings(v) if not r.sign)
         if self.declared is not None:
             readings = {reading: None for reading in readings if not reading.doubt}
         scores = Counter({r: sum(map(bool, map(r.matches, probe))) for r in readings})
@@ -152,7 +152,9 @@ class Column:
         assert reading.doubt is not None
         value = next((v for v in self.evidence if not INTEGER.matches(v)), "")
         return reading.doubt.format(
-            value=shown(value), date_option=f"schema={{{self.name!r}: {_format_like(value)!r}}}"
+            value=shown(reading.sign([*self.evidence]) if reading.sign else value),
+            date_option=f"schema={{{self.name!r}: {_format_like(value)!r}}}",
+            number_option=self._option(pl.Float64()),
         )
 
     def notice(self, guessed: pl.DataType) -> str | None:

@@ -91,7 +91,9 @@ def _write_together(group: list[Job], staging: Staging) -> None:
     rows = _united(group)
     typed = _typed(group[0], rows.lazy()).collect(optimizations=_AS_WRITTEN)
     is_header = _is_header(typed.schema)
-    headers = pl.Series([], dtype=bool) if is_header is None else typed.select(is_header)[:, 0]
+    headers = (
+        pl.Series([], dtype=pl.Boolean) if is_header is None else typed.select(is_header)[:, 0]
+    )
     lengths, start, sinks = dict(rows["file"].value_counts().iter_rows()), 0, []
     for number, job in enumerate(group):
         length = lengths.get(number, 0)

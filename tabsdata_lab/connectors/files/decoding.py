@@ -40,10 +40,13 @@ def first_bytes(path: Path, count: int = 8) -> bytes:
         return file.read(count)
 
 
+def compression_in(path: Path) -> str | None:
+    start = first_bytes(path)
+    return next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+
+
 def decompressed(file: InputFile, staging: Staging) -> InputFile:
-    start = first_bytes(file.path)
-    codec = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
-    if codec is None:
+    if (codec := compression_in(file.path)) is None:
         return file
     import pyarrow as pa
 
@@ -73,7 +76,7 @@ def decoded(
             raise SourceError(f"{file.name!r} is not text: it is {advice}.")
 
     telling, has_quote, line = b"", False, 0
-    for block in blocks_of(file.path):
+    for block in file.read_blocks() if file.read_blocks else blocks_of(file.path):
         if not telling and (not block.isascii() or b"\0" in start):
             telling = block
         has_quote = has_quote or (quote is not None and quote.encode() in block)

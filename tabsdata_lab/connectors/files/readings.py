@@ -25,6 +25,7 @@ class Reading:
     in_range: Callable[[pl.Expr, pl.Expr], pl.Expr] | None = None  # given the text and its value
     needs: tuple[str, ...] = ()  # patterns that must each turn up in some value, to rule out codes
     doubt: str | None = None  # set when the values have two meanings, and so stay text
+    sign: Callable[[Sequence[str]], str | None] | None = None  # finds the value that calls for it
 
     def fits(self, text: pl.Expr, value: pl.Expr) -> pl.Expr:
         if self.quick_check:
@@ -39,8 +40,10 @@ class Reading:
         return re.compile(self.pattern).fullmatch
 
     def suits(self, values: Sequence[str]) -> bool:
-        return all(map(self.matches, values)) and all(
-            any(map(re.compile(needed).search, values)) for needed in self.needs
+        return (
+            all(map(self.matches, values))
+            and all(any(map(re.compile(needed).search, values)) for needed in self.needs)
+            and (self.sign is None or self.sign(values) is not None)
         )
 
 
@@ -152,6 +155,12 @@ def _two_ways(mark: str, name: str) -> Reading:
     )
 
 
+def _twin(values: Sequence[str]) -> str | None:
+    """A value such as 1.10, where 1.1 is there too."""
+    known = set(values)
+    return next((v for v in values if "." in v and v[-1] == "0" and v[:-1] in known), None)
+
+
 def _localised(
     dtype: pl.DataType, pattern: str, comma: bool, needs: tuple[str, ...] = ()
 ) -> Reading:
@@ -186,6 +195,15 @@ COMMA_FLOAT = _localised(pl.Float64(), _COMMA_NUMBER, True, needs=(",",))
 POINT_TWO_WAYS = _two_ways(".", "point")
 # Whoever writes decimals gives 2.000 beside 1.500, or 2 beside 1.5, and not 2 beside 1.500.
 _POINT_AMONG_WHOLES = replace(POINT_TWO_WAYS, needs=("^[^.]+$", "\\...0$"))
+# Sections and versions count on from 1.9 to 1.10. Unlike amounts, they have no 1.05 and no sign.
+_NUMBERING = Reading(
+    pl.String(),
+    f"{_WHOLE}(?:\\.(?:0|{_LEAD}))?",
+    unchanged,
+    doubt="as a number, {value} would equal another of its values, which lacks the last zero. "
+    "If they are the same, give {number_option}",
+    sign=_twin,
+)
 COMMA_TWO_WAYS = _two_ways(",", "comma")
 _POINT_GROUPS = (
     _localised(pl.Int64(), f"-?{_grouped(',' + _SPACES[1:])}", False),
@@ -226,6 +244,7 @@ def number_readings(
     return (
         INTEGER,
         *doubts,
+        _NUMBERING,
         *(_SHORT_FLOAT, FLOAT, COMMA_TWO_WAYS, *_POINT_GROUPS),
         POINT_AMOUNTS,
         *([_COMMA_OR_LIST] if comma_separated else [COMMA_FLOAT, COMMA_AMOUNTS]),

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
 from tabsdata_lab.connectors.context import LoadedFile
+from tabsdata_lab.connectors.files.decoding import compression_in
 from tabsdata_lab.connectors.files.empty_columns import keep_types
 from tabsdata_lab.connectors.files.errors import first_line, listed
-from tabsdata_lab.connectors.files.formats import FileFormat, format_of
+from tabsdata_lab.connectors.files.formats import CSVFormat, FileFormat, format_of
 from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard
 from tabsdata_lab.connectors.files.reading import read_files
-from tabsdata_lab.connectors.files.staging import InputFile, Staging, blocks_of
+from tabsdata_lab.connectors.files.staging import InputFile, Staging, blocks_of, blocks_read_ahead
 from tabsdata_lab.connectors.source import SourcePlugin
 from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
 
@@ -51,6 +53,14 @@ class _Fetched:
     @cached_property
     def digest(self) -> str:
         return _digest(self.local)
+
+    def hashed_blocks(self) -> Iterator[bytes]:
+        """Whoever reads these to their end saves `digest` a pass over the file."""
+        digest = xxhash.xxh3_128()
+        for block in blocks_read_ahead(self.local):
+            digest.update(block)
+            yield block
+        vars(self).setdefault("digest", digest.hexdigest())
 
 
 class FileSource(FilePaths, SourcePlugin):
@@ -202,28 +212,29 @@ class FileSource(FilePaths, SourcePlugin):
             done = min(done + 1, total)
             self.progress(done, total, name)
 
+        inputs = [[self._input(file) for file in slot] for slot in slots]
+
         def hash_all() -> list[str]:
-            return [file.digest for file in files]
+            pairs = zip(files, chain.from_iterable(inputs), strict=True)
+            return [file.digest for file, given in pairs if given.read_blocks is None]
 
         self.progress(0, total)
         if sum(file.entry.size for file in files) < _HASH_ASIDE_FROM:
             hash_all()
-            return [self._read(slot, staging, advance) for slot in slots]
+            return [read_files(slot, staging, advance) for slot in inputs]
         with ThreadPoolExecutor(1) as aside:
             hashing = aside.submit(hash_all)
-            staged = [self._read(slot, staging, advance) for slot in slots]
+            staged = [read_files(slot, staging, advance) for slot in inputs]
             hashing.result()
         return staged
 
-    def _read(
-        self, slot: list[_Fetched], staging: Staging, advance: Callable[[str], None]
-    ) -> list[Path]:
-        names = [self._label(file.entry.path) for file in slot]
-        inputs = [
-            InputFile(name, file.local, format_of(name, self.format))
-            for name, file in zip(names, slot, strict=True)
-        ]
-        return read_files(inputs, staging, advance)
+    def _input(self, file: _Fetched) -> InputFile:
+        name = self._label(file.entry.path)
+        format = format_of(name, self.format)
+        # The CSV reader starts with a pass over the whole file, which can also serve the hash.
+        large_csv = file.entry.size >= _HASH_ASIDE_FROM and isinstance(format, CSVFormat)
+        shared = large_csv and compression_in(file.local) is None
+        return InputFile(name, file.local, format, file.hashed_blocks if shared else None)
 
     def _keep_types(self, slots: list[list[Path]], staging: Staging) -> list[list[Path]]:
         earlier = self.initial_values.get(_TYPES, {})

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +27,8 @@ class InputFile(NamedTuple):
     name: str  # as messages show it
     path: Path
     format: FileFormat
+    # Reads the blocks of `path`, for a caller that wants to see them pass.
+    read_blocks: Callable[[], Iterator[bytes]] | None = None
 
 
 @dataclass
@@ -60,6 +65,22 @@ class Staging:
 def blocks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
         while block := file.read(BLOCK_BYTES):
+            yield block
+
+
+def blocks_read_ahead(path: Path) -> Iterator[bytes]:
+    """The same blocks, fetched by other threads while the caller works on the last."""
+
+    def read(start: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(BLOCK_BYTES)
+
+    with ThreadPoolExecutor(2) as threads:
+        reads = (threads.submit(read, start) for start in count(0, BLOCK_BYTES))
+        waiting = deque(islice(reads, 4))
+        while block := waiting.popleft().result():
+            waiting.append(next(reads))
             yield block
 
 
