@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from bulk import lab_ingest
 from harness import Apart, Row, folders, take_turns, timed, under_a_gigabyte
+from ingest import lab_ingest
 from labs import publishing, register_graph, warm_lab
 from workloads import fan, orders, run_graph, summary, version, write_csv
 
@@ -19,7 +19,9 @@ def tenfold(what, cases, small, streams=False):
     apart, right = (
         dict(zip([few, many], each, strict=True)) for each in zip(*cases.values(), strict=True)
     )
-    times = take_turns(apart, 1 if small else 3, lambda turn, name: right[name], [many], warmup=0)
+    times = take_turns(
+        apart, 1 if small else 3, lambda turn, name: right[name], {many: 1}, warmup=0
+    )
     size = f"{min(cases):,}"
     yield Row(many, times[many] / times[few], f"the time of {size}", 12)
     memory = apart[many].peak / apart[few].peak

@@ -6,6 +6,7 @@ A case is a generator. Each step of it does the work once and yields `(seconds, 
 import importlib
 import itertools
 import json
+import math
 import os
 import pickle
 import select
@@ -77,17 +78,18 @@ def size_of(folder):
     return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
 
 
-def take_turns(cases, repeat, expected, slow=(), warmup=1):
+def take_turns(cases, repeat, expected, fewer=None, warmup=1):
     """The median seconds of each case. They take turns, so that drift in the machine hits all.
 
-    `expected(turn, name)` is the summary of the right result. The slow run in every third turn.
+    `expected(turn, name)` is the summary of the right result. `fewer` gives slow cases a
+    smaller number of turns, spread among the others, and no warm-up.
     """
     times = {name: [] for name in cases}
     with ExitStack() as stack:
         for case in cases.values():
             stack.enter_context(closing(case))
         for turn, name in itertools.product(range(-warmup, repeat), cases):
-            if name in slow and (turn < 0 or turn % 3):
+            if fewer and name in fewer and (turn < 0 or turn % math.ceil(repeat / fewer[name])):
                 continue
             right = expected(turn + warmup, name)
             os.sync()  # or one case's fsync would pay for what another left unwritten

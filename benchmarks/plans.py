@@ -60,7 +60,7 @@ def in_a_notebook(graph, seed):
             yield seconds, lab.read(last)
 
 
-def race(graph, repeat, slow=(), **more):
+def race(graph, repeat, fewer, **more):
     seed = Path("seed.parquet").resolve()
 
     def with_new_rows(turn, name):
@@ -70,12 +70,14 @@ def race(graph, repeat, slow=(), **more):
     peers = {name: f"peers.{module}.plan" for name, module in PEERS.items()}
     cases = {"the floor": floor, "lab": in_python, **more, **peers}
     cases = {name: Apart(case, graph, seed) for name, case in cases.items()}
-    return take_turns(cases, repeat, with_new_rows, slow)
+    return take_turns(cases, repeat, with_new_rows, fewer)
 
 
 def measure(small):
     work = "W1, ten chained functions"
-    times = race(CHAIN, 2 if small else 21, ["SQLMesh", "Dagster"], magic=in_a_notebook, sql=in_sql)
+    times = race(
+        CHAIN, 2 if small else 21, {"SQLMesh": 3, "Dagster": 3}, magic=in_a_notebook, sql=in_sql
+    )
     yield beside(work, times, "the floor", 2)
     yield beside("W1, through `%td_trigger` with its widget", times, "the floor", 3, "magic")
     yield beside("W1, as SQL transformers", times, "the floor", ours="sql")
@@ -84,7 +86,7 @@ def measure(small):
 
     graph = fan(5 if small else 100)
     work = f"W2, {len(graph)} functions"
-    times = race(graph, 2 if small else 9, PEERS)
+    times = race(graph, 2 if small else 9, {"delta-rs": 3, "SQLMesh": 1, "Dagster": 1})
     yield beside(work, times, "the floor", 1.5)
     for peer in PEERS:
         yield faster(work, times, peer)

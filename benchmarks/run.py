@@ -20,7 +20,7 @@ import psutil
 from harness import python_of
 
 # Each is a module here, whose `measure(small)` yields rows. It runs in an empty folder.
-PARTS = ["plans", "bulk", "history", "storage", "postgres", "startup", "growth", "workers"]
+PARTS = ["plans", "ingest", "history", "storage", "postgres", "startup", "growth", "workers"]
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 START, END = "<!-- results: start -->", "<!-- results: end -->"

@@ -9,7 +9,7 @@ from harness import Row
 
 
 def measure(small):
-    functions, steps, repeat = (2, 100_000, 1) if small else (8, 10_000_000, 3)
+    functions, steps, repeat = (2, 100_000, 1) if small else (6, 8_000_000, 3)
     options = [f"--functions={functions}", f"--steps={steps}", f"--repeat={repeat}"]
     program = Path(__file__).with_name("cluster.py")
     report = subprocess.check_output([sys.executable, program, *options], text=True)
