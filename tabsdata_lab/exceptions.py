@@ -112,6 +112,11 @@ class CustomException(TabsdataError):
         return self.message if self.error_code is None else f"[{self.error_code}] {self.message}"
 
 
+def name_of_error(error: TabsdataError) -> str:
+    """Its class, or the nearest base that `error_named` knows."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)
+
+
 def error_named(name: str, message: str) -> TabsdataError:
     """An error that another process raised, of the same class where that is one of these."""
     kind = globals().get(name)

@@ -9,7 +9,18 @@ import tabsdata_lab as td
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 # These tests run twice: on an embedded lab, and over HTTP. TDLAB_TEST_SERVED=all adds the others.
-ALSO_SERVED = ("server/test_same",)
+ALSO_SERVED = (
+    "server/test_same",
+    "engine/test_plans",
+    "engine/test_references",
+    "engine/test_registering",
+    "history/test_preview",
+    "history/test_provenance",
+    "history/test_restore",
+    "query/test_query_lab",
+    "widgets/test_explorer_and_graph",
+    "widgets/test_live_plan",
+)
 ONLY_EMBEDDED = {
     "test_a_network_folder_gets_a_journal_that_is_safe_there",  # it needs the catalog closed
     "test_an_argument_of_the_wrong_type_is_explained",  # a server words that its own way
@@ -62,6 +73,13 @@ def host(tmp_path_factory):
 def team(lab, host):
     with Team(lab, host) as team:
         yield team
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """Logins are saved in here."""
+    monkeypatch.setattr("tabsdata_lab.client.logins.user_config_path", lambda *_, **__: tmp_path)
+    return tmp_path / "logins"
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,10 @@ export type Place = {
 };
 
 /** The very lab that is on show, wherever its notebook has gone since. */
-const at = (lab: Lab): Place => ({ notebook: '.', opened: `./${lab.path}` });
+const at = ({ path }: Lab): Place => ({
+  notebook: '.',
+  opened: path.includes('://') ? path : `./${path}`
+});
 
 export interface Table {
   table: string;
@@ -33,6 +36,7 @@ export interface LabFunction {
   inputs: string[];
   outputs: string[];
   connector: string | null;
+  schedule: string | null;
 }
 
 export interface Run {
@@ -82,6 +86,7 @@ export interface TableDetail {
 
 export interface Lab {
   state: 'ready';
+  /** Its folder under the root, or its server's address. */
   path: string;
   revision: string;
   tables: Table[];

@@ -54,9 +54,9 @@ export function placeOf(panel: NotebookPanel): Place | Overview {
   if (!cell || !word) {
     return { notebook, kernel };
   }
-  if (word.includes('://')) {
-    // It is not sent or shown, as an address may hold a token.
-    return unreachable('The notebook opens a lab by its address. The sidebar reads only folders.');
+  if (word.includes('://') && /[@?#]|tdlab_/.test(word)) {
+    // It is not sent or shown, as it may hold a token.
+    return unreachable("Give %td_open the server's address alone, and your token to %td_login.");
   }
   if (!word.replace(QUOTED, '').includes('$')) {
     return { notebook, kernel, opened: word.replace(QUOTED, '$1$2') };

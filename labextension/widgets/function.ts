@@ -17,6 +17,7 @@ export interface FunctionFacts {
   inputs: string[];
   outputs: string[];
   connector: string | null;
+  schedule: string | null;
 }
 
 interface PastRun {
@@ -68,7 +69,8 @@ export function functionPanel(link: Link, facts: FunctionFacts, planStopped: () 
   });
 
   function update(now: FunctionFacts): void {
-    summary.replaceChildren(flow({ ...now, name }), badge(`v${now.version}`));
+    const schedule = now.schedule ? badge(`scheduled ${now.schedule}`) : '';
+    summary.replaceChildren(flow({ ...now, name }), badge(`v${now.version}`), schedule);
     const why = now.status === 'failed' ? `Failed: ${now.reason}.` : `Stale: ${now.reason}.`;
     reason.replaceChildren(now.reason ? note(why, now.status === 'failed' ? 'bad' : 'warn') : '');
     void load();

@@ -13,12 +13,13 @@ import polars as pl
 
 from tabsdata_lab.client.logins import Login, login_for
 from tabsdata_lab.client.plans import RemotePlans, remote_diff
-from tabsdata_lab.client.session import Session
+from tabsdata_lab.client.session import PATIENCE_SECONDS, Session
+from tabsdata_lab.client.versions import remote_frame
 from tabsdata_lab.exceptions import Forbidden, NotFound, TabsdataError
 from tabsdata_lab.execution.plan import Plan
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.lab.about_data import Params
-from tabsdata_lab.query.batches import Spooled, encode, joined, lazy_frame
+from tabsdata_lab.query.batches import Spooled, encode, joined
 from tabsdata_lab.resources.functions import TabsdataFunction
 from tabsdata_lab.resources.references import parse_reference
 from tabsdata_lab.security.managing import Connections, Secrets
@@ -26,8 +27,8 @@ from tabsdata_lab.security.users import Token, Users
 from tabsdata_lab.tableframe.frame import as_lazy, wrap
 
 if TYPE_CHECKING:
-    from tabsdata_lab.execution.registration.registering import Saved
-    from tabsdata_lab.execution.registration.submitting import Submission
+    from tabsdata_lab.execution.registration.registering import Registration, Saved
+    from tabsdata_lab.execution.registration.submitting import Candidate, Submission
     from tabsdata_lab.query.diff import Diff
     from tabsdata_lab.query.explore import ColumnProfile, Page
 
@@ -115,7 +116,7 @@ class _Connections(_Part, Connections):
 class RemoteLab(Lab):
     """A lab on the server at `url`. What `Lab` does through its engine is inherited."""
 
-    def __init__(self, login: Login, patience: float | None = None) -> None:
+    def __init__(self, login: Login, patience: float = PATIENCE_SECONDS) -> None:
         self.url = login.url
         self._session = session = Session(login, patience)
         self._engine = RemotePlans(self, session)  # type: ignore[assignment]
@@ -142,15 +143,9 @@ class RemoteLab(Lab):
 
     def read(self, ref: str) -> Any:
         is_many = parse_reference(ref).is_many
-        frames = [wrap(self._lazy(**found)) for found in self._session.call("read", ref=ref)]
+        found = self._session.call("read", ref=ref)
+        frames = [remote_frame(self._session, each) for each in found]
         return frames if is_many else frames[0]
-
-    def _lazy(self, ref: str, content: str, whole: bool, frame: pl.DataFrame) -> pl.LazyFrame:
-        """A large version is fetched when it is collected: only the columns and rows needed."""
-        if whole:
-            return frame.lazy()
-        rows = partial(self._session.stream, "rows", ref=ref, content=content)
-        return lazy_frame(frame.schema, lambda columns, limit: rows(columns=columns, limit=limit))
 
     def sql(  # type: ignore[override]
         self,
@@ -247,6 +242,17 @@ class RemoteLab(Lab):
             "register", functions=list(map(vars, submissions)), replace=take_over
         )
         return [Saved(each["digest"], Registration(**each["registration"])) for each in answer]
+
+    def _noted(self, candidate: Candidate, done: Registration) -> Registration:
+        from tabsdata_lab.connectors.files.local import LocalFileDestination, LocalFileSource
+
+        if not isinstance(candidate.connector, LocalFileSource | LocalFileDestination):
+            return done
+        notice = (
+            f"{done.name} runs on the server, so {done.connector} is a path there. A relative one "
+            "starts from the folder of `tdlab serve`."
+        )
+        return replace(done, notices=[*done.notices, notice])
 
     def _registered(self, names: Sequence[str]) -> dict[str, str]:
         try:

@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from tabsdata_lab.client.lab import RemoteLab
     from tabsdata_lab.query.diff import Diff
 
-# Once polars has hooked SIGINT, Ctrl-C may be heeded only between two requests.
-WAIT_SECONDS = 0.5
+WAIT_SECONDS = 2  # in one request
 
 
 class RemotePlans:

@@ -8,6 +8,7 @@ import ssl
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -19,6 +20,8 @@ from tabsdata_lab.exceptions import ServerError, TabsdataError, error_named
 from tabsdata_lab.query.batches import BATCH, Spooled, decode, joined, messages
 
 CONNECT_SECONDS = 10
+# Not endless, since once polars has hooked SIGINT, Ctrl-C does not end an untimed wait.
+PATIENCE_SECONDS = 86_400
 
 Messages = Iterator[tuple[bytes, bytes]]
 
@@ -26,7 +29,7 @@ Messages = Iterator[tuple[bytes, bytes]]
 class Session:
     """It may be shared between threads. `patience` is the longest silence that it waits through."""
 
-    def __init__(self, login: Login, patience: float | None = None) -> None:
+    def __init__(self, login: Login, patience: float = PATIENCE_SECONDS) -> None:
         self.url, self._login, self._patience = login.url, login, patience
         self._http: httpx.Client | None = None
 
@@ -43,6 +46,17 @@ class Session:
         """The batches of a call that returns rows. The first is empty."""
         with self._answer(name, arguments) as (_, rest):
             yield from map(decode, _frame(rest))
+
+    def download(self, folder: Path, name: str, /, **arguments: Any) -> list[str]:
+        """The paths in `folder` at which the files of a call's answer have been saved."""
+
+        def save(number: int) -> str:
+            with (path := folder / f"{number:d}.parquet").open("wb") as file:
+                file.writelines(_frame(rest))
+            return str(path)
+
+        with self._answer(name, arguments) as (head, rest):
+            return list(wire.loads(head, file=save))
 
     def close(self) -> None:
         """A later call connects again, so that lazy frames and displays go on working."""

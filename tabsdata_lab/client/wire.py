@@ -1,8 +1,8 @@
 """How values travel between a client and a server.
 
 Arguments are JSON, in which `{"$": kind, "value": text}` stands for what JSON lacks. An answer is a
-row of messages: its value in the same JSON, then the batches of each frame in it and that frame's
-end, then the answer's end. An error may come in place of any of them.
+row of messages: its value in the same JSON, then the pieces of each frame or file in it and that
+one's end, then the answer's end. An error may come in place of any of them.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from uuid import UUID
 
 import polars as pl
 
-from tabsdata_lab.exceptions import InvalidCall
-from tabsdata_lab.query.batches import BATCH, Rows, message
+from tabsdata_lab.exceptions import InvalidCall, TabsdataError, name_of_error
+from tabsdata_lab.query.batches import BATCH, File, Rows, message
 
 MEDIA_TYPE = "application/vnd.tabsdata-lab.v1"
 VALUE, FRAME_END, END, ERROR = b"V", b"F", b"E", b"X"
@@ -38,8 +38,8 @@ _KINDS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def dumps(value: Any, frames: list[pl.DataFrame | Rows] | None = None) -> bytes:
-    """Each frame is put in `frames`, and its place there is written."""
+def dumps(value: Any, frames: list[Rows | File] | None = None) -> bytes:
+    """Each frame or file is put in `frames`, and its place there is written."""
 
     def plain(item: Any) -> Any:
         if isinstance(item, str | int | None) or (isinstance(item, float) and math.isfinite(item)):
@@ -53,9 +53,10 @@ def dumps(value: Any, frames: list[pl.DataFrame | Rows] | None = None) -> bytes:
             return {name: plain(each) for name, each in item.items()}
         if isinstance(item, Sequence | set | frozenset | pl.Series):
             return list(map(plain, item))
-        if frames is not None and isinstance(item, pl.DataFrame | Rows):
-            frames.append(item)
-            return {"$": "rows" if isinstance(item, Rows) else "frame", "value": len(frames) - 1}
+        if frames is not None and isinstance(item, pl.DataFrame | Rows | File):
+            frames.append(Rows.of(item) if isinstance(item, pl.DataFrame) else item)
+            kind = "frame" if isinstance(item, pl.DataFrame) else type(item).__name__.lower()
+            return {"$": kind, "value": len(frames) - 1}
         if hasattr(item, "tolist"):  # numpy's numbers and arrays
             return plain(item.tolist())
         raise InvalidCall(
@@ -78,14 +79,13 @@ def loads(data: bytes | bytearray, **more: Callable[[Any], Any]) -> Any:
 
 
 def answer(value: Any) -> Iterator[bytes]:
-    frames: list[pl.DataFrame | Rows] = []
+    frames: list[Rows | File] = []
     yield message(VALUE, dumps(value, frames))
     for frame in frames:
-        rows = frame if isinstance(frame, Rows) else Rows.of(frame)
-        yield from (message(BATCH, data) for data in rows.encoded())
+        yield from (message(BATCH, data) for data in frame.encoded())
         yield message(FRAME_END)
     yield message(END)
 
 
-def error_text(error: Exception) -> bytes:
-    return json.dumps({"error": type(error).__name__, "message": str(error)}).encode()
+def error_text(error: TabsdataError) -> bytes:
+    return json.dumps({"error": name_of_error(error), "message": str(error)}).encode()

@@ -163,11 +163,10 @@ class Engine:
             time.sleep(min(POLL_SECONDS, max(deadline - time.monotonic(), 0)))
 
     def interrupt(self, plan_id: int) -> None:
-        if coordinator := self._running.by_id.get(plan_id):
-            assert coordinator.plan is not None
-            permitting.check_interrupt(self._user, coordinator.plan)
-            if coordinator.finished.is_set():
-                return
+        if not self._user.is_admin:
+            permitting.check_interrupt(self._user, self._records(plan_id)[0])
+        coordinator = self._running.by_id.get(plan_id)
+        if coordinator and coordinator.plan and not coordinator.finished.is_set():
             coordinator.stop("interrupted")
             _await(coordinator.finished)
             if coordinator.plan.status == "canceled":

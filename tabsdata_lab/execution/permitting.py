@@ -17,13 +17,20 @@ from tabsdata_lab.security.users import as_of_now
 from tabsdata_lab.storage import ledger, plans
 from tabsdata_lab.storage.plans import PlanRecord
 
+MOST_PLANS_AT_ONCE = 50  # of one user of a server
 CHANGES = "which this would change"
 
 
 def asked_by(user: User, decide: Callable[..., PlanRecord], **given: Any) -> requests.Request:
     """`decide` takes the connection, the graph and the user, then what is given."""
 
+    is_new = True
+
     def request(db: sa.Connection, graph: Graph) -> PlanRecord:
+        nonlocal is_new
+        if is_new and not user.is_local:
+            _check_room(db, user)
+        is_new = False
         plan = decide(db, graph, as_of_now(db, user), **given)
         plan.user = user.name
         return plan
@@ -92,6 +99,16 @@ def check_interrupt(user: User, plan: PlanRecord) -> None:
     """It drops nothing, so whoever started a plan may."""
     if plan.user != user.name:
         user.require(plan.functions, "whose work this would stop")
+
+
+def _check_room(db: sa.Connection, user: User) -> None:
+    """Each plan that waits its turn holds a thread and a lock of the server."""
+    own = [p for p in plans.open_plans(db) if (p.user, p.status) == (user.name, "running")]
+    if len(own) >= MOST_PLANS_AT_ONCE:
+        raise Conflict(
+            f"{user.name} has {len(own)} plans running or waiting, which is the most at a time. "
+            f"Wait for plan {own[0].id}, or cancel some."
+        )
 
 
 def _require_all(db: sa.Connection, user: User, plan_id: int | None) -> None:

@@ -24,6 +24,8 @@ from tabsdata_lab.security.users import Users, authenticate, describe
 # What runs plans and queries is imported when it is first used, so that a listing starts quickly.
 if TYPE_CHECKING:
     from tabsdata_lab.execution.engine import Engine
+    from tabsdata_lab.execution.registration.registering import Registration
+    from tabsdata_lab.execution.registration.submitting import Candidate
 
 
 class Lab:
@@ -160,6 +162,10 @@ class Lab:
         """With the part of the graph that the user may read, in which every name is looked up."""
         with self._store.catalog.read() as db:
             yield db, self._user.readable(self._store.graph(db))
+
+    def _noted(self, candidate: Candidate, done: Registration) -> Registration:
+        """With what is worth knowing of where the function will run."""
+        return done
 
     def _authenticate(self, token: str) -> User:
         with self._store.catalog.read() as db:

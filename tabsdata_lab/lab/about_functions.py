@@ -46,7 +46,7 @@ def register(
     saved = self._save([candidate.submission() for candidate in candidates], replace)
     if notebooks.follow(self, candidates, saved):
         self._engine.warm()
-    done = [each.registration for each in saved]
+    done = list(map(self._noted, candidates, (each.registration for each in saved)))
     return done[0] if target is None or "::" in target else done
 
 

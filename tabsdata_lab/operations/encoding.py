@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Iterator, Mapping
 from datetime import datetime
@@ -9,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from tabsdata_lab.query.batches import Rows
+from tabsdata_lab.query.batches import File, Rows
 
 
 def as_text(batch: pl.DataFrame) -> pl.DataFrame:
@@ -39,6 +40,10 @@ def to_json(value: Any) -> Iterator[str]:
                 yield before + _json_rows(batch)
                 before = ",\n"
         yield "[]" if before == "[\n" else "\n]"
+    elif isinstance(value, File):
+        yield '"'
+        yield from (base64.b64encode(piece).decode() for piece in value.encoded())
+        yield '"'
     elif isinstance(value, Mapping):
         yield "{"
         for place, (name, item) in enumerate(value.items()):

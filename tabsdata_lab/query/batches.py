@@ -6,7 +6,9 @@ import struct
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -22,7 +24,19 @@ HEADER = struct.Struct("!cQ")  # a message's kind, and the length of what follow
 BATCH = b"B"
 
 Read = Callable[[int], bytes]
-Source = Callable[[list[str] | None, int | None], Generator[pl.DataFrame, None, None]]
+Batches = Generator[pl.DataFrame, None, None]
+
+
+@dataclass(frozen=True)
+class File:
+    """A stored file, to be sent as it is."""
+
+    path: str
+
+    def encoded(self) -> Iterator[bytes]:
+        with Path(self.path).open("rb") as file:
+            # A multiple of three, so that the pieces can be put into Base64 one by one.
+            yield from iter(partial(file.read, 3 << 19), b"")
 
 
 @dataclass(frozen=True)
@@ -96,34 +110,34 @@ def messages(read: Read) -> Iterator[tuple[bytes, bytes]]:
         yield kind, body
 
 
-def lazy_frame(schema: Any, source: Source) -> pl.LazyFrame:
-    """`source` is told the columns and the number of rows that are needed, and may give more."""
-
-    def stream(
-        columns: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
-    ) -> Iterator[pl.DataFrame]:
-        batches = source(columns, limit)
-        try:
-            with closing(batches):
-                for batch in batches:
-                    if limit is not None:
-                        batch = batch.head(limit)
-                        limit -= batch.height
-                    if keep is not None:
-                        batch = batch.filter(keep)
-                    yield batch if columns is None else only(batch, columns)
-                    if limit == 0:
-                        return
-        except KeyboardInterrupt as interrupt:
-            batches.close()  # The interrupt may have come just before they were closed.
-            # If polars is dropping this source because of Ctrl-C, it raises its own.
-            if not isinstance(interrupt.__context__, GeneratorExit):
-                raise
-
-    return register_io_source(stream, schema=schema)
+def lazy_frame(schema: Any, source: Callable[[], Batches]) -> pl.LazyFrame:
+    """`source` is read anew each time that the frame is collected."""
+    return register_io_source(lambda *wanted: narrowed(source(), *wanted[:3]), schema=schema)
 
 
-def only(batch: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
+def narrowed(
+    batches: Batches, columns: list[str] | None, keep: pl.Expr | None, limit: int | None
+) -> Iterator[pl.DataFrame]:
+    """What polars asks of a source: the first rows, then a filter, then some columns."""
+    try:
+        with closing(batches):
+            for batch in batches:
+                if limit is not None:
+                    batch = batch.head(limit)
+                    limit -= batch.height
+                if keep is not None:
+                    batch = batch.filter(keep)
+                yield batch if columns is None else _only(batch, columns)
+                if limit == 0:
+                    return
+    except KeyboardInterrupt as interrupt:
+        batches.close()  # The interrupt may have come just before they were closed.
+        # If polars is dropping this source because of Ctrl-C, it raises its own.
+        if not isinstance(interrupt.__context__, GeneratorExit):
+            raise
+
+
+def _only(batch: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
     """Unlike `select`, this takes no name for a pattern."""
     return pl.DataFrame([batch[name] for name in columns], height=batch.height)
 
@@ -159,4 +173,4 @@ class Spooled:
         if self._scratch is None:
             return self.collect().lazy()
         schema = decode(self._held[0]).schema
-        return lazy_frame(schema, lambda *_: (decode(data) for data in self.encoded()))
+        return lazy_frame(schema, lambda: (decode(data) for data in self.encoded()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -50,6 +51,9 @@ def _past(what: str) -> QueryError:
 
 
 in_force: ContextVar[Limits | None] = ContextVar("limits", default=None)
+
+# Set once nobody is waiting for the answer any more.
+abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 @contextmanager

@@ -161,7 +161,7 @@ class Outline:
             if name not in given:
                 how = "a list with a value for each" if name.isdigit() else f"{{{name!r}: ...}}"
                 raise QueryError(f"The query uses ${name}, which has no value. Pass params={how}.")
-        return {name: given[name] for name in names}
+        return {name: _as_python(given[name]) for name in names}
 
     def resolve(self, mention: _Mention, params: Params) -> Reference:
         """The reference that a table and its AT clause come to."""
@@ -331,6 +331,12 @@ def _at_clause(tokens: Tokens, name: int) -> tuple[int, int]:
         if tokens[index].word == "AT" and tokens[index + 3].text == "=>"
     )
     return at, tokens.closing(at + 1)
+
+
+def _as_python(value: Any) -> Any:
+    """DuckDB refuses most of numpy's numbers."""
+    is_number = getattr(getattr(value, "dtype", None), "kind", "") in ("b", "i", "u", "f")
+    return value.tolist() if is_number else value
 
 
 def _parameter_slots(tokens: Tokens) -> Iterator[tuple[int, str]]:

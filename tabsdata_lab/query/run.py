@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, overload
 
 import polars as pl
 
 from tabsdata_lab.exceptions import QueryError
-from tabsdata_lab.query.batches import lazy_frame
+from tabsdata_lab.query.batches import Batches, lazy_frame
 from tabsdata_lab.query.database import Cursor, confined_cursor, fold, open_cursor
 from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, within
 from tabsdata_lab.query.guards import check_columns, check_reach
@@ -162,7 +162,7 @@ class Run:
         with self.result() as result:
             return result.collect()
 
-    def stream(self, *_: object) -> Generator[pl.DataFrame, None, None]:
+    def stream(self) -> Batches:
         with self.result() as result:
             yield from with_heartbeat(result.batches(), pl.DataFrame(schema=result.schema))
 

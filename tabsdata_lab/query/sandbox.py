@@ -24,7 +24,7 @@ import psutil
 from tabsdata_lab.exceptions import QueryError, TabsdataError, error_named
 from tabsdata_lab.query.batches import BATCH, Spooled, messages
 from tabsdata_lab.query.guards import check_reach
-from tabsdata_lab.query.limits import Limits
+from tabsdata_lab.query.limits import Limits, abandoned
 from tabsdata_lab.query.parse import Params, Query, outline_of
 from tabsdata_lab.query.run import whole_version
 from tabsdata_lab.query.scratch import Scratch
@@ -133,7 +133,9 @@ class _Process:
     def ask(self, limits: Limits, job: str, *arguments: Any) -> Iterator[bytes]:
         """The bodies of its answers. They are JSON or Arrow, and never pickles."""
         self._is_busy, done, size = True, threading.Event(), 0
-        watcher = threading.Thread(target=self._watch, args=[limits, done], daemon=True)
+        watcher = threading.Thread(
+            target=self._watch, args=[limits, done, abandoned.get()], daemon=True
+        )
         try:
             # Its start does not count against the query's time.
             self._is_ready = self._is_ready or bool(next(self._answers, None))
@@ -159,11 +161,13 @@ class _Process:
             "The process that ran the query ended unexpectedly. Simplify the query, or try again."
         )
 
-    def _watch(self, limits: Limits, done: threading.Event) -> None:
+    def _watch(self, limits: Limits, done: threading.Event, gone: threading.Event | None) -> None:
         deadline = time.monotonic() + limits.seconds
         while not self._killed_for and not done.wait(WATCH_SECONDS):
             if time.monotonic() > deadline:
                 self._killed_for = limits.too_slow()
+            elif gone and gone.is_set():
+                self._killed_for = QueryError("The query was stopped, since its client has gone.")
             elif self._memory() > limits.memory_mb * 10**6 + ALLOWANCE_BYTES:
                 self._killed_for = limits.too_large()
         if self._killed_for:

@@ -15,7 +15,7 @@ from typing import Any
 import polars as pl
 import psutil
 
-from tabsdata_lab.exceptions import QueryError, TabsdataError
+from tabsdata_lab.exceptions import QueryError, TabsdataError, name_of_error
 from tabsdata_lab.query.batches import BATCH, Rows, decode, message
 from tabsdata_lab.query.database import open_ahead
 from tabsdata_lab.query.limits import Limits, limited
@@ -63,7 +63,7 @@ def _answer(answers: Any, limits: Limits, job: str, arguments: tuple[Any, ...]) 
             for body in _JOBS[job](*arguments):
                 answers.write(message(BATCH, body))
     except TabsdataError as error:
-        return json.dumps([type(error).__name__, str(error)]).encode()
+        return json.dumps([name_of_error(error), str(error)]).encode()
     return b""
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache, partial
@@ -23,12 +25,13 @@ from tabsdata_lab.exceptions import InvalidCall, TabsdataError
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.operations.calls import CALLS
 from tabsdata_lab.operations.calls.definition import Call
-from tabsdata_lab.query.limits import Limits
+from tabsdata_lab.query.limits import Limits, abandoned
 from tabsdata_lab.server.answers import JSON, refusal, success
 from tabsdata_lab.server.gate import HEALTH, Gate
 
 # Each call in progress holds a thread, and most of them are only waiting for a plan.
 MOST_CALLS_AT_ONCE = 256
+MOST_VALUES = 1_000_000
 
 _SCHEMAS = "#/components/schemas/{model}"
 _RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -116,7 +119,14 @@ def _endpoint(
         if body is None:
             limit = f"{call.name} takes a request of up to {call.most_bytes >> 20} MiB."
             return refusal(InvalidCall(f"{limit} Bring large data in with a publisher."), 413)
-        return await run_in_threadpool(answer, request, body)
+        abandoned.set(gone := threading.Event())
+        # With the body read, all that can still come is word that the client has gone.
+        leaving = asyncio.ensure_future(request.receive())
+        leaving.add_done_callback(lambda _: gone.set())
+        try:
+            return await run_in_threadpool(answer, request, body)
+        finally:
+            leaving.cancel()
 
     return endpoint
 
@@ -133,6 +143,9 @@ async def _body(request: Request, most_bytes: int) -> bytearray | None:
 
 
 def _arguments(call: Call, body: bytearray) -> Any:
+    # Parsed, a value takes many times the room that it does here.
+    if body.count(b",") > MOST_VALUES:
+        raise InvalidCall(f"A request holds up to {MOST_VALUES:,} values. Send more as a frame.")
     try:
         return wire.loads(body or b"{}")
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):

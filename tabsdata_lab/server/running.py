@@ -81,10 +81,12 @@ class Server(uvicorn.Server):
 
 
 def _listening(address: Address) -> socket.socket:
+    if address.port > 65_535:
+        raise ServerError(f"There is no port {address.port}. Choose another with --port.")
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         listener = socket.create_server((address.host, address.port), family=family, backlog=1024)
-    except (OSError, OverflowError) as error:
+    except OSError as error:
         raise ServerError(
             f"Nothing can listen on port {address.port} of {address.host} ({error}). Choose "
             "another with --port or --host."

@@ -122,6 +122,7 @@ def _environment(folder):
         "JUPYTERLAB_SETTINGS_DIR": "settings",
         "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
         "IPYTHONDIR": "ipython",
+        "XDG_CONFIG_HOME": "config",
     }
     inherited = {name: value for name, value in os.environ.items() if name != "TDLAB_PATH"}
     return inherited | {name: str(folder / at) for name, at in places.items()} | {"TDLAB_KEY": KEY}

@@ -101,7 +101,7 @@ def test_open_switches_lab_and_returns_it(orders, tmp_path):
     orders.run("first = %td_open")
     assert orders.run('%td_open "other lab"').value.path == tmp_path / "other lab"
     assert orders.run("%td_tables").value.is_empty()
-    assert "cannot be opened over https://" in orders.fail("%td_open https://127.0.0.1/lab")
+    assert "cannot be opened over s3://" in orders.fail("%td_open s3://lake/lab")
     orders.run("first.close()")
     assert orders.variables["first"].path == tmp_path / ".tdlab"
 

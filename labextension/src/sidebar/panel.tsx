@@ -146,7 +146,7 @@ export class Sidebar extends SidePanel {
     return (
       <>
         <h2>Tabsdata Lab</h2>
-        <span className="td-Heading-path" title={path && `The lab in ${path}`}>
+        <span className="td-Heading-path" title={path && `The lab ${path.includes('://') ? 'at' : 'in'} ${path}`}>
           <bdi>{path}</bdi>
         </span>
         <ToolbarButtonComponent

@@ -173,7 +173,7 @@ export function functionRows(context: Context): Row[] {
 }
 
 function functionRow(context: Context, described: LabFunction, running: boolean): Row {
-  const { function: name, kind, inputs, outputs, connector, reason } = described;
+  const { function: name, kind, inputs, outputs, connector, reason, schedule } = described;
   const status = running ? 'running' : described.status;
   const [from, to] = [inputs, outputs].map(tables => tables.join(', ') || connector);
   return {
@@ -181,9 +181,10 @@ function functionRow(context: Context, described: LabFunction, running: boolean)
     label: bare(name),
     icon: icons.KIND_ICONS[kind],
     status,
-    detail: status,
+    detail: schedule ? `${status} · scheduled` : status,
     tooltip: lines(
       `${name}, a ${kind}: ${from} → ${to}`,
+      schedule && `Scheduled: ${schedule}`,
       reason && `${described.status === 'failed' ? 'Failed' : 'Stale'}: ${reason}`,
       'Click to insert its graph'
     ),

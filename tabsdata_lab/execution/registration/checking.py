@@ -7,8 +7,6 @@ import math
 
 from tabsdata_lab.exceptions import Forbidden, RegistrationError
 from tabsdata_lab.execution.registration.submitting import Candidate, Submission
-from tabsdata_lab.query.limits import Limits, in_force
-from tabsdata_lab.query.sandbox import parse_apart
 from tabsdata_lab.resources.cron import CronTrigger
 from tabsdata_lab.resources.functions import ALL_DEPS, TabsdataFunction
 from tabsdata_lab.resources.names import check_name, collection_of, qualify, short
@@ -36,8 +34,6 @@ def accepted(given: Submission, user: User, confines: bool) -> Submission:
         ) from None
     user.require([spec.name])
     if not spec.runs_python:
-        # Its AT clauses are expressions, so they are first tried where limits hold.
-        parse_apart(spec.sql or "", None, in_force.get() or Limits())
         return Candidate.of(declared, collection_of(spec.name)).submission()
     if not user.is_admin and not confines:
         what = "a check" if spec.sql is not None else "Python"

@@ -109,9 +109,15 @@ def _inputs(function: TabsdataFunction, collection: str) -> tuple[Input, ...]:
 
 def _sql_references(function: TabsdataFunction) -> tuple[Reference, ...]:
     from tabsdata_lab.query.guards import check_reach
+    from tabsdata_lab.query.limits import in_force
     from tabsdata_lab.query.parse import parse_query
 
-    query = parse_query(function.sql or "")
+    if limits := in_force.get():
+        from tabsdata_lab.query.sandbox import parse_apart
+
+        query = parse_apart(function.sql or "", None, limits)
+    else:
+        query = parse_query(function.sql or "")
     check_reach(query, confined=True)
     if query.parameters:
         raise RegistrationError(

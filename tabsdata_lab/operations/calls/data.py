@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import asdict
-from pathlib import PurePath
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import polars as pl
@@ -15,7 +15,7 @@ from tabsdata_lab.history import reading
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.lab.about_data import all_stored, one_stored
 from tabsdata_lab.operations.calls.definition import LARGE_BYTES, call
-from tabsdata_lab.query.batches import Rows
+from tabsdata_lab.query.batches import File, Rows
 from tabsdata_lab.query.diff import MOST_ROWS_AT_ONCE, Diff, Kind
 from tabsdata_lab.query.filters import Filter
 from tabsdata_lab.query.limits import Limits, in_force
@@ -26,9 +26,11 @@ from tabsdata_lab.storage.stored import Stored
 
 MOST_PAGE_ROWS = 10_000
 MOST_SQL_CHARACTERS = 100_000
+MOST_REF_CHARACTERS = 2_000
 MOST_PROFILED_COLUMNS = 1_000
 FIRST_DIFF_ROWS = 100
-SMALL_CELLS = 20_000  # a version with no more is sent at once, which spares a second request
+# A version with no more is sent at once, which spares a second request.
+SMALL_CELLS, SMALL_BYTES = 20_000, 256 << 10
 
 Offset = Annotated[int, Field(ge=0)]
 DiffLimit = Annotated[int, Field(ge=0, le=MOST_ROWS_AT_ONCE)]
@@ -61,19 +63,19 @@ def schema(lab: Lab, ref: str) -> dict[str, Any]:
 
 
 @call("read", permission="read", on=_ITS, effect="reads")
-def read(lab: Lab, ref: str) -> list[dict[str, Any]]:
-    """The versions that a reference means, each with the `ref` and `content` that `rows` takes.
-
-    `frame` is all of a small version, which `whole` says, and otherwise has only its columns.
-    """
-    found, room = [], SMALL_CELLS
+def read(
+    lab: Lab, ref: Annotated[str, Field(max_length=MOST_REF_CHARACTERS)]
+) -> list[dict[str, Any]]:
+    """The versions that a reference means, each with its `rows` and `size`, and the `ref` and
+    `content` that the calls `rows` and `parts` take. `frame` is all of a small version, and
+    otherwise has only the columns."""
+    found, cells, room = [], SMALL_CELLS, SMALL_BYTES
     for stored in all_stored(lab, ref):
-        columns = schema_of(stored)
-        whole = (room := room - 1 - stored.rows * len(columns)) >= 0
-        frame = stored.frame().collect() if whole else columns.to_frame()
-        found.append(
-            {"ref": label_of(stored), "content": _content(stored), "whole": whole, "frame": frame}
-        )
+        columns, size = schema_of(stored), sum(Path(path).stat().st_size for path in stored.paths)
+        cells, room = cells - stored.rows * len(columns), room - size
+        frame = stored.frame().collect() if min(cells, room) >= 0 else columns.to_frame()
+        facts = {"ref": label_of(stored), "content": _content(stored), "rows": stored.rows}
+        found.append(facts | {"size": size, "frame": frame})
     return found
 
 
@@ -86,10 +88,20 @@ def rows(
     content: str | None = None,
 ) -> Rows:
     """Stream a version, or some columns of its first `limit` rows."""
+    return _rows(_pinned(lab, ref, content), columns, limit)
+
+
+@call("parts", permission="read", on=_ITS, effect="reads", serves=("read",))
+def parts(lab: Lab, ref: str, content: str | None = None) -> list[File]:
+    """The Parquet files of a version, in order and as they are. In JSON, each is in Base64."""
+    return list(map(File, _pinned(lab, ref, content).paths))
+
+
+def _pinned(lab: Lab, ref: str, content: str | None) -> Stored:
     stored = one_stored(lab, ref)
     if content not in (None, _content(stored)):
         raise NotFound(f"The table of {ref} has been dropped and made anew. Read it again.")
-    return _rows(stored, columns, limit)
+    return stored
 
 
 def _rows(stored: Stored, columns: list[str] | None, limit: int | None) -> Rows:
@@ -100,7 +112,7 @@ def _rows(stored: Stored, columns: list[str] | None, limit: int | None) -> Rows:
 
 
 def _content(stored: Stored) -> str:
-    names = " ".join(PurePath(path).name for path in stored.paths)
+    names = " ".join(Path(path).name for path in stored.paths)
     return hashlib.sha256(names.encode()).hexdigest()[:16]
 
 

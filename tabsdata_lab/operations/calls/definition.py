@@ -19,6 +19,8 @@ from tabsdata_lab.exceptions import (
     QueryError,
     RegistrationError,
     StorageError,
+    error_named,
+    name_of_error,
 )
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.operations.definition import Effect
@@ -107,7 +109,9 @@ class Call:
         except (Conflict, RegistrationError, QueryError, StorageError) as error:
             if user.is_admin:
                 raise
-            raise type(error)(_fit_to_tell(lab, user, error, values)) from None
+            raise error_named(
+                name_of_error(error), _fit_to_tell(lab, user, error, values)
+            ) from None
 
     def _validated(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         try:

@@ -1,0 +1,52 @@
+"""The magics, on a lab that a server shares or that is kept elsewhere."""
+
+from pathlib import Path
+
+import pytest
+from support import put
+
+
+@pytest.fixture
+def served(shell, team, lab, config, monkeypatch):
+    monkeypatch.setattr("getpass.getpass", lambda _: lab.users.add("boss", admin=True))
+    assert "%td_login" in shell.fail(f"%td_open {team.url}")
+    assert "You are boss" in shell.run(f"%td_login {team.url}").text
+    shell.run(f"lab = %td_open {team.url}")
+    return shell
+
+
+def test_a_changed_helper_is_registered_again_before_a_plan(served, lab):
+    put(1, 2)
+    served.run("FACTOR = 10")
+    served.run(
+        '%%td_publisher "in.csv", "t", run=True\ndef load(raw):\n    return raw.select(pl.all() * FACTOR)'
+    )
+    served.run("FACTOR = 100")
+    plan = served.run("%td_trigger load").value
+    assert plan.notices == ["load was registered again, because FACTOR changed."]
+    served.run("mine = pl.DataFrame({'id': [200]})\nleast = 1")
+    query = "%%td_sql\nFROM t JOIN mine USING (id) WHERE id > $least"
+    assert served.run(query).value.item() == 200
+    assert lab.audit().filter(action="register")["user"].to_list() == ["boss", "boss"]
+
+
+def test_a_failed_runs_inputs_come_to_the_notebook(served):
+    put(1)
+    error = served.fail('%%td_publisher "in.csv", "t", run=True\ndef load(raw):\n    return 1 / 0')
+    assert "ZeroDivisionError" in error and "return 1 / 0" in error
+    served.run("%td_debug")
+    assert served.variables["raw"].collect().item() == 1
+
+
+def test_a_token_is_never_shown_or_typed(served, team):
+    cell = served.run("%td_user add ann")
+    assert cell.value.startswith("tdlab_") and cell.value not in cell.text + served.run("_").text
+    assert "hush" not in served.fail(f"%td_open {team.url} tdlab_hush")
+    assert "in a terminal" in served.fail("%td_serve")
+    assert "is a server" in served.fail("%td_init --storage elsewhere")
+
+
+def test_init_makes_the_lab_where_it_is_told_to(shell):
+    assert "elsewhere" in shell.run("%td_init --storage elsewhere --catalog catalog.db").text
+    assert not Path(".tdlab/catalog.db").exists() and not Path(".tdlab/parts").exists()
+    assert shell.run("%td_tables").value.is_empty()
