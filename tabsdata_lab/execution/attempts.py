@@ -54,7 +54,7 @@ class Attempts:
         self._make_task = make_task
         self._on_read = on_read
         self._discretion = discretion
-        self._inbox: queue.SimpleQueue[tuple[_Attempt, Event] | None] = queue.SimpleQueue()
+        self._inbox: queue.Queue[tuple[_Attempt, Event] | None] = queue.Queue()
         self._queued: deque[Start] = deque()
         self._paused: list[tuple[float, Start]] = []
         self._live: set[_Attempt] = set()

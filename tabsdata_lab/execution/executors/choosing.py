@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import threading
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.execution.executors import Executor
 from tabsdata_lab.execution.executors.fetching import OwnWorkers
 from tabsdata_lab.security.settings import Settings
 from tabsdata_lab.storage.folder import Folder
 
+PLAN_THREAD = "tdlab plan"  # the name of each coordinator's thread
+
 
 def choose_executor(settings: Settings, folder: Folder, *, reuse: bool) -> Executor:
     name, options = settings.executor, settings.executor_options
+    if name != "local" or folder.is_cache:
+        _finish_plans_before_exit()
     if name == "dask":
         from tabsdata_lab.execution.executors.dask import DaskExecutor
 
@@ -26,3 +35,21 @@ def choose_executor(settings: Settings, folder: Folder, *, reuse: bool) -> Execu
             "The local executor has no options. Name the executor that they are for."
         )
     return OwnWorkers(folder, reuse=reuse)
+
+
+@cache
+def _finish_plans_before_exit() -> None:
+    """Python closes all thread pools as soon as a script ends, and transfers and Dask need them.
+
+    It does so in hooks that run last to first, so this one is added after those.
+    """
+
+    def wait() -> None:
+        for thread in threading.enumerate():
+            if thread.name == PLAN_THREAD:
+                thread.join()
+
+    with suppress(RuntimeError):  # the script has ended already
+        for pools in ("thread", "process"):
+            import_module(f"concurrent.futures.{pools}")
+        threading._register_atexit(wait)  # type: ignore[attr-defined]

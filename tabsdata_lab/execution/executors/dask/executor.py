@@ -103,7 +103,7 @@ class _DaskAttendant(Attendant):
         self._executor = executor
         self._key = f"tdlab-{uuid.uuid4().hex}"
         # A slot's claim, an exchange that has ended, or None to look around.
-        self._wakeups: queue.SimpleQueue[tuple[str, str] | Future[Any] | None] = queue.SimpleQueue()
+        self._wakeups: queue.Queue[tuple[str, str] | Future[Any] | None] = queue.Queue()
 
     def site_details(self) -> dict[str, Any]:
         folder = self._executor.folder
@@ -213,7 +213,9 @@ class _DaskAttendant(Attendant):
         workers = self._workers()
         if workers is not None and self._worker not in workers:
             raise self._lost("was lost")
-        if self._future.done() or line.silence > self.options.lease:  # by its count, or by ours
+        if self._future.done():
+            raise self._lost("closed, or lost touch with the plan,")
+        if line.silence > self.options.lease:
             raise self._lost(f"was out of touch for {self.options.lease} s")
 
     def _lost(self, how: str) -> TabsdataError:

@@ -13,16 +13,16 @@ from typing import IO, Any
 
 import polars as pl
 
-from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.execution.executors import Event
 from tabsdata_lab.execution.executors.kubernetes import signed
+from tabsdata_lab.execution.executors.remote.attendant import Hopeless
 from tabsdata_lab.execution.executors.remote.events import paths_in
 from tabsdata_lab.execution.executors.remote.line import Message, Refused
 from tabsdata_lab.execution.slots import Slot, files_of
 from tabsdata_lab.execution.work import Task
 from tabsdata_lab.execution.worker.validation import columns_of
-from tabsdata_lab.storage.folder import seal
 from tabsdata_lab.storage.mirror import Mirror
+from tabsdata_lab.storage.objects import in_parallel
 from tabsdata_lab.storage.parquet import count_rows, digest_of, read_schema
 from tabsdata_lab.storage.records import Columns, Part
 
@@ -68,8 +68,9 @@ class Intake:
         new = [path for path in paths_in(event) if path not in self._names]
         if new and not (isinstance(uploads, dict) and uploads.keys() >= set(new)):
             raise Refused("it names a file that it was not given and did not upload")
-        for path in new:
-            self._names[path] = self._take(uploads[path])
+        self._names |= {path: f"{self._staging}/{uuid.uuid4().hex}.parquet" for path in new}
+        pieces = {self._names[path]: self._reserved(uploads[path]) for path in new}
+        in_parallel(lambda path: self._take(path, pieces[path]), pieces)
         if event["kind"] == "read":
             self._rename(event["read"]["slots"])
         for table, written in event.get("result", {"written": {}})["written"].items():
@@ -81,35 +82,45 @@ class Intake:
                         f"a part of {table} does not have the digest, size, rows and columns "
                         "that it was said to have"
                     )
-        self._folder.flush([self._names[path] for path in new])
+        self._folder.flush(pieces)
+        for path in pieces:  # the commit then copies them within the store
+            Path(self._folder.locate(path)).unlink()
 
     def _piece(self, number: int) -> str:
         return f"{self._place}/{number}"
 
-    def _take(self, pieces: Any) -> str:
-        path = f"{self._staging}/{uuid.uuid4().hex}.parquet"
-        with Path(self._folder.locate(path)).open("xb") as file:
-            for number in pieces if isinstance(pieces, list) else [None]:
-                if type(number) is not int or number not in self._granted or number in self._taken:
+    def _reserved(self, pieces: Any) -> list[list[int]]:
+        """The number and the size of each piece of one file."""
+        for piece in pieces if isinstance(pieces, list) else [None]:
+            match piece:
+                case [int(number), int(size)] if size > 0 and self._is_untaken(number):
+                    self._taken.add(number)
+                    self._room -= size
+                case _:
                     raise Refused("it names a file that it did not upload")
-                self._taken.add(number)
-                signed.persistently(partial(self._append, number, file, file.tell()))
-            self._room -= file.tell()
-        self._facts_of(path)
-        return path
+        if self._room < 0:
+            raise Hopeless(
+                "It uploaded more than its pod's disk holds. Raise the executor's option `disk`."
+            )
+        return list(pieces)
 
-    def _append(self, number: int, file: IO[bytes], start: int, failures: int) -> None:
+    def _is_untaken(self, number: int) -> bool:
+        return number in self._granted and number not in self._taken
+
+    def _take(self, path: str, pieces: list[list[int]]) -> None:
+        with Path(self._folder.locate(path)).open("xb") as file:
+            for number, size in pieces:
+                signed.persistently(partial(self._append, number, size, file, file.tell()))
+        self._facts_of(path)
+
+    def _append(self, number: int, size: int, file: IO[bytes], start: int, failures: int) -> None:
         file.seek(start)
         file.truncate()
         url = self._folder.objects.sign("GET", self._piece(number), signed.URL_SECONDS)
         try:
-            signed.download(url, file, self._room - start)
+            signed.download(url, file, size)
         except signed.Missing:
             raise Refused("it names a file that it did not upload") from None
-        except Refused:
-            raise TabsdataError(
-                "It uploaded more than its pod's disk holds. Raise the executor's option `disk`."
-            ) from None
 
     def _facts_of(self, path: str) -> tuple[Part, Columns]:
         if path not in self._facts:
@@ -121,7 +132,6 @@ class Intake:
             except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
                 raise Refused("a file that it uploaded is not Parquet") from None
             part = Part(path, digest_of(file), rows, Path(file).stat().st_size)
-            seal(file, part.digest)
             self._facts[path] = part, columns_of(schema)
         return self._facts[path]
 

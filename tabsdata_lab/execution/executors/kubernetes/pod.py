@@ -11,7 +11,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -27,8 +26,7 @@ from tabsdata_lab.execution.executors.local import LocalExecutor
 from tabsdata_lab.execution.executors.remote.line import Line
 from tabsdata_lab.execution.executors.remote.runner import Runner, new_root
 from tabsdata_lab.execution.work import Task
-
-_TRANSFERS_AT_ONCE = 8
+from tabsdata_lab.storage.objects import in_parallel
 
 
 class _Pod:
@@ -92,9 +90,9 @@ class _Pod:
             file = self._root / path
             size = file.stat().st_size
             for start in range(0, size, self._piece_bytes):
-                number = next(self._pieces)
-                pieces[number] = file, start, min(self._piece_bytes, size - start)
-                event["uploads"][path].append(number)
+                number, length = next(self._pieces), min(self._piece_bytes, size - start)
+                pieces[number] = file, start, length
+                event["uploads"][path].append([number, length])
         self._transfer("PUT", list(pieces), lambda number, url: self._upload(url, *pieces[number]))
 
     def _download(self, path: str, url: str) -> None:
@@ -117,16 +115,13 @@ class _Pod:
         def once(item: Any, url: str, failures: int) -> None:
             move(item, self._urls(method, [item])[0] if failures else url)  # it may have expired
 
-        def one(item: Any, url: str) -> None:
-            signed.persistently(partial(once, item, url))
-
-        with ThreadPoolExecutor(_TRANSFERS_AT_ONCE) as threads:
-            for start in range(0, len(items), MOST_URLS_AT_ONCE):
-                batch = items[start : start + MOST_URLS_AT_ONCE]
-                list(threads.map(one, batch, self._urls(method, batch)))
+        for start in range(0, len(items), MOST_URLS_AT_ONCE):
+            batch = items[start : start + MOST_URLS_AT_ONCE]
+            pairs = zip(batch, self._urls(method, batch), strict=True)
+            in_parallel(signed.persistently, [partial(once, *pair) for pair in pairs])
 
     def _urls(self, method: str, items: Sequence[Any]) -> list[str]:
-        answer: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
+        answer: queue.Queue[list[str]] = queue.Queue()
         self._runner.ask({"kind": "wants", "method": method, "items": items}, answer.put)
         return answer.get()
 

@@ -53,7 +53,8 @@ class Line:
         self.displaced = False  # the other end has taken another peer
         self.note: Any = None  # goes with every letter, and only the latest counts
         self.their_note: Any = None
-        self.inbox: queue.SimpleQueue[list[Message]] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose timed wait never ends if a signal's handler outlasts it.
+        self.inbox: queue.Queue[list[Message]] = queue.Queue()
         self.has_news = False  # since the last letter: a message, or one to acknowledge
         self.is_urgent = False  # someone is waiting for that news
         self.on_urgent: Callable[[], object] = lambda: None

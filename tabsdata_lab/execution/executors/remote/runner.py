@@ -75,7 +75,7 @@ class Runner:
     ) -> None:
         self._line, self._workers, self._site, self._parent = line, workers, site, parent
         self._lock = threading.RLock()
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.Queue[Event] = queue.Queue()
         self._numbers = itertools.count()
         self._awaiting: dict[int, Callable[[Any], object]] = {}
         self._log = ""
