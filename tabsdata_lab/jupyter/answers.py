@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tabsdata_lab.exceptions import Forbidden, NotFound, TabsdataError, Unauthorized
 from tabsdata_lab.jupyter.root import OutsideRoot, Root
 from tabsdata_lab.operations import OPERATIONS
-from tabsdata_lab.operations.opening import holds_lab, open_lab
+from tabsdata_lab.operations.opening import consent_mark, holds_lab, open_lab
 from tabsdata_lab.operations.parsing import parse
 
 if TYPE_CHECKING:
@@ -120,6 +120,12 @@ def _open(root: Root, where: Path | str) -> Lab:
     from tabsdata_lab.storage.folder import PARTS, STAGING
 
     root.check_links(where)
+    if (mark := consent_mark(where)) and not mark.exists():
+        # Only to look at a notebook must not send anybody's credentials to the hosts that it names.
+        raise OutsideRoot(
+            f"The lab in {root.relative(where)} is kept or run on other machines. To see it here, "
+            "first open it yourself, with any magic or `tdlab` command."
+        )
     kept = settings.load(where)
     for what, place in (("storage", kept.storage), ("catalog", kept.catalog)):
         if place and "://" not in place:

@@ -40,6 +40,7 @@ def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]
         return special(workspace, invocation)
     if not command.needs_lab:
         workspace.display(done := invocation.run(None))
+        workspace.sign_in_again()
         return workspace.shown_as(done, None)
     if settings := command.settings(**invocation.values):
         workspace.open(workspace.address, **settings)

@@ -23,6 +23,7 @@ class Workspace:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self._lab: Lab | None = None
+        self._place: str | Path | None = None
         self._result: tuple[object, Callable[[Any], object] | None] | None = None
         self._usual_formats = shell.displayhook.compute_format_data
         shell.displayhook.compute_format_data = self._formats
@@ -35,7 +36,7 @@ class Workspace:
 
     @property
     def address(self) -> str | Path:
-        return locate_lab(self._lab._place if self._lab else None)
+        return self._place or locate_lab(None)
 
     @property
     def has_lab(self) -> bool:
@@ -47,8 +48,13 @@ class Workspace:
         # A server is always opened anew, as the token for it may have changed.
         is_open = isinstance(place, Path) and place == self.address and self.has_lab
         if not (self._lab and is_open) or any(settings.values()):
-            self._lab = open_lab(place, create=True, **settings)
+            self._lab, self._place = open_lab(place, create=True, **settings), place
         return self._lab
+
+    def sign_in_again(self) -> None:
+        """Have the next magic take the token that is saved by then."""
+        if isinstance(self._place, str):
+            self._lab = None
 
     def display(self, view: object) -> None:
         display(view)  # type: ignore[no-untyped-call]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,4 +61,25 @@ def open_lab(address: str | Path | None, *, create: bool, **settings: Any) -> La
                 f"There is no lab at {folder}. Name one with --lab or $TDLAB_PATH, or start one "
                 "with `tdlab register FILE`."
             )
-    return Lab(folder, **settings)
+    lab = Lab(folder, **settings)
+    if mark := consent_mark(folder):
+        with suppress(OSError):
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+    return lab
+
+
+def consent_mark(folder: Path) -> Path | None:
+    """For a lab whose settings name other machines: a file that exists once this user has opened it
+    with those very settings. Nobody can make it without the user's key."""
+    from tabsdata_lab.storage.folder import SETTINGS
+
+    if not (folder / SETTINGS).is_file():
+        return None
+    from tabsdata_lab.security import settings
+    from tabsdata_lab.security.keys import load_key
+
+    kept = settings.load(folder)
+    if kept.executor == "local" and "://" not in f"{kept.storage} {kept.catalog}":
+        return None
+    return folder / ".opened" / load_key().fingerprint(f"opened {vars(kept)}")

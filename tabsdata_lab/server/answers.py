@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from itertools import chain
 from typing import Any
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
+from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
 
 from tabsdata_lab import exceptions
 from tabsdata_lab.client import wire
@@ -17,6 +20,8 @@ from tabsdata_lab.query.batches import message
 
 JSON = "application/json"
 HELD_BYTES = 256 << 10
+
+Chunks = Generator[bytes, None, None]
 
 STATUSES: dict[type[TabsdataError], int] = {
     exceptions.Unauthorized: 401,
@@ -43,7 +48,20 @@ def success(result: Any, accept: str) -> Response:
     first = next(chunks)
     if len(first) < HELD_BYTES:
         return Response(first, headers=_HEADERS, media_type=kind)
-    return StreamingResponse(_after(first, chunks), headers=_HEADERS, media_type=kind)
+    return _Streamed(first, chunks, kind)
+
+
+class _Streamed(StreamingResponse):
+    def __init__(self, first: bytes, rest: Chunks, kind: str) -> None:
+        super().__init__(chain([first], rest), headers=_HEADERS, media_type=kind)
+        self._rest = rest
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            # If the client has gone, this frees the rows that were read ahead.
+            await run_in_threadpool(self._rest.close)
 
 
 def refusal(error: BaseException, status: int | None = None) -> Response:
@@ -69,7 +87,7 @@ def _ending_in_error(pieces: Iterator[bytes]) -> Iterator[bytes]:
         yield message(wire.ERROR, wire.error_text(_told(error)))
 
 
-def _gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
+def _gathered(pieces: Iterator[bytes]) -> Chunks:
     """Chunks of at least HELD_BYTES, and then the rest, since each one costs a change of thread."""
     held: list[bytes] = []
     size = 0
@@ -79,8 +97,3 @@ def _gathered(pieces: Iterator[bytes]) -> Iterator[bytes]:
             yield b"".join(held)
             held, size = [], 0
     yield b"".join(held)
-
-
-def _after(first: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
-    yield first
-    yield from rest

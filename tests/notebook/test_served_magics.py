@@ -50,3 +50,15 @@ def test_init_makes_the_lab_where_it_is_told_to(shell):
     assert "elsewhere" in shell.run("%td_init --storage elsewhere --catalog catalog.db").text
     assert not Path(".tdlab/catalog.db").exists() and not Path(".tdlab/parts").exists()
     assert shell.run("%td_tables").value.is_empty()
+
+
+def test_a_new_login_is_used_at_once_and_may_only_trigger(served, team, lab, monkeypatch):
+    put(1)
+    served.run('%td_publisher "in.csv", "t", name="load"')
+    served.run('%%td_sql output_tables="u"\nFROM t')
+    team.user("cron", main="trigger")
+    monkeypatch.setattr("getpass.getpass", lambda _: team.tokens["cron"])
+    served.run(f"%td_login {team.url}")
+    assert served.run("%td_trigger load").value.view()["user"] == "cron"
+    assert served.run("%td_preview load").value.diffs == {}
+    assert "takes `read`" in served.fail("%td_tables")

@@ -138,14 +138,14 @@ def test_an_answer_that_is_cut_anywhere_is_an_error(stand_in):
 
 
 def test_a_fault_part_of_the_way_through_is_an_error(team, large, monkeypatch):
-    def failing(frame):
+    def failing(*_):
         yield from pl.DataFrame({"id": range(70_000)}).iter_slices(10_000)
         raise OSError("the disk at /a/path went away")
 
     frame = team.user("ann", main="read").read("t")
     with monkeypatch.context() as patch:
-        patch.setattr("tabsdata_lab.query.batches._stream", failing)
-        patch.setattr(File, "encoded", lambda _: (bytes(300_000) for _ in failing(None)))
+        patch.setattr("tabsdata_lab.operations.calls.data._batches", failing)
+        patch.setattr(File, "encoded", lambda _: (bytes(300_000) for _ in failing()))
         for wanted in (frame, frame.head(75_000)):
             with pytest.raises(ServerError, match="fault of its own"):
                 wanted.select(pl.len()).collect()

@@ -164,6 +164,9 @@ def test_a_developers_python_runs_only_where_it_is_confined(dev, lab, confining,
         lab.trigger("copy")
     lab.register(function, "sales")
     lab.trigger("copy")
+    monkeypatch.setattr(OwnWorkers, "confines", True)
+    submit(dev, function, source="something else")
+    assert "lambda frame" in lab.provenance("copy")["code"][0]
 
 
 def test_a_developers_function_gets_only_what_is_allowed_to_it(dev, lab, confining):

@@ -163,3 +163,14 @@ def test_users_and_their_tokens(lab):
             ask()
     lab.users.remove("ann")
     assert {"ann", "bob"}.isdisjoint(lab.users.list()["user"])
+
+
+def test_a_version_of_many_parts_is_read_in_order(lab):
+    lab.register(passing("pub", "t.parquet", td.Table("t", mode="append"), "load"))
+    frame = pl.DataFrame({name: range(280_000) for name in "abcdef"})
+    for start, rows in ((0, 140_000), (140_000, 0), (140_000, 140_000)):
+        frame.slice(start, rows).write_parquet("t.parquet")
+        lab.trigger("load")
+    assert_frame_equal(lab.sql("FROM t"), frame)
+    assert_frame_equal(lab.read("t").select("c").head(150_000).collect(), frame[:150_000, ["c"]])
+    assert_frame_equal(lab.read("t").head(270_000).collect(), frame.head(270_000))

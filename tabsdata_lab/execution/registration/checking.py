@@ -18,6 +18,7 @@ from tabsdata_lab.security.access import User
 from tabsdata_lab.security.managing import MOST_CHARACTERS
 
 MOST_TABLES = 1_000
+MOST_SECRETS = 5_000
 MOST_SPEC_CHARACTERS = 1_000_000
 
 
@@ -92,6 +93,8 @@ def _check_rest(spec: Spec, given: Submission) -> None:
         spec.timeout is None or math.isfinite(spec.timeout),
         len(described) <= MOST_SPEC_CHARACTERS,
         "\0" not in given.source,
+        len(given.secrets) + len(given.hidden) <= MOST_SECRETS,
+        sum(map(len, given.hidden)) <= MOST_SPEC_CHARACTERS,
     )
 
 

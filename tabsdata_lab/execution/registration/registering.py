@@ -81,7 +81,9 @@ def register(
                 for what in ("payload", "recipe")
             }
             hidden = sealed_hidden(key, function, given)
-            registry.save_function(db, function, source=given.source, hidden=hidden, **sealed)
+            registry.save_function(
+                db, function, source=_source(db, function, given), hidden=hidden, **sealed
+            )
             subject = "; ".join([f"{short(function.name)}, version {function.version}", *notices])
             users.record(db, user.name, "register", subject)
             notices += move_credentials(db, key, function, given)
@@ -90,6 +92,16 @@ def register(
             saved.append((function, status, notices))
         store.graph_changed(db, graph)
     return [Saved(each[0].digest, _registration(user, graph, *each)) for each in saved]
+
+
+def _source(db: sa.Connection, function: Function, given: Submission) -> str:
+    """A client can claim any digest, so a developer cannot rewrite what a version is shown as."""
+    history = registry.code_history(db, function.name) if function.spec.is_restricted else []
+    return (
+        str(history[function.version - 1].source)
+        if history[function.version - 1 :]
+        else given.source
+    )
 
 
 def _registration(

@@ -11,7 +11,7 @@ from datetime import datetime
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.exceptions import Forbidden, TabsdataError
 from tabsdata_lab.execution.plan import describe
 from tabsdata_lab.notebook.widgets import cells, picture
 from tabsdata_lab.notebook.widgets.diff_view import DiffView
@@ -218,7 +218,10 @@ class PlanView(View):
         return self._drawn[1]
 
     def _edges(self, runs: dict[str, State]) -> list[Edge]:
-        known = self._lab.graph()["edges"]
+        try:
+            known = self._lab.graph()["edges"]
+        except Forbidden:  # One may be allowed to trigger, and to read nothing.
+            return []
         edges = [edge for edge in known if edge["function"] in runs]
         writers = {edge["table"]: edge["function"] for edge in edges if edge["kind"] == "writes"}
         kinds: dict[tuple[str, str], str] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -22,7 +23,9 @@ from tabsdata_lab.query.limits import Limits, in_force
 from tabsdata_lab.query.parts import label_of, position_of, schema_of
 from tabsdata_lab.query.sandbox import run_apart
 from tabsdata_lab.resources.references import Reference
+from tabsdata_lab.storage.parquet import PARQUET_OPTIONS
 from tabsdata_lab.storage.stored import Stored
+from tabsdata_lab.tableframe.frame import scan
 
 MOST_PAGE_ROWS = 10_000
 MOST_SQL_CHARACTERS = 100_000
@@ -105,10 +108,22 @@ def _pinned(lab: Lab, ref: str, content: str | None) -> Stored:
 
 
 def _rows(stored: Stored, columns: list[str] | None, limit: int | None) -> Rows:
-    frame: pl.LazyFrame = stored.frame()
-    if columns:
-        frame = frame.select(pl.nth([position_of(name, stored) for name in dict.fromkeys(columns)]))
-    return Rows.of(frame if limit is None else frame.head(min(limit, stored.rows)))
+    names = list(dict.fromkeys(columns or ()))
+    wanted = pl.nth([position_of(name, stored) for name in names]) if names else None
+    schema = schema_of(stored)
+    chosen = pl.Schema({name: schema[name] for name in names}) if names else schema
+    return Rows(chosen, _batches(stored, wanted, stored.rows if limit is None else limit))
+
+
+def _batches(stored: Stored, wanted: pl.Expr | None, left: int) -> Iterator[pl.DataFrame]:
+    """A row group at a time. polars' own stream would read on after its client had gone."""
+    step = PARQUET_OPTIONS["row_group_size"]
+    for path, height in zip(stored.paths, stored.part_rows, strict=True):
+        rows = min(height, left)
+        for start in range(0, rows, step):
+            piece = scan([path]).slice(start, min(step, rows - start))
+            yield (piece if wanted is None else piece.select(wanted)).collect()
+        left -= rows
 
 
 def _content(stored: Stored) -> str:

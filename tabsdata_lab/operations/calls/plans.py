@@ -114,9 +114,9 @@ def debug(lab: Lab, plan: int | None = None, function: str | None = None) -> dic
     return {name: rows(given) for name, given in lab.debug(plan, function).items()}
 
 
-@call("plan_diffs", permission="read", on="each table's collection", effect="reads", serves=())
+@call("plan_diffs", permission="any", on=_ONE, effect="reads", serves=())
 def plan_diffs(lab: Lab, plan: int) -> dict[str, Any]:
-    """How a preview would change each table, as `diff` describes it."""
+    """How a preview would change each table that you may read, as `diff` describes it."""
     return {table: described(diff) for table, diff in lab.plan(plan).diffs.items()}
 
 
