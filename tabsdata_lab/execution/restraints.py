@@ -54,6 +54,11 @@ class Restraints:
         if kind == "secret" and (name in author.secrets or (function, name) in self._referred):
             return
         with self._catalog.read() as db:
+            if not named(db, author.name).may("develop", collection):
+                raise Forbidden(
+                    f"{author.name}, who registered {short(function)}, no longer develops "
+                    f"{collection}, and so cannot use its {kind}s. Have someone who does register it."
+                )
             if collection not in users.allowed(db, kind).get(name, ()):
                 raise Forbidden(
                     f"{short(function)} may not use the {kind} {name!r}. An admin allows it with "

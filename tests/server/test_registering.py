@@ -183,6 +183,10 @@ def test_a_developers_function_gets_only_what_is_allowed_to_it(dev, lab, confini
         dev.trigger("peek")
         assert dev.read("peek").collect().item() == 9
         assert getattr(dev, f"{kind}s").list()["allowed_to"].to_list() == [["sales"]]
+        lab.users.revoke("dev", "develop", "sales")
+        with pytest.raises(td.PlanFailed, match="no longer develops sales"):
+            lab.trigger("peek")
+        lab.users.grant("dev", "develop", "sales")
         shelf.disallow(asked.name, "sales")
 
 
