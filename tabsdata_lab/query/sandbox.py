@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -40,6 +41,8 @@ _START = (
     "import sys; sys.path.append(sys.argv.pop()); "
     "from tabsdata_lab.query.sandboxed import serve; serve()"
 )
+# What Python needs to start. The lab's key and the server's credentials are left out.
+_PASSED_ON = ("PATH", "PYTHON", "HOME", "LANG", "LC_", "LD_", "DYLD_", "SYSTEMROOT", "TZ")
 _idle: list[_Process] = []
 
 
@@ -125,6 +128,7 @@ class _Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
+            env={name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
         )
         self._answers = messages(self._process.stdout.read)
         self._is_ready = self._is_busy = False

@@ -121,6 +121,7 @@ def test_a_query_process_that_dies_is_replaced(team):
     ann.sql("SELECT 1")
     for child in psutil.Process().children():
         if child.status() != psutil.STATUS_ZOMBIE and "sandboxed" in " ".join(child.cmdline()):
+            assert "TDLAB_KEY" not in child.environ()
             child.kill()
             child.wait()
     assert ann.sql("SELECT 2").item() == 2
