@@ -43,6 +43,7 @@ from .exceptions import TabsdataError as TabsdataError
 from .execution.plan import Plan as Plan
 from .execution.snapshot.exported import ExportedCode as ExportedCode
 from .lab import Lab as Lab
+from .notebook.asking import ask as ask
 from .query.diff import Diff as Diff
 from .query.explore import ColumnProfile as ColumnProfile
 from .query.explore import Filter as Filter

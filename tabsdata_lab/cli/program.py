@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from tabsdata_lab.cli.terminal import say
 from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.operations.agents import Asking, ServingTools
 from tabsdata_lab.operations.commands import asks_for_help, find_command, first_words, help_for
 from tabsdata_lab.operations.definition import Argument, flag
 from tabsdata_lab.operations.opening import check_reach, locate_lab, open_lab
@@ -139,13 +140,24 @@ def _run(invocation: Invocation, address: str | None, format: str) -> None:
         write_result(invocation.run(None), format)
         return
     settings = operation.settings(**invocation.values)
-    with open_lab(address, create=operation.creates_lab, **settings) as lab:
+    # An agent that may write may start from nothing, as `register` does.
+    create = operation.creates_lab or invocation.values.get("allow_write", False)
+    with open_lab(address, create=create, **settings) as lab:
         with redirect_stdout(sys.stderr):  # a file that is being registered may print
             result = invocation.run(lab)
         if isinstance(result, Serving):
             from tabsdata_lab.cli.serving import serve
 
             serve(lab, result)
+            return
+        if isinstance(result, ServingTools | Asking):
+            from tabsdata_lab.cli import agents
+
+            signal.signal(signal.SIGTERM, terminate)
+            if isinstance(result, Asking):
+                agents.ask(lab, result, format)
+            else:
+                agents.serve_tools(lab, result)
             return
         if operation.plan is None:
             write_result(result, format)

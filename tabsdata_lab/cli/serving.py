@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import signal
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tabsdata_lab.cli.terminal import say
@@ -19,9 +20,14 @@ if TYPE_CHECKING:
     from tabsdata_lab.query.limits import Limits
 
 
-def mounts(lab: Lab, limits: Limits) -> dict[str, ASGIApp]:
+def mounts(lab: Lab, limits: Limits, allow_write: bool) -> dict[str, ASGIApp]:
     """The apps that are served beside the lab's calls, by their paths, behind its token check."""
-    return {}
+    if not (allow_write or find_spec("mcp")):  # The `ai` extra is optional, unless it is asked for.
+        return {}
+    require("mcp", "ai")
+    from tabsdata_lab.ai.mcp_server import http_app
+
+    return {"/mcp": http_app(lab, limits, allow_write)}
 
 
 def serve(lab: Lab, asked: Serving) -> None:
@@ -31,7 +37,7 @@ def serve(lab: Lab, asked: Serving) -> None:
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     address = Address(asked.host, asked.port, asked.tls_certificate, asked.tls_key)
-    server = Server(lab, address, asked.limits, mounts(lab, asked.limits))
+    server = Server(lab, address, asked.limits, mounts(lab, asked.limits, asked.allow_write))
     # The server raises the signal again once it has stopped, and that is an ordinary end.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):

@@ -50,12 +50,10 @@ def _load(path: Path) -> Guide:
 
 
 def _entry(guide: Guide) -> Entry:
-    # The examples all look alike, so only the prose tells the guides apart.
-    prose = _CODE.sub("", guide.text).partition("\nSee also:")[0]
+    # The examples and the lists of tools all look alike, so only the prose tells the guides apart.
+    prose = _CODE.sub("", guide.text).partition("\n## Tools\n")[0]
     sections = (" ".join(section.split()) for section in re.split(r"^#+ ", prose, flags=re.M)[1:])
-    return Entry(
-        guide.name,
-        guide.description,
-        f"{guide.description}\n{prose}",
-        "\n".join([guide.description, *sections]),
-    )
+    lines = [guide.description, *sections]
+    # A question is most like the opening, which says when the guide is wanted, so that counts for half.
+    passage = "\n\n".join("\n".join(block) for block in (lines[:2], lines))
+    return Entry(guide.name, guide.description, f"{guide.description}\n{prose}", passage)

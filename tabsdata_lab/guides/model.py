@@ -16,7 +16,7 @@ from tabsdata_lab.connectors.extras import require
 FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
 _MOST_TOKENS = 128
 # Raise it when a text would get another vector from the same files, so that indexes are rebuilt.
-_RECIPE = 1
+_RECIPE = 2
 
 
 class Model:
@@ -42,9 +42,12 @@ class Model:
 
     def embed(self, texts: Sequence[str]) -> pl.Series:
         """A unit vector for each text. The model reads only a paragraph's worth at a time, so a
-        text of several lines gets the mean of theirs."""
-        vectors = [self._unit(sum(map(self._run, text.split("\n")))) for text in texts]
+        block of several lines gets the mean of theirs, and a text the mean of its blocks'."""
+        vectors = [self._unit(sum(map(self._block, text.split("\n\n")))) for text in texts]
         return pl.Series("vector", self._numpy.array(vectors))
+
+    def _block(self, block: str) -> Any:
+        return self._unit(sum(map(self._run, block.split("\n"))))
 
     def _run(self, line: str) -> Any:
         # A batch is no quicker, and in a quantized model it makes each vector depend on the others.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tabsdata_lab.notebook import widgets, words
+from tabsdata_lab.notebook import asking, widgets, words
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.operations.commands import asks_for_help, find_command, help_for
 from tabsdata_lab.operations.definition import Argument, Operation, operation
@@ -106,6 +106,7 @@ _SPECIAL: dict[str, Callable[[Workspace, Invocation], Any]] = {
     "dag": lambda workspace, it: widgets.graph(workspace.lab, it.values["name"]),
     "versions": lambda workspace, it: widgets.explorer(workspace.lab, it.values["table"]),
     "debug": _debug,
+    "ask": asking.command,
 }
 
 

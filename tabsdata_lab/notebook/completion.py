@@ -10,7 +10,7 @@ from typing import Any
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 
 from tabsdata_lab.exceptions import TabsdataError
-from tabsdata_lab.notebook import querying, registering, words
+from tabsdata_lab.notebook import asking, querying, registering, words
 from tabsdata_lab.notebook.continuation import argument_lines
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.operations.commands import find_command, first_words, members
@@ -61,7 +61,7 @@ class _Completer:
                 yield from self._arguments(magic[1], lines[-1])
             elif magic[1] == "sql":
                 yield from self._sql()
-            elif magic[1] != "publisher" and _PARAMETERS.match(lines[-1]):
+            elif magic[1] not in ("publisher", "ask") and _PARAMETERS.match(lines[-1]):
                 yield from self._names("table")
         elif magic := _LINE_MAGIC.match(line := before.rpartition("\n")[2]):
             word, rest = magic[1], line[magic.end() :]
@@ -80,7 +80,8 @@ class _Completer:
             yield from self._names("reference")
         elif not line.rstrip().endswith("="):
             known = {kind: registering.keywords_of(f) for kind, f in registering.DECORATORS.items()}
-            keywords = querying.KEYWORDS if word == "sql" else known.get(word, [])  # type: ignore[call-overload]
+            others = {"sql": querying.KEYWORDS, "ask": asking.KEYWORDS}
+            keywords = others.get(word) or known.get(word, [])  # type: ignore[call-overload]
             yield from ((f"{name}=", "keyword") for name in keywords)
 
     def _sql(self) -> Candidates:

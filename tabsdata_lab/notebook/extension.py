@@ -12,7 +12,7 @@ import polars as pl
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 import tabsdata_lab
-from tabsdata_lab.notebook import commands, querying, registering, widgets
+from tabsdata_lab.notebook import asking, commands, querying, registering, widgets
 from tabsdata_lab.notebook.completion import matcher_for
 from tabsdata_lab.notebook.continuation import ContinuedLineMagic
 from tabsdata_lab.notebook.failures import reporting
@@ -32,6 +32,7 @@ def install(shell: Any) -> None:
     add("open", commands.open_lab, inspect.getdoc(commands.open_lab))
     add("sql", querying.line_magic, inspect.getdoc(querying.cell_magic))
     add("sql", querying.cell_magic, inspect.getdoc(querying.cell_magic), "cell")
+    add("ask", asking.cell_magic, inspect.getdoc(asking.cell_magic), "cell")
     for kind in registering.DECORATORS:
         add(kind, partial(registering.cell_magic, kind), registering.help_for(kind), "cell")
     for kind in registering.LINE_FORMS:

@@ -5,6 +5,7 @@ nothing heavy at its top, so that help appears at once.
 """
 
 from tabsdata_lab.operations import (
+    agents,
     credentials,
     functions,
     history,
@@ -16,7 +17,7 @@ from tabsdata_lab.operations import (
 )
 from tabsdata_lab.operations.definition import Group, Operation
 
-_MODULES = (functions, plans, tables, history, credentials, places, users, sharing)
+_MODULES = (functions, plans, tables, history, credentials, places, users, sharing, agents)
 
 _DEFINED = [value for module in _MODULES for value in vars(module).values()]
 OPERATIONS = {each.name: each for each in _DEFINED if isinstance(each, Operation)}

@@ -11,9 +11,13 @@ from tabsdata_lab.operations.results import Done, Text
 if TYPE_CHECKING:
     from tabsdata_lab.lab import Lab
 
-ALLOW_WRITE = flag("allow_write", "let agents register, preview, commit, trigger, recover and cancel")
+ALLOW_WRITE = flag(
+    "allow_write", "let agents register, preview, commit, trigger, recover and cancel"
+)
 
-GUIDES = Group("guides", "Read the task guides for agents, or prepare their search.", "list", "show")
+GUIDES = Group(
+    "guides", "Read the task guides for agents, or prepare their search.", "list", "show"
+)
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,10 @@ class Asking:
     """What `ask` asks of an interface, which alone can show calls and get approvals."""
 
     question: str | None
-    conversation: str | None
     options: dict[str, Any]
 
 
-@operation(
-    "mcp", ALLOW_WRITE, effect="writes", examples=("", "--allow-write"), needs_terminal=True
-)
+@operation("mcp", ALLOW_WRITE, effect="writes", examples=("", "--allow-write"), needs_terminal=True)
 def mcp(lab: Lab, allow_write: bool) -> ServingTools:
     """Give an agent the lab's tools, by MCP over standard input and output. By default they only read."""
     return ServingTools(allow_write)
@@ -42,20 +43,25 @@ def mcp(lab: Lab, allow_write: bool) -> ServingTools:
 
 @operation(
     "ask",
-    Argument("question", "without one, a terminal asks for one after another", "optional", from_stdin=True),
+    Argument(
+        "question",
+        "without one, a terminal asks for one after another",
+        "optional",
+        from_stdin=True,
+    ),
     Argument("model", "PROVIDER:NAME, or a name on --base-url; by default $TDLAB_MODEL", "option"),
     Argument("base_url", "of an OpenAI-compatible server; by default $TDLAB_BASE_URL", "option"),
     Argument("steps", "the most turns of the model for a question; 20 by default", "option", int),
     Argument("conversation", "a file that keeps it between commands", "option", names=("path",)),
     effect="writes",
     examples=(
-        '"why did revenue drop yesterday?" --model anthropic:claude-sonnet-4-5',
+        '"why did revenue drop yesterday?" --model anthropic:claude-sonnet-5-6',
         '"which tables are stale?" --model qwen3:8b --base-url http://127.0.0.1:11434/v1',
     ),
 )
-def ask(lab: Lab, question: str | None, conversation: str | None, **options: Any) -> Asking:
+def ask(lab: Lab, question: str | None, **options: Any) -> Asking:
     """Ask Tabby, the lab's agent. It changes nothing, and runs no code, without your approval."""
-    return Asking(question, conversation, options)
+    return Asking(question, options)
 
 
 @operation("guides list", effect="reads", needs_lab=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tabsdata_lab.operations.agents import ALLOW_WRITE
 from tabsdata_lab.operations.definition import Argument, flag, operation
 from tabsdata_lab.operations.parsing import UsageError
 from tabsdata_lab.operations.results import Done
@@ -25,6 +26,7 @@ class Serving:
     tls_certificate: str | None
     tls_key: str | None
     limits: Limits
+    allow_write: bool
 
 
 @operation(
@@ -39,6 +41,7 @@ class Serving:
     Argument("query_memory_mb", "the memory of each query; 1000 by default", "option", int),
     Argument("query_spill_mb", "the disk space of each query; 10000 by default", "option", int),
     Argument("query_at_once", "how many run side by side; 4 by default", "option", int),
+    ALLOW_WRITE,
     effect="writes",
     examples=("", "--host 0.0.0.0 --tls-certificate lab.crt --tls-key lab.key"),
     creates_lab=True,
@@ -46,7 +49,13 @@ class Serving:
     needs_folder=True,
 )
 def serve(
-    lab: Lab, host: str, port: int, tls_certificate: str | None, tls_key: str | None, **limits: Any
+    lab: Lab,
+    host: str,
+    port: int,
+    tls_certificate: str | None,
+    tls_key: str | None,
+    allow_write: bool,
+    **limits: Any,
 ) -> Serving:
     """Share the lab over HTTP with its users, and fire its schedules, until stopped."""
     from tabsdata_lab.query.limits import Limits
@@ -54,7 +63,7 @@ def serve(
     if tls_key and not tls_certificate:
         raise UsageError("--tls-key goes with --tls-certificate. Give both.")
     given = {name.removeprefix("query_"): n for name, n in limits.items() if n is not None}
-    return Serving(host, port, tls_certificate, tls_key, Limits(**given))
+    return Serving(host, port, tls_certificate, tls_key, Limits(**given), allow_write)
 
 
 @operation(

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from tabsdata_lab.client import wire
-from tabsdata_lab.exceptions import RegistrationError, TabsdataError, error_named
+from tabsdata_lab.exceptions import RegistrationError, TabsdataError, error_named, name_of_error
 from tabsdata_lab.execution.registration.submitting import Candidate, Submission
 from tabsdata_lab.execution.snapshot.literals import without_credentials
 from tabsdata_lab.execution.snapshot.modules import load_functions
@@ -74,7 +74,10 @@ def _as_it_reads(text: str) -> bytes:
     """Under an encoding such as UTF-7, what a person approves as a comment could run as code."""
     with suppress(SyntaxError, UnicodeError):
         source = text.encode()
-        if tokenize.detect_encoding(io.BytesIO(source.replace(b"\r", b"\n")).readline)[0] == "utf-8":
+        if (
+            tokenize.detect_encoding(io.BytesIO(source.replace(b"\r", b"\n")).readline)[0]
+            == "utf-8"
+        ):
             return source
     raise RegistrationError("The module must be plain UTF-8 text. Remove any `coding` comment.")
 
@@ -113,6 +116,6 @@ def _answer(file: str, collection: str) -> dict[str, Any]:
         candidates = [Candidate.of(each, own or collection) for each, own in load_functions(file)]
         return {"functions": [vars(candidate.submission()) for candidate in candidates]}
     except Exception as error:
-        kind = type(error) if isinstance(error, TabsdataError) else RegistrationError
+        kind = name_of_error(error) if isinstance(error, TabsdataError) else "RegistrationError"
         redact = Redactor(revealing.keeper().revealed)
-        return {"error": kind.__name__, "message": redact(without_credentials(str(error)))}
+        return {"error": kind, "message": redact(without_credentials(str(error)))}

@@ -18,6 +18,7 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from tabsdata_lab.client import wire
@@ -85,6 +86,8 @@ def create_app(
             },
         )
     for path, mounted in mounts.items():
+        # A mount alone would redirect its bare path, and behind a proxy to the wrong address.
+        app.router.routes.append(Route(path, mounted, include_in_schema=False))
         app.mount(path, mounted)
     app.openapi = cache(partial(_openapi, app))  # type: ignore[method-assign]
     return app

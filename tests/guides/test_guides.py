@@ -9,6 +9,7 @@ import yaml
 
 import tabsdata_lab as td
 from tabsdata_lab import guides
+from tabsdata_lab.ai.tools import TOOLS
 from tabsdata_lab.guides.library import FOLDER
 
 each_guide = pytest.mark.parametrize("guide", guides.list_guides(), ids=lambda guide: guide.name)
@@ -57,6 +58,12 @@ def test_the_names_in_its_prose_exist(guide):
         command, *rest = shlex.split(line)
         for word in [f"`{command}", *(word for word in rest if word.startswith("--"))]:
             assert word in manual
+
+
+def test_the_guides_name_every_tool_and_no_other():
+    sections = [guide.text.split("\n## Tools\n")[1] for guide in guides.list_guides()]
+    named = {name for text in sections for name in re.findall(r"`(\w+)`", text)}
+    assert named == TOOLS.keys() - {"read_guide"}
 
 
 def test_an_unknown_guide_is_an_error_that_names_others():

@@ -4,10 +4,18 @@ To add one, write a `call` in one of these modules. Whatever its permission need
 collections is checked where the lab finds them, with `User.require`.
 """
 
-from tabsdata_lab.operations.calls import administration, data, functions, history, plans
+from tabsdata_lab.operations.calls import (
+    administration,
+    authoring,
+    data,
+    describing,
+    functions,
+    history,
+    plans,
+)
 from tabsdata_lab.operations.calls.definition import Call
 
-_MODULES = (functions, plans, data, history, administration)
+_MODULES = (functions, authoring, plans, data, describing, history, administration)
 
 CALLS = {
     each.name: each

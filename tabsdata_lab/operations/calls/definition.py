@@ -73,14 +73,7 @@ class Call:
 
     @cached_property
     def arguments(self) -> type[BaseModel]:
-        hints = get_type_hints(self.function, include_extras=True)
-        fields: dict[str, Any] = {
-            name: (hints[name], ... if each.default is each.empty else each.default)
-            for name, each in list(inspect.signature(self.function).parameters.items())[1:]
-        }
-        return create_model(
-            self.name.replace(".", "_"), __config__=ConfigDict(extra="forbid"), **fields
-        )
+        return model_of(self.name, fields_of(self.function))
 
     def admit(self, user: User) -> None:
         """Refuse a user who has the permission nowhere, before looking at what they ask."""
@@ -100,7 +93,7 @@ class Call:
     ) -> Any:
         """Make the call as a token's user, or as `owner()`. SQL is confined for both."""
         self.admit(user)
-        values = self._validated(arguments)
+        values = validated(self.name, self.arguments, arguments)
         if self.permission not in ("any", "token"):
             user = replace(user, needs=self.permission)
         try:
@@ -113,17 +106,32 @@ class Call:
                 name_of_error(error), _fit_to_tell(lab, user, error, values)
             ) from None
 
-    def _validated(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            return dict(self.arguments.model_validate(arguments))
-        except ValidationError as error:
-            # The values are left out, as one may be a secret.
-            problems = [
-                f"{'.'.join(map(str, each['loc'][:2]))[:100] or 'the arguments'}: {each['msg']}"
-                for each in error.errors()[:3]
-            ]
-        taken = ", ".join(self.arguments.model_fields) or "no arguments"
-        raise InvalidCall(f"{self.name} cannot take that. {'; '.join(problems)}. It takes {taken}.")
+
+def fields_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The type and the default of each named parameter but the first."""
+    hints = get_type_hints(function, include_extras=True)
+    return {
+        name: (hints[name], ... if each.default is each.empty else each.default)
+        for name, each in list(inspect.signature(function).parameters.items())[1:]
+        if each.kind is not each.VAR_KEYWORD
+    }
+
+
+def model_of(name: str, fields: dict[str, Any]) -> type[BaseModel]:
+    return create_model(name.replace(".", "_"), __config__=ConfigDict(extra="forbid"), **fields)
+
+
+def validated(name: str, model: type[BaseModel], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(model.model_validate(arguments))
+    except ValidationError as error:
+        # The values are left out, as one may be a secret.
+        problems = [
+            f"{'.'.join(map(str, each['loc'][:2]))[:100] or 'the arguments'}: {each['msg']}"
+            for each in error.errors()[:3]
+        ]
+    taken = ", ".join(model.model_fields) or "no arguments"
+    raise InvalidCall(f"{name} cannot take that. {'; '.join(problems)}. It takes {taken}.")
 
 
 def _fit_to_tell(lab: Lab, user: User, error: Exception, values: dict[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""Tabby, the lab's own agent."""

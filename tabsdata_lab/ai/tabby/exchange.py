@@ -1,0 +1,233 @@
+"""One question's loop: the model speaks, its calls are made, and it speaks again."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+from pydantic_ai.tools import ToolDefinition
+
+from tabsdata_lab.ai.background import Background
+from tabsdata_lab.ai.tabby import cells
+from tabsdata_lab.ai.tabby.answers import Answer, StepLimit
+from tabsdata_lab.ai.tabby.models import Choice, ModelError, take_turn
+from tabsdata_lab.ai.tabby.showing import Action, Screen, ToolCall
+from tabsdata_lab.ai.tools import INSTRUCTIONS, TOOLS, tool_named
+from tabsdata_lab.ai.tools.definition import Job, Tool
+from tabsdata_lab.ai.tools.plans import Plan
+from tabsdata_lab.exceptions import InvalidCall, TabsdataError
+from tabsdata_lab.lab import Lab
+
+MOST_CALLS_IN_A_STEP = 16
+
+_ROLE = f"""\
+You are Tabby, who helps analysts and data engineers with their lab. Answer from the tools' results,
+briefly, and name the versions and plans that you rely on. Say so where you do not know.
+The user must approve each call that writes or runs code. If they refuse, do not try another way.
+Give them code with `{cells.TOOL}`. Images, links and HTML are not shown."""
+_CUT_SHORT = {
+    "length": "The model reached its limit of length, so the answer is cut short.",
+    "content_filter": "The provider's filter cut the answer short.",
+    "error": "The model met an error, so the answer is cut short.",
+}
+_OUTCOMES: dict[str, Any] = {"done": "success", "refused": "denied"}
+
+
+class _Refused(TabsdataError):
+    pass
+
+
+@dataclass
+class Exchange:
+    """One question and its answer. However it ends, every call in `messages` has its result."""
+
+    lab: Lab
+    choice: Choice
+    messages: list[ModelMessage]
+    screen: Screen
+    approve: Callable[[Action], bool | None]
+    answer: Answer = field(default_factory=Answer)
+
+    def run(self, question: str, steps: int) -> Answer:
+        now = datetime.now().astimezone()
+        # The day and not the time, which would keep a provider from caching the conversation.
+        self._instructions = f"{_ROLE}\n\n{INSTRUCTIONS}\n\nToday is {now:%A %Y-%m-%d (UTC%z)}."
+        earlier, note = len(self.messages), None
+        self.screen.begin(self.choice.label)
+        try:
+            self._tell(UserPromptPart(question))
+            note = self._converse(steps)
+        except KeyboardInterrupt:
+            note = "Interrupted."
+            raise
+        finally:
+            if len(self.messages) == earlier + 1:  # It was never answered, and may be asked again.
+                self.messages.pop()
+            self.screen.end(note)
+        return self.answer
+
+    def _converse(self, steps: int) -> str | None:
+        for _ in range(steps):
+            response = self._turn()
+            if not response.tool_calls:
+                self.messages.append(response)
+                self.answer.text = response.text or ""
+                if self.answer.code is None and (code := cells.code_in_answer(self.answer.text)):
+                    self._offer(code)
+                return _CUT_SHORT.get(response.finish_reason or "")
+            self._make_calls(response)
+        raise StepLimit(
+            f"Tabby has had its {steps} steps, and has not finished. Ask it to go on, or give more "
+            "`steps`."
+        )
+
+    def _tell(self, *parts: Any) -> None:
+        self.messages.append(ModelRequest(list(parts), instructions=self._instructions))
+
+    def _turn(self) -> ModelResponse:
+        words: deque[str] = deque()
+        stop, messages = threading.Event(), list(self.messages)
+
+        def draw() -> None:
+            while words:
+                self.screen.say(words.popleft())
+            self.screen.tick()
+
+        try:
+            turn = Background(
+                lambda: take_turn(self.choice, messages, _offered(), words.append, stop)
+            )
+            turn.wait(draw)
+        finally:
+            stop.set()
+        response = turn.result()
+        if response is None or not (response.tool_calls or response.text):
+            raise ModelError(
+                f"{self.choice.label} gave an empty answer. Ask again, or name another."
+            )
+        return response
+
+    def _make_calls(self, response: ModelResponse) -> None:
+        asked = response.tool_calls
+        results = [_returned(part, "The user interrupted first.", "interrupted") for part in asked]
+        try:
+            for place, part in enumerate(asked):
+                call = ToolCall(part.tool_name, part.args_as_dict())
+                self.answer.calls.append(call)
+                try:
+                    self.screen.show(call)
+                    self._make(call, place)
+                except TabsdataError as error:
+                    call.status = "refused" if isinstance(error, _Refused) else "failed"
+                    call.outcome = str(error)
+                finally:
+                    if call.status in ("running", "asking"):
+                        call.status, call.outcome = "interrupted", "The user interrupted it."
+                    content = call.outcome if call.result is None else call.result
+                    results[place] = _returned(part, content, call.status)
+                    self.screen.show(call)
+        finally:
+            self.messages.append(response)
+            self._tell(*results)
+
+    def _make(self, call: ToolCall, place: int) -> None:
+        if place >= MOST_CALLS_IN_A_STEP:
+            raise InvalidCall(
+                f"A step has up to {MOST_CALLS_IN_A_STEP} calls. Make it in the next."
+            )
+        if call.tool == cells.TOOL:
+            if self.answer.code is not None:
+                raise InvalidCall("This answer has its cell already. Offer more in the next.")
+            self._offer(cells.code_in_call(call.arguments))
+            call.status, call.outcome = "done", "Given to the user, and not run"
+            return
+        tool = tool_named(call.tool)
+        values = tool.accept(call.arguments)
+        if not tool.only_reads:
+            self._get_approval(call, tool, values)
+        self._use(call, tool, values)
+
+    def _get_approval(self, call: ToolCall, tool: Tool, values: dict[str, Any]) -> None:
+        facts = self._facts(values["plan"]) if "plan" in values else ()
+        call.status = "asking"
+        about = " ".join(tool.help.partition("\n\n")[0].split())
+        verdict = self.approve(Action(tool.name, about, copy.deepcopy(values), facts))
+        if verdict is None:
+            raise _Refused("Nothing was done: it needs approval, and there is nobody to ask.")
+        if verdict is not True:
+            raise _Refused("Nothing was done: the user did not approve it.")
+        call.status = "running"
+
+    def _facts(self, plan: int) -> tuple[str, ...]:
+        """A plan's number alone would not tell the user what they are approving."""
+        tool = TOOLS["describe_plan"]
+        work = Background(lambda: tool.use(Job(self.lab), tool.accept({"plan": plan})))
+        work.wait(self.screen.tick)
+        found = work.result()
+        assert isinstance(found, Plan)
+        functions = ", ".join(found.runs.column("function"))
+        changes = found.changes.column("summary") if found.changes else []
+        return (
+            f"Plan {plan} is {found.status}: {functions}.",
+            *changes,
+            *found.notices,
+            *found.cut,
+        )
+
+    def _use(self, call: ToolCall, tool: Tool, values: dict[str, Any]) -> None:
+        job = Job(self.lab)
+
+        def draw() -> None:
+            if job.doing != call.outcome:
+                call.outcome = job.doing
+                self.screen.show(call)
+            self.screen.tick()
+
+        def record() -> None:
+            result = work.result()
+            call.status = "failed" if result.failed else "done"
+            call.outcome, call.result = result.summary, result.model_dump(mode="json")
+
+        work = Background(lambda: tool.use(job, values))
+        try:
+            work.wait(draw)
+        except BaseException:
+            job.stop.set()
+            # A write may have been made all the same, and both the user and the model must know.
+            if not tool.only_reads:
+                work.wait()
+                with suppress(TabsdataError):
+                    record()
+            raise
+        record()
+
+    def _offer(self, code: str) -> None:
+        self.answer.code = code
+        self.screen.offer(code)
+
+
+def _returned(part: ToolCallPart, content: Any, status: str) -> ToolReturnPart:
+    outcome = _OUTCOMES.get(status, status)
+    return ToolReturnPart(part.tool_name, content, part.tool_call_id, outcome=outcome)
+
+
+def _offered() -> list[ToolDefinition]:
+    described = [(tool.name, tool.help, tool.input_schema) for tool in TOOLS.values()]
+    return [
+        ToolDefinition(name=name, description=help, parameters_json_schema=schema, strict=False)
+        for name, help, schema in [*described, (cells.TOOL, cells.HELP, cells.SCHEMA)]
+    ]

@@ -1,0 +1,125 @@
+"""What a tool is: a call of the lab, with a result that fits in a model's context."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from contextvars import Context
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, get_type_hints
+
+from pydantic import BaseModel
+
+from tabsdata_lab.ai.tools.results import Result, Room, shortened_error
+from tabsdata_lab.client.lab import RemoteLab
+from tabsdata_lab.exceptions import InvalidCall, ServerError, TabsdataError
+from tabsdata_lab.lab import Lab
+from tabsdata_lab.operations.calls import CALLS
+from tabsdata_lab.operations.calls.definition import Call, fields_of, model_of, validated
+from tabsdata_lab.operations.snapshots import withdrawn
+from tabsdata_lab.query.limits import Limits
+from tabsdata_lab.security.access import User, owner
+
+_log = logging.getLogger("tabsdata_lab.server")
+
+
+@dataclass
+class Job:
+    """One use of a tool. It blocks a thread, while another reads `doing` and may set `stop`.
+
+    A served lab knows its own user and limits. In any other, calls are made as `user`.
+    """
+
+    lab: Lab
+    user: User = field(default_factory=owner)
+    limits: Limits | None = None
+    doing: str = ""
+    stop: threading.Event = field(default_factory=threading.Event)
+    room: Room = field(default_factory=Room)
+
+    def call(self, name: str, /, **arguments: Any) -> Any:
+        if isinstance(self.lab, RemoteLab):
+            return self.lab._session.call(name, **arguments)
+        return CALLS[name].run(self.lab, self.user, arguments, self.limits)
+
+
+@dataclass(frozen=True)
+class Tool:
+    """Its permission, its effect and its arguments are those of its `call`.
+
+    Attributes:
+        function: Takes a job, and the arguments. Those that it names are added to the call's, or
+            take their place.
+        without: The call's arguments that are not offered.
+        outside: What the code that it runs may do beyond the lab.
+    """
+
+    name: str
+    call: Call
+    function: Callable[..., Result]
+    without: tuple[str, ...] = ()
+    outside: Literal["reads", "overwrites"] | None = None
+
+    @property
+    def help(self) -> str:
+        return inspect.getdoc(self.function) or self.call.help
+
+    @property
+    def only_reads(self) -> bool:
+        return self.call.effect == "reads"
+
+    @property
+    def may_destroy(self) -> bool:
+        return self.call.effect == "destroys" or self.outside == "overwrites"
+
+    @cached_property
+    def arguments(self) -> type[BaseModel]:
+        fields = fields_of(self.call.function) | fields_of(self.function)
+        offered = {name: each for name, each in fields.items() if name not in self.without}
+        return model_of(self.name, offered)
+
+    @cached_property
+    def input_schema(self) -> dict[str, Any]:
+        return _untitled(self.arguments.model_json_schema())
+
+    @cached_property
+    def output_schema(self) -> dict[str, Any]:
+        result = get_type_hints(self.function)["return"]
+        return _untitled(result.model_json_schema(mode="serialization"))
+
+    def accept(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Every argument, with the defaults filled in: exactly what `use` will act on."""
+        try:
+            return validated(self.name, self.arguments, arguments)
+        except InvalidCall as error:
+            raise shortened_error(error) from None
+
+    def use(self, job: Job, values: Mapping[str, Any]) -> Result:
+        """Raises only TabsdataErrors, which are fit to show to the job's user."""
+        context = Context()
+        context.run(withdrawn.set, job.stop)
+        try:
+            result: Result = context.run(self.function, job, **values)
+        except TabsdataError as error:
+            raise shortened_error(error) from None
+        except BaseException as error:  # A panic of polars is no Exception.
+            _log.error("The tool %s met a fault.", self.name, exc_info=error)
+            raise ServerError(f"{self.name} met a fault of its own. The log says what.") from None
+        result.cut = job.room.cut
+        return result
+
+
+def tool(name: str, call: str | None = None, **traits: Any) -> Callable[[Callable[..., Any]], Tool]:
+    """Make a tool of a function. By default, it stands on the call of the same name."""
+    return lambda function: Tool(name, CALLS[call or name], function, **traits)
+
+
+def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
+    """Titles only repeat the names, and a model pays for every word."""
+    for each in [schema, *schema.get("$defs", {}).values()]:
+        for titled in [each, *each.get("properties", {}).values()]:
+            titled.pop("title", None)
+    return schema

@@ -1,0 +1,234 @@
+"""Results that are exact and bounded, and that say what was left out."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import polars as pl
+from pydantic import BaseModel, Field, WithJsonSchema
+
+from tabsdata_lab.exceptions import TabsdataError, error_named, name_of_error
+from tabsdata_lab.operations.encoding import to_json
+
+# Claude Code passes on no more than 25,000 tokens of a result, and digits take one for every two.
+MOST_CHARACTERS = 40_000
+MOST_ROWS = 500
+MOST_COLUMNS = 50
+MOST_CELL_CHARACTERS = 1_000
+MOST_ERROR_CHARACTERS = 6_000
+
+_FRAMEWORK = 4_000  # for field names, the summary and the notes of what was cut
+_LARGEST_EXACT = 2**53 - 1  # JavaScript rounds a larger integer as it reads it
+_ROWS_AT_ONCE = 128
+
+Offset = Annotated[int, Field(ge=0, lt=2**53)]
+Limit = Annotated[int, Field(ge=1, le=MOST_ROWS)]
+
+
+class Rows(BaseModel):
+    """Decimals, times, NaN, bytes (in Base64) and integers beyond 2^53 are exact text."""
+
+    columns: list[str]
+    types: list[str]
+    # A schema for each value would say nothing, and clients would spend most of a call checking it.
+    rows: Annotated[list[list[Any]], WithJsonSchema({"type": "array", "items": {"type": "array"}})]
+    total: int | None = Field(description="Of all pages, where it is known.")
+    next_offset: int | None = Field(description="Where the next page starts, if there is one.")
+
+    def column(self, name: str) -> list[Any]:
+        return [row[self.columns.index(name)] for row in self.rows]
+
+
+class Excerpt(BaseModel):
+    text: str
+    total: int = Field(description="The characters of the whole text.")
+    next_offset: int | None
+
+
+class Result(BaseModel):
+    summary: str
+    cut: list[str] = Field(default=[], description="What is left out, and how to get it.")
+
+    @property
+    def failed(self) -> bool:
+        return False
+
+
+class Listing(Rows, Result):
+    """One page of rows."""
+
+
+class Passage(Excerpt, Result):
+    """One page of a text."""
+
+
+class Room:
+    """The characters that a result has left, as JSON, and the notes of what did not fit."""
+
+    def __init__(self) -> None:
+        self.cut: list[str] = []
+        self._left = MOST_CHARACTERS - _FRAMEWORK
+
+    def text(self, text: str, what: str, most: int = MOST_CELL_CHARACTERS) -> str:
+        if (shown := start_of(text, most)) != text:
+            self.cut.append(
+                f"Only {len(shown):,} of the {len(text):,} characters of {what} are shown."
+            )
+            shown += "…"
+        self._left -= _size(shown)
+        return shown
+
+    def texts(self, texts: Sequence[str], what: str, most: int = 2_000) -> list[str]:
+        shown: list[str] = []
+        for text in texts:
+            if most < 50:
+                break
+            shown.append(_marked(text, min(most, MOST_CELL_CHARACTERS)))
+            most -= _size(shown[-1]) + 1
+        if shown != list(texts):
+            self.cut.append(f"Only the start of the {len(texts):,} {what} is shown.")
+        self._left -= _size(shown)
+        return shown
+
+    def excerpt(self, text: str, offset: int, what: str) -> Excerpt:
+        shown = start_of(text[offset:], self._left)
+        self._left -= _size(shown)
+        end = offset + len(shown)
+        if more := end < len(text):
+            self.cut.append(f"{what} goes on. For more, call again with offset={end}.")
+        return Excerpt(text=shown, total=len(text), next_offset=end if more else None)
+
+    def page(self, whole: pl.DataFrame, offset: int, limit: int, **options: Any) -> Rows:
+        return self.rows(whole.slice(offset, limit), offset, limit, whole.height, **options)
+
+    def rows(
+        self,
+        frame: pl.DataFrame,
+        offset: int,
+        limit: int,
+        total: int | None,
+        *,
+        what: str = "rows",
+        share: float = 1,
+        more: str = "call again with offset={}",
+    ) -> Rows:
+        """`frame` starts at `offset`. With no `total`, a row past `limit` shows that more follow.
+
+        It takes up to `share` of the room that is left. `more` says how to get the next page.
+        """
+        room, width = int(self._left * share), min(frame.width, MOST_COLUMNS)
+        names, dtypes = frame.columns[:width], [str(dtype) for dtype in frame.dtypes[:width]]
+        each = min(MOST_CELL_CHARACTERS, room // (5 * width or 1))
+        columns, types = ([_marked(text, each) for text in texts] for texts in (names, dtypes))
+        used = _size([columns, types])
+        # However wide it is, one row fits, so that paging always moves on.
+        longest = min(MOST_CELL_CHARACTERS, (room - used) // (width or 1) - 5)
+        rows: list[list[Any]] = []
+        shortened = 0
+        for values in _values(frame.head(limit), width):
+            row = [_cell(value, longest) for value in values]
+            if used + (size := _size(row) + 1) > room and rows:
+                break
+            rows.append(row)
+            used += size
+            shortened += sum(a is not b for a, b in zip(row, values, strict=True))
+        self._left -= used
+
+        end = offset + len(rows)
+        goes_on = len(rows) < frame.height if total is None else end < total
+        if total is None and not goes_on and (rows or not offset):
+            total = end
+        if goes_on:
+            why = " No more fit in one result." if len(rows) < min(limit, frame.height) else ""
+            self.cut.append(
+                f"These are {what} {offset + 1:,} to {end:,} of "
+                f"{'more' if total is None else f'{total:,}'}.{why} For more, {more.format(end)}."
+            )
+        if width < frame.width:
+            self.cut.append(
+                f"The {what} have {frame.width:,} columns, and only the first {width} are shown. "
+                "Select others with `sql`."
+            )
+        if shortened:
+            self.cut.append(
+                f"In the {what}, {counted(shortened, 'value')} longer than {longest:,} characters "
+                "had the rest replaced by …. In a table, `sql` with substr() reads on."
+            )
+        if (columns, types) != (names, dtypes):
+            self.cut.append(f"In the {what}, long names or types of columns end in ….")
+        next_offset = end if goes_on else None
+        return Rows(columns=columns, types=types, rows=rows, total=total, next_offset=next_offset)
+
+
+def listing(rows: Rows, noun: str = "row") -> Listing:
+    summary = counted(len(rows.rows), noun)
+    if rows.total != len(rows.rows):
+        summary += " of more" if rows.total is None else f" of {rows.total:,}"
+    return Listing(summary=summary, **vars(rows))
+
+
+def passage(excerpt: Excerpt, summary: str) -> Passage:
+    return Passage(summary=summary, **vars(excerpt))
+
+
+def frame_of(records: Sequence[dict[str, Any]], *columns: str) -> pl.DataFrame:
+    return pl.DataFrame({name: [record[name] for record in records] for name in columns})
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def shortened_error(error: TabsdataError) -> TabsdataError:
+    """Its end is kept too, as that says what to do next."""
+    text, half = str(error).encode(errors="replace").decode(), MOST_ERROR_CHARACTERS // 2
+    if len(text) > MOST_ERROR_CHARACTERS:
+        text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters are left out]\n{text[-half:]}"
+    return error_named(name_of_error(error), text)
+
+
+def _values(frame: pl.DataFrame, width: int) -> Any:
+    """Each row as plain values. Rows are converted only as they are needed."""
+    kept = [
+        # One character more than can be shown tells that there were more.
+        (column.str.head(MOST_CELL_CHARACTERS + 1) if column.dtype == pl.String else column)
+        for column in frame.get_columns()[:width]
+    ]
+    numbered = pl.DataFrame([c.alias(str(n)) for n, c in enumerate(kept)], height=frame.height)
+    for batch in numbered.iter_slices(_ROWS_AT_ONCE):
+        for row in json.loads("".join(to_json(batch)), parse_int=_exact):
+            yield list(row.values())
+
+
+def _exact(digits: str) -> int | str:
+    return number if abs(number := int(digits)) <= _LARGEST_EXACT else digits
+
+
+def _cell(value: Any, most: int) -> Any:
+    """The very same object, if it fits."""
+    if isinstance(value, str):
+        return _marked(value, most)
+    if isinstance(value, list | dict) and len(text := _json(value)) > most:
+        return _marked(text, most)
+    return value
+
+
+def _marked(text: str, most: int) -> str:
+    return text if len(shown := start_of(text, most)) == len(text) else f"{shown}…"
+
+
+def start_of(text: str, most: int) -> str:
+    """As much of it as takes `most` characters in JSON, where some take six."""
+    shown = text[:most]
+    while len(shown) * 6 > most and (size := _size(shown) - 2) > most:
+        shown = shown[: len(shown) * most // size]
+    return shown
+
+
+_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def _size(value: Any) -> int:
+    return len(_json(value))
