@@ -1,10 +1,15 @@
-"""Temporary room on disk."""
+"""Temporary room on disk, which even a process that is killed does not leave for long."""
 
 from __future__ import annotations
 
+import os
+import platform
 import shutil
 import tempfile
 import weakref
+import zlib
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 
@@ -12,5 +17,36 @@ class Scratch:
     """A private temporary folder that lasts as long as this object."""
 
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="tdlab-sql-"))
+        _sweep_once()
+        self.path = Path(tempfile.mkdtemp(prefix=f"{_prefix()}{os.getpid()}-"))
         self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+def sweep(*, own: bool = False) -> None:
+    """Remove the folders of processes that have ended, and with `own`, this one's too."""
+    with suppress(OSError):
+        for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
+            pid = folder.name.removeprefix(_prefix()).partition("-")[0]
+            if pid.isdecimal() and (own if int(pid) == os.getpid() else _has_ended(int(pid))):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+_sweep_once = cache(sweep)
+
+
+def _has_ended(pid: int) -> bool:
+    import psutil
+
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
+@cache
+def _prefix() -> str:
+    """Machines and containers may share the folder, and have process numbers of their own."""
+    place = platform.node()
+    with suppress(OSError):
+        place += str(Path("/proc/self/ns/pid").readlink())
+    return f"tdlab-sql-{zlib.crc32(place.encode()):08x}-"

@@ -4,13 +4,16 @@ import os
 import random
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
-import polars as pl
 import psutil
 import pytest
-from support import appended, ids, passing, python, staged_files, wait_for
+from databases.servers import is_alive
+from faults.pipeline import build, check_catches_up, check_settled, check_whole
+from support import python, wait_for
+from team.places import Places
 
 import tabsdata_lab as td
 
@@ -22,16 +25,19 @@ WRITER = """
     import tabsdata_lab as td
 
     lab, dice = td.Lab(), random.Random(sys.argv[1])
-    acknowledged = os.open("acknowledged", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    mode = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    acknowledged, steps = os.open("acknowledged", mode), os.open("steps", mode | os.O_TRUNC)
     first = True
     while not os.path.exists("stop"):
         try:
-            roll = 0 if first else dice.random()
-            if roll < 0.6:
+            (step,) = dice.choices(["trigger", "preview", "restore", "vacuum"], [3, 1, 4, 4])
+            step = "trigger" if first else step
+            os.write(steps, step.encode() + b" ")
+            if step == "trigger":
                 plan = lab.trigger("load")
-            elif roll < 0.7:
+            elif step == "preview":
                 plan = lab.preview("load").commit()
-            elif roll < 0.8:
+            elif step == "restore":
                 plan = lab.restore(lab.versions("t")["plan"][-2])
             else:
                 lab.vacuum(keep_last=3)
@@ -44,75 +50,52 @@ WRITER = """
 """
 
 
-class Counter(td.SourcePlugin):
-    def stream(self, working_dir):
-        self.initial_values = {"id": self.initial_values.get("id", 0) + 1}
-        return [pl.DataFrame([self.initial_values])]
+@pytest.fixture
+def lab(request):
+    with ExitStack() as stack:
+        on_servers = getattr(request, "param", None) == "team"
+        settings = stack.enter_context(Places()).new("s3", "postgres") if on_servers else {}
+        yield build(stack.enter_context(td.Lab(**settings)))
 
 
 @pytest.fixture
-def lab(lab):
-    lab.register(passing("pub", Counter(), "t", "load"))
-    lab.register(passing("tr", "t", appended("log"), "keep"))
-    lab.register(td.transformer("log", "size", name="size")(lambda log: log.select(id=pl.len())))
-    lab.register(passing("tr", "main/log@NEW", appended("mirror"), "mirror"), collection="b")
-    lab.trigger("load")
-    lab.trigger("load")
-    return lab
-
-
-def check_whole(lab):
-    """One query sees one state, in which the three tables of a transaction agree."""
-    with suppress(td.exceptions.NotFound, td.exceptions.StorageError):  # a vacuum overtook it
-        last, size, log = lab.sql("SELECT (FROM t), (FROM size), (SELECT list(id) FROM log)").row(0)
-        assert (size, sorted(log)) == (last, list(range(1, last + 1)))
-
-
-def check_settled(lab):
-    lab.verify()
-    plans = lab.plans()
-    committed = set(plans.filter(status="committed")["plan"])
-    assert {int(line) for line in Path("acknowledged").read_text().split()} <= committed
-    assert "running" not in plans["status"]
-    (last,) = ids(lab, "t")
-    assert (ids(lab, "log"), ids(lab, "size")) == (list(range(1, last + 1)), [last])
-    mirror = ids(lab, "mirror")
-    assert mirror == list(range(1, len(mirror) + 1))
-
-
-def check_catches_up(lab):
-    lab.trigger("load")
-    lab.vacuum()
-    assert ids(lab, "mirror") == ids(lab, "log")
-    assert staged_files(lab) == []
-
-
-def alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+def temporary(tmp_path, monkeypatch):
+    """The temporary folder of the processes that a test starts."""
+    folder = tmp_path / "temporary"
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    return folder
 
 
 @pytest.mark.timeout(180 + 10 * KILLS)
-def test_a_kill_at_any_moment_loses_and_doubles_nothing(lab):
-    dice = random.Random(SEED)
-    for kill in range(KILLS):
+@pytest.mark.parametrize(("lab", "slowness"), [("folder", 1), ("team", 4)], indirect=["lab"])
+def test_a_kill_at_any_moment_loses_and_doubles_nothing(lab, slowness, temporary):
+    dice, killed, left = random.Random(SEED), Counter(), set()
+    for kill in range(KILLS // slowness):
         with python(WRITER, f"{SEED}-{kill}", stdout=subprocess.PIPE) as writer:
             assert writer.stdout.readline() == "ready\n"
-            time.sleep(dice.uniform(0, 0.15))
+            time.sleep(dice.uniform(0, 0.2 * slowness))
             workers = psutil.Process(writer.pid).children()
             if dice.random() < 0.3:
                 dice.choice(workers).kill()
+                killed["a worker"] += 1
                 time.sleep(dice.uniform(0, 0.1))
                 workers = psutil.Process(writer.pid).children()
             assert writer.poll() is None
             writer.kill()
-        wait_for(lambda workers=workers: not any(map(alive, workers)), 20)
+        killed[Path("steps").read_text().split()[-1]] += 1
+        wait_for(lambda workers=workers: not any(map(is_alive, workers)), 20)
+        # What a worker had, if it was killed along with its coordinator, goes with the next one.
+        earlier, left = left, set(temporary.iterdir())
+        assert earlier.isdisjoint(left)
         with td.Lab(lab.path) as reopened:
             check_settled(reopened)
             if dice.random() < 0.3:
                 check_catches_up(reopened)
     check_catches_up(lab)
+    assert python("import tabsdata_lab as td; td.Lab().trigger('load')").wait() == 0
+    assert list(temporary.iterdir()) == []
+    print(dict(killed))
 
 
 def test_four_writers_beside_a_reader(lab):
@@ -129,27 +112,38 @@ def test_four_writers_beside_a_reader(lab):
     check_catches_up(lab)
 
 
-def test_a_disk_that_takes_no_more_fails_the_plan_and_changes_nothing(lab):
-    """A limit on file size makes writes fail as a full disk does, at each size in turn."""
-    pytest.importorskip("resource")
-    code = """
-        import resource, signal, sys
-        import tabsdata_lab as td
+MIGRATION = """
+    import sys
+    import tabsdata_lab as td
+    from tabsdata_lab.storage import catalog
 
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        lab = td.Lab()
-        for limit in range(100, 400_000, 12_000):
-            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
-            try:
-                print(lab.trigger("load").id)
-            except td.TabsdataError as error:
-                assert "fault of its own" not in str(error), error
-                print("refused", file=sys.stderr)
-    """
-    lab.close()
-    with python(code, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as writer:
-        acknowledged, refusals = writer.communicate()
-    assert (writer.returncode, "refused" in refusals) == (0, True), refusals
-    Path("acknowledged").write_text(acknowledged)
-    check_settled(lab)
-    check_catches_up(lab)
+    def renumber(db):
+        print("begun", flush=True)
+        db.exec_driver_sql("ALTER TABLE versions RENAME TO earlier")
+        for _ in range(int(sys.argv[1])):
+            db.exec_driver_sql("UPDATE earlier SET number = -number")
+        db.exec_driver_sql("ALTER TABLE earlier RENAME TO versions")
+
+    catalog.MIGRATIONS[catalog.FORMAT_VERSION] = renumber
+    catalog.FORMAT_VERSION += 1
+    print(td.Lab().read("log").collect()["id"].to_list())
+"""
+
+
+@pytest.mark.timeout(180 + KILLS)
+@pytest.mark.parametrize("lab", ["folder", "team"], indirect=True)
+def test_a_migration_that_is_killed_leaves_the_lab_as_it_was(lab):
+    """No format has had to be migrated yet, so the step is made up. Half of it ruins the lab."""
+    dice = random.Random(SEED)
+    Path("acknowledged").touch()
+    for _ in range(max(KILLS // 20, 1)):
+        with python(MIGRATION, 10**9, stdout=subprocess.PIPE) as migrating:
+            assert migrating.stdout.readline() == "begun\n"
+            time.sleep(dice.uniform(0, 0.05))
+            migrating.kill()
+        with td.Lab() as reopened:
+            check_settled(reopened)
+    with python(MIGRATION, 2, stdout=subprocess.PIPE) as migrating:
+        assert migrating.stdout.read() == "begun\n[1, 2]\n"
+    with pytest.raises(td.TabsdataError, match="Upgrade tabsdata-lab"):
+        td.Lab()

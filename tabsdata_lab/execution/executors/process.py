@@ -21,6 +21,7 @@ import psutil
 import tabsdata_lab
 from tabsdata_lab.execution.executors import Event
 from tabsdata_lab.execution.work import Task
+from tabsdata_lab.query import scratch
 
 MOST_LOG_BYTES_AT_ONCE = 128 << 10
 MOST_LOG_FILE_BYTES = 16 << 20
@@ -42,6 +43,7 @@ class WorkerProcess:
         self._log_lock = threading.Lock()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         with Path(self._log_path).open("ab") as output:
+            self._remove_log()
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, _HOME],
                 stdin=subprocess.PIPE,
@@ -49,7 +51,6 @@ class WorkerProcess:
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is for the coordinator, which decides what stops
             )
-        self._remove_log()
 
     def reply(self, answer: dict[str, Any]) -> None:
         with suppress(OSError, ValueError):  # its death is reported by an event
@@ -114,6 +115,7 @@ class WorkerProcess:
         with self._log_lock:
             self._log.close()
         self._remove_log()
+        scratch.sweep()
 
     def _remove_log(self) -> None:
         with suppress(OSError):  # Windows refuses while it is open

@@ -10,13 +10,14 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import psutil
 
 from tabsdata_lab.execution.work import Task
 from tabsdata_lab.execution.worker.asking import keeper_for_run
 from tabsdata_lab.execution.worker.run import attempt
+from tabsdata_lab.query import scratch
 from tabsdata_lab.security import revealing
 
 REPORT_SECONDS = 0.1
@@ -87,7 +88,12 @@ def serve() -> None:
                 os.chdir(home)  # an idle worker must not hold on to the user's folder
             with channel.asking:  # a thread left behind must not take the next task for its reply
                 channel.send(kind, memory=me.memory_info().rss, **values)
-    os._exit(0)  # threads that user code left behind must not keep the process alive
+    _leave(0)
+
+
+def _leave(code: int) -> NoReturn:
+    scratch.sweep(own=True)
+    os._exit(code)  # threads that user code left behind must not keep the process alive
 
 
 def _take_standard_streams() -> tuple[IO[bytes], Channel]:
@@ -117,4 +123,4 @@ def _keep_in_touch(channel: Channel) -> None:
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
-    os._exit(1)
+    _leave(1)
