@@ -21,7 +21,7 @@ from tabsdata_lab.execution import aftermath
 from tabsdata_lab.execution.attempts import Attempts
 from tabsdata_lab.execution.committing import Recorder
 from tabsdata_lab.execution.discretion import Discretion
-from tabsdata_lab.execution.executors import Executor
+from tabsdata_lab.execution.executors import PLAN_THREAD, Executor
 from tabsdata_lab.execution.pinning import Pinned, pin, unseal
 from tabsdata_lab.execution.planning.kept import is_only_copy
 from tabsdata_lab.execution.planning.planner import Commit, Planner, Start
@@ -66,7 +66,7 @@ class Coordinator:
         self.accepted = threading.Event()
         self.finished = threading.Event()
         # Not a daemon: a script that detaches a plan and ends still sees it through.
-        self.thread = threading.Thread(target=self._run, name="tdlab plan")
+        self.thread = threading.Thread(target=self._run, name=PLAN_THREAD)
 
     @property
     def plan(self) -> PlanRecord | None:

@@ -28,7 +28,8 @@ def confirm(db: sa.Connection, catalog: Catalog, plan: PlanRecord) -> None:
     Under the write lock this holds until the commit, since no other plan can get the turn without
     first recording this one's end.
     """
-    if plans.status_of(db, plan.id) != "running" or not is_alive(catalog, plan):
+    lapsed = catalog.locks_can_lapse and not is_alive(catalog, plan)
+    if lapsed or plans.status_of(db, plan.id) != "running":
         raise LostTouch(
             f"It lost its lock in {catalog.label}, so another plan may have its turn, and it "
             "commits no more. Recover it, or trigger again."

@@ -29,6 +29,7 @@ class LostTouch(StorageError):
 class Catalog(ABC):
     """A database, reached through SQLAlchemy Core. `label` is safe to show."""
 
+    locks_can_lapse = False  # whether a process that lives may lose one
     _BEGIN_READ: ClassVar[str]
     _BEGIN_WRITE: ClassVar[str]
 

@@ -52,13 +52,16 @@ def digest_of(path: str | Path) -> str:
     can work on a large file."""
 
     def hash_block(start: int) -> bytes:
-        with Path(path).open("rb") as file:
+        with open(path, "rb") as file:  # noqa: PTH123
             file.seek(start)
             return hashlib.sha256(file.read(_HASHED_BLOCK)).digest()
 
-    starts = range(0, Path(path).stat().st_size, _HASHED_BLOCK)
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        hashes = b"".join((threads.map if len(starts) > 1 else map)(hash_block, starts))
+    starts = range(0, os.stat(path).st_size, _HASHED_BLOCK)  # noqa: PTH116
+    if len(starts) == 1:
+        hashes = hash_block(0)
+    else:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            hashes = b"".join(threads.map(hash_block, starts))
     return hashlib.sha256(hashes).hexdigest()[:40]
 
 

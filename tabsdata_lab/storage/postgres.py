@@ -42,6 +42,7 @@ def _key(name: str) -> int:
 class PostgresCatalog(Catalog):
     """Locks are advisory ones of a session, so a pooler must not share sessions."""
 
+    locks_can_lapse = True
     _BEGIN_READ = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
     # A snapshot for the whole transaction would date from before the wait for the lock.
     _BEGIN_WRITE = (

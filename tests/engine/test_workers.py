@@ -282,3 +282,14 @@ def test_a_reader_never_sees_part_of_a_transaction(lab):
         while writer.poll() is None:
             assert lab.sql("SELECT t0.id = t1.id FROM t0, t1").item()
     assert lab.versions("t1").height == 31
+
+
+def test_a_plan_that_a_script_detached_is_seen_through_after_the_script_ends(lab):
+    """Python closes its thread pools first, and one checks a large part that is already stored."""
+    large = td.transformer([], "large", name="large")(
+        lambda: pl.select(id=pl.int_range(500_000).hash(1))
+    )
+    lab.register(large)
+    lab.trigger("large")
+    assert python("import tabsdata_lab as td; td.Lab().trigger('large', wait=False)").wait() == 0
+    assert lab.plan().status == "committed"

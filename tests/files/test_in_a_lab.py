@@ -94,3 +94,14 @@ def test_exported_text_does_not_run_in_a_spreadsheet(lab, choice):
         f"{mark}=n": [-1] * 12,
     }
     assert ("'text'" in said and "output_escape_formulas=False" in said) == (choice is None)
+
+
+def test_many_small_files_with_differing_columns_keep_their_rows_and_order(lab):
+    Path("in").mkdir()
+    for id in range(150):
+        text = f"id,extra\n{id},x\n" if id % 40 == 0 else f"id\n{id}\n"
+        Path(f"in/{id:03}.csv").write_text(text)
+    lab.register(td.publisher("in/*.csv", "all", name="load")(lambda files: td.concat(files)))
+    lab.trigger("load")
+    rows = [(id, "x" if id % 40 == 0 else None) for id in range(150)]
+    assert lab.read("all").collect().rows() == rows

@@ -19,6 +19,8 @@ from tabsdata_lab.execution.work import Task
 Event = dict[str, Any]
 Post = Callable[[Event], None]
 
+PLAN_THREAD = "tdlab plan"  # the name of each thread that submits tasks
+
 
 class Executor(Protocol):
     confines: bool  # whether a run can reach only its own inputs and outputs

@@ -8,18 +8,15 @@ from functools import cache
 from importlib import import_module
 
 from tabsdata_lab.exceptions import TabsdataError
-from tabsdata_lab.execution.executors import Executor
+from tabsdata_lab.execution.executors import PLAN_THREAD, Executor
 from tabsdata_lab.execution.executors.fetching import OwnWorkers
 from tabsdata_lab.security.settings import Settings
 from tabsdata_lab.storage.folder import Folder
 
-PLAN_THREAD = "tdlab plan"  # the name of each coordinator's thread
-
 
 def choose_executor(settings: Settings, folder: Folder, *, reuse: bool) -> Executor:
     name, options = settings.executor, settings.executor_options
-    if name != "local" or folder.is_cache:
-        _finish_plans_before_exit()
+    _finish_plans_before_exit(("thread", "process") if name == "dask" else ("thread",))
     if name == "dask":
         from tabsdata_lab.execution.executors.dask import DaskExecutor
 
@@ -38,8 +35,8 @@ def choose_executor(settings: Settings, folder: Folder, *, reuse: bool) -> Execu
 
 
 @cache
-def _finish_plans_before_exit() -> None:
-    """Python closes all thread pools as soon as a script ends, and transfers and Dask need them.
+def _finish_plans_before_exit(pools: tuple[str, ...]) -> None:
+    """Python closes all thread pools as soon as a script ends, and a plan that it detached needs them.
 
     It does so in hooks that run last to first, so this one is added after those.
     """
@@ -50,6 +47,6 @@ def _finish_plans_before_exit() -> None:
                 thread.join()
 
     with suppress(RuntimeError):  # the script has ended already
-        for pools in ("thread", "process"):
-            import_module(f"concurrent.futures.{pools}")
+        for kind in pools:
+            import_module(f"concurrent.futures.{kind}")
         threading._register_atexit(wait)  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ import polars as pl
 
 from tabsdata_lab.execution.slots import Slot
 from tabsdata_lab.execution.work import Task
+from tabsdata_lab.execution.worker.compaction import BYTES_PER_PART, MOST_ALLOWED
 from tabsdata_lab.storage.folder import SCRATCH, Folder, seal
 from tabsdata_lab.storage.parquet import count_rows, digest_of, is_ours, read_schema, write_parquet
 from tabsdata_lab.storage.records import Part
@@ -48,19 +49,29 @@ class Stager:
         if not any(isinstance(piece, str) for piece in pieces):
             return [self.write(frame if schema is None else align(frame, schema))]
         wanted = frame.collect_schema() if schema is None else schema
-        shared = [(piece, self._share(piece, wanted)) for piece in pieces]
+        # So many small files would be joined into a few parts anyway.
+        small = list(map(self._is_new_and_small, pieces))
+        are_many = sum(small) > MOST_ALLOWED
+        shared = [
+            (piece, None if are_many and is_small else self._share(piece, wanted))
+            for piece, is_small in zip(pieces, small, strict=True)
+        ]
         parts = []
         for is_shared, group in groupby(shared, lambda pair: pair[1] is not None):
             if is_shared:
                 parts += [part for _, part in group if part]
             else:
-                frames = [scan([piece]) if isinstance(piece, str) else piece for piece, _ in group]
+                frames = _frames([piece for piece, _ in group])
                 parts.append(self.write(pl.concat([align(each, wanted) for each in frames])))
         return without_empty(parts)
 
     def write(self, frame: pl.LazyFrame) -> Part:
         path = self._new_file()
         return self._describe(path, write_parquet(frame, self.folder.locate(path)))
+
+    def _is_new_and_small(self, piece: Piece) -> bool:
+        is_new = isinstance(piece, str) and piece not in self._known
+        return is_new and Path(str(piece)).stat().st_size < BYTES_PER_PART
 
     def _share(self, piece: Piece, schema: pl.Schema) -> Part | None:
         if not isinstance(piece, str):
@@ -118,6 +129,19 @@ class Stager:
         files = [moved[file] for file in value]
         schemas = [read_schema(self.folder.locate(path)) for path in files] if files[1:] else []
         return {"files": files, "mixed": any(schema != schemas[0] for schema in schemas)}
+
+
+def _frames(pieces: list[Piece]) -> list[pl.LazyFrame]:
+    """Neighbouring files with the same columns are one scan, which is much quicker than many."""
+
+    def columns(piece: Piece) -> object:
+        return list(read_schema(piece).items()) if isinstance(piece, str) else None
+
+    frames: list[Any] = []
+    for shared, group in groupby(pieces, columns):
+        same = list(group)
+        frames += same if shared is None else [scan(list(map(str, same)))]
+    return frames
 
 
 def without_empty(parts: Sequence[Part]) -> list[Part]:
