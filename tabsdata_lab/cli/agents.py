@@ -46,9 +46,9 @@ def ask(lab: Lab, asked: Asking, format: str) -> None:
 def _converse(lab: Lab, asked: Asking) -> None:
     from tabsdata_lab.ai.tabby import conversation
     from tabsdata_lab.ai.tabby.console import Console, read_line
-    from tabsdata_lab.ai.tabby.models import choose
+    from tabsdata_lab.ai.tabby.models import Named
 
-    choose(asked.options["model"], asked.options["base_url"], None, None)
+    Named().choose(asked.options["model"], asked.options["base_url"], None)  # to fail at once
     say("Ask Tabby. Ctrl-C stops an answer, and Ctrl-D ends the conversation.")
     while line := read_line("> "):
         try:

@@ -13,7 +13,7 @@ from support import wait_for
 
 import tabsdata_lab as td
 from tabsdata_lab.ai.tabby.answers import StepLimit
-from tabsdata_lab.ai.tabby.models import ModelError, choose
+from tabsdata_lab.ai.tabby.models import ModelError, Named
 from tabsdata_lab.ai.tabby.showing import Action
 from tabsdata_lab.ai.tools import TOOLS
 
@@ -201,7 +201,16 @@ def test_nothing_is_called_until_a_model_is_named(lab, model, monkeypatch):
             td.ask(lab, "?", **options)
     assert model.requests == []
     with pytest.raises(ModelError, match="unencrypted"):
-        choose("x", "http://models.example.com/v1", "a key", None)
+        Named().choose("x", "http://models.example.com/v1", "a key")
+
+
+def test_a_change_of_the_environment_holds_from_the_next_question(lab, model, monkeypatch):
+    model.will("One.")
+    td.ask(lab, "?")
+    with Scripted() as other:
+        other.will("Two.")
+        monkeypatch.setenv("TDLAB_BASE_URL", other.url)
+        assert td.ask(lab, "?").text == "Two."
 
 
 def test_a_key_goes_only_to_its_own_server(lab, model, monkeypatch):

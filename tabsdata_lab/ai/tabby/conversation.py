@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from tabsdata_lab.ai.tabby.answers import Answer
-from tabsdata_lab.ai.tabby.models import Choice, choose
+from tabsdata_lab.ai.tabby.models import Named
 from tabsdata_lab.ai.tabby.showing import Action, Screen
 from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.exceptions import Conflict, TabsdataError
@@ -52,7 +52,7 @@ def ask(
     if not kept.lock.acquire(blocking=False):
         raise Conflict("Tabby is answering another question about this lab. Wait for that answer.")
     try:
-        kept.choice = choose(model, base_url, api_key, kept.choice)
+        choice = kept.named.choose(model, base_url, api_key)
         require("pydantic_ai", "ai")
         from tabsdata_lab.ai.tabby.exchange import Exchange
 
@@ -60,7 +60,7 @@ def ask(
         if new and not file:
             kept.messages = []
         messages = _loaded(file, new) if file else kept.messages
-        exchange = Exchange(lab, kept.choice, messages, screen, approve or screen.approves)
+        exchange = Exchange(lab, choice, messages, screen, approve or screen.approves)
         try:
             return exchange.run(question.strip(), steps or STEPS)
         finally:
@@ -72,7 +72,7 @@ def ask(
 
 class Conversation:
     def __init__(self) -> None:
-        self.choice: Choice | None = None
+        self.named = Named()
         self.messages: list[ModelMessage] = []
         self.lock = threading.Lock()
 

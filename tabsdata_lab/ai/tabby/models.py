@@ -47,29 +47,38 @@ class Choice:
         return f"{name} at {urlsplit(self.base_url).netloc}" if self.base_url else name
 
 
-def choose(model: Any, base_url: str | None, api_key: str | None, earlier: Choice | None) -> Choice:
-    """What is not given is as it was earlier in the conversation, or else as the environment says."""
-    model = model or (earlier and earlier.model) or os.environ.get("TDLAB_MODEL")
-    if not model:
-        raise ModelError(f"No model is named, so nothing was sent anywhere. {_HOW}")
-    if not isinstance(model, str):
-        if not hasattr(model, "request_stream") or base_url or api_key:
-            raise ModelError(f"`model` takes a name, or a pydantic-ai model by itself. {_HOW}")
-        return Choice(model)
-    usual = os.environ.get("TDLAB_BASE_URL", "").rstrip("/")
-    if base_url is None:
-        base_url = earlier.base_url if earlier else usual
-    # Even if the name has a provider's prefix: `mistral:7b` on a local server must stay there.
-    if base_url:
-        url = str(base_url).rstrip("/")
-        kept = earlier.api_key if earlier and earlier.base_url == url else None
-        own = os.environ.get("TDLAB_API_KEY") if usual in ("", url) else None
-        return _checked(Choice(model, url, api_key or kept or own))
-    if ":" not in model:
-        raise ModelError(f"The model {model[:100]!r} has no provider. {_HOW}")
-    if api_key:
-        raise ModelError("`api_key` is for a `base_url`. Set the provider's own variable instead.")
-    return Choice(model)
+@dataclass
+class Named:
+    """What the user has named so far. The environment gives the rest, afresh for each question."""
+
+    model: Any = None
+    base_url: str | None = None
+    keys: dict[str, str] = field(default_factory=dict, repr=False)  # by their URLs
+
+    def choose(self, model: Any, base_url: str | None, api_key: str | None) -> Choice:
+        chosen = model or self.model or os.environ.get("TDLAB_MODEL")
+        if not chosen:
+            raise ModelError(f"No model is named, so nothing was sent anywhere. {_HOW}")
+        usual = os.environ.get("TDLAB_BASE_URL", "").rstrip("/")
+        named = self.base_url if base_url is None else str(base_url).rstrip("/")
+        url = usual if named is None else named
+        if not isinstance(chosen, str):
+            if not hasattr(chosen, "request_stream") or base_url or api_key:
+                raise ModelError(f"`model` takes a name, or a pydantic-ai model by itself. {_HOW}")
+            choice = Choice(chosen)
+        elif url:  # even with a provider's prefix: `mistral:7b` on a local server must stay there
+            own = os.environ.get("TDLAB_API_KEY") if usual in ("", url) else None
+            choice = _checked(Choice(chosen, url, api_key or self.keys.get(url) or own))
+        elif ":" not in chosen:
+            raise ModelError(f"The model {chosen[:100]!r} has no provider. {_HOW}")
+        elif api_key:
+            raise ModelError("`api_key` is for a `base_url`. Set the provider's own variable.")
+        else:
+            choice = Choice(chosen)
+        self.model, self.base_url = model or self.model, named
+        if api_key:
+            self.keys[url] = api_key
+        return choice
 
 
 def _checked(choice: Choice) -> Choice:

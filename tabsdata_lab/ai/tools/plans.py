@@ -32,6 +32,7 @@ from tabsdata_lab.resources.names import short
 WAIT_SECONDS = 45
 
 _POLL_SECONDS = 0.2
+_ALL_PLANS = 2**31 - 1
 _RUNS = ("function", "status", "reason", "code_version", "read", "wrote", "rows", "attempts")
 
 Wait = Annotated[
@@ -75,7 +76,7 @@ class _Seen(execution.Plan):
 @tool("list_plans", "plans")
 def list_plans(job: Job, offset: Offset = 0, limit: Limit = 20) -> Listing:
     """The plans, newest first. Each is one run of some functions and of all that is downstream."""
-    found = job.call("plans", limit=offset + limit + 1).reverse().slice(offset)
+    found = job.call("plans", limit=min(offset + limit + 1, _ALL_PLANS)).reverse().slice(offset)
     return listing(job.room.rows(found, offset, limit, None), "plan")
 
 

@@ -142,9 +142,9 @@ class Room:
             total = end
         if goes_on:
             why = " No more fit in one result." if len(rows) < min(limit, frame.height) else ""
+            of = "" if total is None else f" of {total:,}"
             self.cut.append(
-                f"These are {what} {offset + 1:,} to {end:,} of "
-                f"{'more' if total is None else f'{total:,}'}.{why} For more, {more.format(end)}."
+                f"These are {what} {offset + 1:,} to {end:,}{of}.{why} For more, {more.format(end)}."
             )
         if width < frame.width:
             self.cut.append(
@@ -164,8 +164,10 @@ class Room:
 
 def listing(rows: Rows, noun: str = "row") -> Listing:
     summary = counted(len(rows.rows), noun)
-    if rows.total != len(rows.rows):
-        summary += " of more" if rows.total is None else f" of {rows.total:,}"
+    if rows.total is None:
+        summary += ", and more follow" if rows.next_offset else ": the offset is past the end"
+    elif rows.total != len(rows.rows):
+        summary += f" of {rows.total:,}"
     return Listing(summary=summary, **vars(rows))
 
 
