@@ -18,6 +18,7 @@ export PATH="$scratch/no-node:$scratch/env/bin:$PATH" TDLAB_KEY="a key for this 
 run_tutorial() {
   test -f env/share/jupyter/labextensions/tabsdata-lab/package.json
   tdlab --help >/dev/null
+  tdlab guides check-data >/dev/null
   python "$checkout/scripts/demo.py" env/share/jupyter/tabsdata-lab/tutorials/01-*.ipynb >output
   grep "Plan 2 committed" output
 }

@@ -9,7 +9,7 @@ from tabsdata_lab.exceptions import TabsdataError
 
 
 class MissingDriver(TabsdataError):
-    """A connector needs a package that is not installed."""
+    """A feature needs a package that is not installed."""
 
 
 def require(module: str, extra: str) -> Any:
@@ -18,6 +18,6 @@ def require(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise MissingDriver(
-            f"This connector needs {module}, which cannot be imported ({error}). In your clone of "
+            f"This needs {module}, which cannot be imported ({error}). In your clone of "
             f'Tabsdata Lab, run: pip install ".[{extra}]"'
         ) from None

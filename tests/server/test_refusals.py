@@ -31,6 +31,10 @@ ARGUMENTS = {
     "diff_code": PAYROLL | {"old": 1},
     "versions": {"table": "hr/salaries"},
     "sql": {"query": 'SELECT * FROM "hr/salaries"'},
+    "describe_table": {"table": "hr/salaries"},
+    "describe_function": PAYROLL,
+    "search_guides": {"question": "salaries"},
+    "read_guide": {"name": "explore-a-lab"},
     "diff": PAIR,
     "diff_rows": PAIR | {"kind": "added"},
     "plan": {"id": 1},
@@ -49,6 +53,11 @@ ARGUMENTS = {
     "untag": {"name": "then"},
     "restore": {"to": 1, "tables": ["hr/salaries"]},
     "register": {"functions": [vars(Candidate.of(QUERY, "hr").submission())]},
+    "register_sql": {"query": "SELECT 1 AS one", "table": "one", "collection": "hr"},
+    "register_python": {
+        "code": "import tabsdata_lab as td\none = td.sql_transformer('SELECT 1 AS one', 'one')",
+        "collection": "hr",
+    },
     "delete": {"function": "hr/one"},
     "drop": {"table": "hr/one"},
     "vacuum": {},
@@ -73,13 +82,15 @@ ARGUMENTS = {
 }
 # These name no collection, and answer for those that the user has.
 ABOUT_ONES_OWN = {"whoami", "tables", "functions", "graph", "schedules", "plans", "export", "tags"}
-ABOUT_ONES_OWN |= {"refresh", "secrets.list", "connections.list"}
+ABOUT_ONES_OWN |= {"search_guides", "read_guide", "refresh", "secrets.list", "connections.list"}
 # A served lab does not do these, or does them by itself.
 NOT_SERVED = {"close", "copy", "firing_schedules", "path"}
 
 
 @pytest.fixture
-def company(company, lab):
+def company(company, lab, monkeypatch):
+    monkeypatch.setenv("TDLAB_SEARCH_MODEL", "none")  # so that a search downloads nothing
+
     @td.transformer("salaries", "audited", trigger_by=td.CronTrigger("0 0 1 1 *"))
     def audited(salaries):
         raise ValueError("no")

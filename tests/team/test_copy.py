@@ -1,3 +1,4 @@
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -8,6 +9,8 @@ from support import Api, appended, gated, ids, passing, put
 import tabsdata_lab as td
 from tabsdata_lab.cli import main
 from tabsdata_lab.exceptions import Conflict, StorageError
+from tabsdata_lab.history import copying
+from tabsdata_lab.storage import credentials
 
 
 @pytest.fixture
@@ -119,3 +122,57 @@ def test_a_copy_of_a_busy_lab_is_one_moment_of_it(lab):
     finally:
         stop.set()
         worker.join()
+
+
+def test_a_backup_that_was_vacuumed_or_damaged_is_made_whole_again(places, lab):
+    for name, settings in (("backup", {}), ("far", places.new("s3"))):
+        lab.copy(name, **settings)
+        with td.Lab(name) as backup:
+            backup.vacuum(keep_last=1)
+            part = min(Path(".tdlab/parts").iterdir()).name
+            backup._store.folder.write_note(f"parts/{part}", b"rot")
+            assert lab.copy(name).files == 1
+            assert backup.verify().versions == 2
+
+
+def test_a_vacuum_of_the_backup_takes_nothing_from_a_copy_under_way(lab, monkeypatch):
+    replace, freed = copying._replace_catalog, []
+
+    def vacuum_first(*arguments):
+        if not freed:
+            with td.Lab("backup") as backup:
+                freed.append(backup.vacuum().files)
+        return replace(*arguments)
+
+    monkeypatch.setattr(copying, "_replace_catalog", vacuum_first)
+    lab.copy("backup")
+    with td.Lab("backup") as backup:
+        assert freed == [2] and backup.verify().parts == 2
+
+
+def test_a_backup_is_not_replaced_by_an_older_one_or_by_another_line_of_work(lab):
+    lab.copy("fork")
+    lab.tag("two")
+    lab.copy("backup")
+    with td.Lab("fork") as fork:
+        with pytest.raises(Conflict, match="which this lab lacks"):
+            fork.copy("backup")
+        fork.trigger("load")
+        fork.tag("three")
+        with pytest.raises(Conflict, match="which this lab lacks"):
+            fork.copy("backup")
+
+
+def test_a_backup_keeps_nothing_that_a_rotated_key_opens(lab, monkeypatch):
+    lab.secrets.set("token", "s3cr3t-value")
+    lab.copy("backup")
+    with lab._store.catalog.read() as db:
+        (wrapped,) = credentials.wrapped_keys(db).values()
+    monkeypatch.setenv("TDLAB_OLD_KEY", os.environ["TDLAB_KEY"])
+    monkeypatch.setenv("TDLAB_KEY", "the next key")
+    lab.secrets.rotate()
+    monkeypatch.delenv("TDLAB_OLD_KEY")
+    with td.Lab("backup") as backup:
+        lab.copy("backup")
+        assert not any(wrapped in file.read_bytes() for file in Path("backup").glob("*.db*"))
+        backup.trigger("load")

@@ -126,3 +126,13 @@ def test_the_catalog_keeps_out_of_the_way_of_other_tables(places, settings):
         lab.trigger("one")
     assert places.sql("SELECT count(*) FROM public.plans") == [(0,)]
     assert places.sql("SELECT count(*) FROM tabsdata_lab.plans") == [(1,)]
+
+
+def test_a_database_with_no_encoding_keeps_text(places):
+    catalog = places.new(None, "postgres")["catalog"] + "_ascii"
+    places.sql(
+        f"CREATE DATABASE {places.database}_ascii OWNER tester TEMPLATE template0 ENCODING SQL_ASCII"
+    )
+    with td.Lab(".tdlab", catalog=catalog) as lab:
+        lab.register(td.sql_transformer("SELECT 'Tromsø 市' AS city", "cities"))
+        assert "Tromsø 市" in str(lab.code("cities"))

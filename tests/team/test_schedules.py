@@ -10,6 +10,7 @@ from support import appended, ids, passing, wait_for
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import DecoratorConfigurationError
 from tabsdata_lab.execution import scheduling
+from tabsdata_lab.storage import schema
 
 START = datetime(2030, 1, 1, 5, 30, tzinfo=UTC)
 
@@ -164,3 +165,47 @@ def test_a_daily_tick_is_neither_lost_nor_doubled_when_clocks_change(day):
 def test_a_bad_schedule_is_refused(arguments, says):
     with pytest.raises(DecoratorConfigurationError, match=says):
         td.CronTrigger(*arguments)
+
+
+def test_a_tick_never_fires_early():
+    cron, midnight = td.CronTrigger("0 0 * * *"), datetime(2030, 1, 2, tzinfo=UTC)
+    assert cron.last_tick(midnight - timedelta(seconds=0.5)) == midnight - timedelta(days=1)
+    assert cron.last_tick(midnight) == cron.last_tick(midnight + timedelta(seconds=0.5)) == midnight
+
+
+def test_the_hour_that_repeats_hides_no_tick_and_promises_none_again():
+    cron = td.CronTrigger("30 2 * * *", timezone="Europe/Oslo")
+    tick = datetime(2030, 10, 27, 0, 30, tzinfo=UTC)
+    again = tick + timedelta(minutes=40)  # 02:10, for the second time
+    assert cron.last_tick(again) == tick
+    assert next(cron.ticks_after(again)).day == 28
+
+
+def test_a_schedule_that_this_machine_cannot_read_holds_up_no_other(clock, alone, caplog):
+    alone.register(hourly(), "a")
+    alone.register(hourly())
+    with alone._store.catalog.write() as db:
+        unknown = schema.schedules.update().values(cron=["0 * * * *", None, None, "New/Zone"])
+        db.execute(unknown.filter_by(function="a/tick"))
+    clock(1)
+    with alone.firing_schedules():
+        wait_for(lambda: alone.versions("main/ticks").height)
+    assert caplog.text.count("a/tick") == 1
+    assert "no time zone" in timetable(alone)["why_missed"]
+
+
+def test_a_machine_whose_clock_is_wrong_goes_by_postgresqls(lab, monkeypatch):
+    class Ahead(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(days=800)
+
+    monkeypatch.setattr("tabsdata_lab.storage.records.datetime", Ahead)
+    soon = datetime.now(UTC) + timedelta(days=367)
+    lab.register(hourly("0 0 1 1 *"))
+    look(lab)
+    assert timetable(lab)["next_at"] < soon and timetable(lab)["missed"] == 0
+    for _ in range(2):
+        lab.trigger("tick")
+    assert lab.versions("ticks")["committed_at"].max() < soon
+    assert lab.vacuum(older_than="1d").versions == {}
