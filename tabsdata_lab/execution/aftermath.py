@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -14,11 +15,12 @@ from tabsdata_lab.execution.presence import is_alive, lock_name
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.storage import ledger, plans
-from tabsdata_lab.storage.folder import SCRATCH, STAGING, Folder, staging_path
+from tabsdata_lab.storage.folder import SCRATCH, Folder, staging_path
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 from tabsdata_lab.storage.records import Memory, now
 from tabsdata_lab.storage.store import Store
 
+_NUMBER = re.compile("[1-9][0-9]*")
 _OUTCOME = ("status", "open", "pending", "holds", "note", "error", "stopped_at")
 
 
@@ -168,13 +170,22 @@ def trim_staging(folder: Folder, plan: PlanRecord, kept: Kept) -> None:
         folder.delete(folder.sizes(staging).keys() - wanted)
 
 
-def strays(folder: Folder, open_plans: Iterable[PlanRecord]) -> list[str]:
-    """The staging folders that belong to no open plan. Ask under the write lock."""
-    owned = {str(plan.staging) for plan in open_plans if plan.open}
-    return [f"{STAGING}/{name}" for name in folder.staging_names() - owned]
+class Strays:
+    """The staging folders of the plans that are closed. Make it under the write lock.
 
+    No closed plan opens again, so it stays true afterwards, and no bucket is listed under the lock.
+    """
 
-def remove(folder: Folder, found: Iterable[str]) -> None:
-    """Call it after the commit that closed their plans, so that a crash leaves only strays."""
-    for stray in found:
-        folder.clear(stray)
+    def __init__(self, db: sa.Connection, open_plans: Iterable[PlanRecord]) -> None:
+        self._last = plans.last_id(db)
+        self._owned = {str(plan.staging) for plan in open_plans if plan.open}
+
+    def among(self, folder: Folder) -> list[str]:
+        """What has any other name than a plan's is not the lab's."""
+        numbers = filter(_NUMBER.fullmatch, folder.staging_names() - self._owned)
+        return [staging_path(number) for number in map(int, numbers) if number <= self._last]
+
+    def remove(self, folder: Folder) -> None:
+        """Call it after the commit that closed their plans, so that a crash leaves only strays."""
+        for stray in self.among(folder):
+            folder.clear(stray)

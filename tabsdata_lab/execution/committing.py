@@ -103,8 +103,11 @@ class Recorder:
 
     def flush_kept(self) -> None:
         kept = self._planner.kept
+        reads = {path for read in kept.reads.values() for path in read.paths()}
+        if self._plan.continues is not None:
+            self._flushed -= reads  # the earlier plan may have failed to store them
+        self.flush(reads)
         self.flush(part.path for part in kept.parts())
-        self.flush(path for read in kept.reads.values() for path in read.paths())
 
     def _durable_reads(self) -> dict[str, SourceRead]:
         reads = self._planner.kept.reads.items()

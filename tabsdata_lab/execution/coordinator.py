@@ -130,6 +130,7 @@ class Coordinator:
             discretion,
         )
         self.accepted.set()
+        self._store.note_plan(self.plan)
         scratch = f"{staging_path(self.plan.staging)}/{SCRATCH}"
         Path(self._store.folder.locate(scratch)).mkdir(parents=True, exist_ok=True)
         next_save = time.monotonic() + SAVE_SECONDS
@@ -148,6 +149,8 @@ class Coordinator:
                 next_save = time.monotonic() + SAVE_SECONDS
             if not planner.steps and not planner.done:
                 attempts.wait(next_save - time.monotonic())
+        if self.plan.kind == "preview" and all(run.status != "failed" for run in planner.runs):
+            recorder.flush_kept()  # or else its commit would publish other results than it showed
 
     def _commit(self, planner: Planner, step: Commit) -> None:
         changes = step.changes
@@ -203,6 +206,8 @@ class Coordinator:
         status = self._conclude(plan, error)
         if isinstance(error, LostTouch):
             return  # its last commit may have landed, so it must end as a crashed plan does
+        if planner is None and plan.pin is not None and plan.continues is not None:
+            return  # likewise, since only the catalog has what it took over
         keeps = status != "committed" and (plan.kind != "preview" or status == "previewed")
         if planner and keeps:
             try:
@@ -232,8 +237,8 @@ class Coordinator:
             plans.update(db, plan, "notices")
             if planner and plan.open:
                 aftermath.trim_staging(folder, plan, planner.kept)
-            strays = aftermath.strays(folder, still_open)
-        aftermath.remove(folder, strays)
+            strays = aftermath.Strays(db, still_open)
+        strays.remove(folder)
 
     def _conclude(self, plan: PlanRecord, error: BaseException | None) -> str:
         """Settle the runs and the error, and return the plan's status."""

@@ -146,8 +146,8 @@ class Engine:
         if all(is_alive(self._store.catalog, plan) for plan in running):
             return
         with self._store.catalog.write() as db:
-            strays = aftermath.strays(folder, aftermath.reap(db, self._store))
-        aftermath.remove(folder, strays)
+            strays = aftermath.Strays(db, aftermath.reap(db, self._store))
+        strays.remove(folder)
 
     def has_stopped(self, plan_id: int, within: float | None) -> bool:
         if coordinator := self._running.by_id.get(plan_id):
@@ -195,14 +195,14 @@ class Engine:
                     aftermath.abandon(db, plan, must_drop=not was_running)
                     still_open = plans.open_plans(db)
                     aftermath.review(db, self._store.graph(db), still_open)
-                    strays = aftermath.strays(folder, still_open)
+                    strays = aftermath.Strays(db, still_open)
                     break
                 plans.update(db, running[0], stop_requested=True)
             was_running = True
             if coordinator := self._running.by_id.get(running[0].id):
                 coordinator.stop("canceled")
             self.has_stopped(running[0].id, None)
-        aftermath.remove(folder, strays)
+        strays.remove(folder)
 
     def diffs(self, plan_id: int) -> dict[str, Diff]:
         from tabsdata_lab.query.diff import diff_versions

@@ -21,9 +21,10 @@ from tabsdata_lab.exceptions import Conflict, StorageError, TabsdataError
 from tabsdata_lab.execution import requests
 from tabsdata_lab.resources.cron import CronTrigger
 from tabsdata_lab.resources.graph import Graph
+from tabsdata_lab.resources.names import short
 from tabsdata_lab.storage import plans, schedules
+from tabsdata_lab.storage.catalog import clock
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.store import Store
 
 LATEST_START = timedelta(hours=1)  # a tick that no server has seen by then is missed
@@ -73,22 +74,34 @@ def due(row: Any, moment: datetime) -> Due | None:
     return Due(row, tick, moment - tick > LATEST_START, count, before)
 
 
-def fire(store: Store, start: Start, moment: datetime) -> None:
+def fire(store: Store, start: Start) -> set[str]:
+    """Returns what keeps any schedule from firing. That holds up none of the others."""
     with store.catalog.read() as db:
-        rows = schedules.all_of(db)
-    for found in filter(None, (due(row, moment) for row in rows)):
-        why = UNSEEN
-        if not found.is_late:
-            try:
-                with suppress(_Taken):
-                    start(_claiming(found))
-                continue
-            except StorageError:
-                raise  # it may pass, and the tick is still there
-            except TabsdataError as error:
-                why = str(error)
-        with store.catalog.write() as db:
-            schedules.advance(db, found.row, found.tick, **found.misses(why))
+        rows, moment = schedules.all_of(db), clock(db)
+    complaints = set()
+    for row in rows:
+        try:
+            if found := due(row, moment):
+                _fire(store, start, found)
+        except Exception as error:
+            name = short(row.function)
+            complaints.add(f"The schedule of {name} waits until this is put right: {error}")
+    return complaints
+
+
+def _fire(store: Store, start: Start, found: Due) -> None:
+    why = UNSEEN
+    if not found.is_late:
+        try:
+            with suppress(_Taken):
+                start(_claiming(found))
+            return
+        except StorageError:
+            raise  # it may pass, and the tick is still there
+        except TabsdataError as error:
+            why = str(error)
+    with store.catalog.write() as db:
+        schedules.advance(db, found.row, found.tick, **found.misses(why))
 
 
 def _claiming(found: Due) -> requests.Request:
@@ -115,15 +128,15 @@ def firing(store: Store, start: Start) -> Iterator[None]:
     stop = threading.Event()
 
     def watch() -> None:
-        complaint = ""
+        logged: set[str] = set()
         while not stop.is_set():
             try:
-                fire(store, start, now())
-                complaint = ""
+                complaints = fire(store, start)
             except Exception as error:
-                if str(error) != complaint:
-                    _log.error("Schedules wait until this is put right: %s", error)
-                complaint = str(error)
+                complaints = {f"Schedules wait until this is put right: {error}"}
+            for complaint in sorted(complaints - logged):
+                _log.error("%s", complaint)
+            logged = complaints
             stop.wait(POLL_SECONDS)
 
     thread = threading.Thread(target=watch, name="tdlab schedules", daemon=True)

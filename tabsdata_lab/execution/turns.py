@@ -56,11 +56,10 @@ class Turn:
                     plan.pin = versions.last_commit(db)
                     begun = begin(db, graph, plan)
                 plans.update(db, plan, *sorted(vars(plan).keys() - {"id", "stop_requested"}))
-                strays = aftermath.strays(self._store.folder, [plan, *self.others])
+                strays = aftermath.Strays(db, [plan, *self.others])
             self.plan = plan
-            aftermath.remove(self._store.folder, strays)
+            strays.remove(self._store.folder)
             if blocker is None:
-                self._store.note_plan(plan)
                 return begun
             self._wait_for(plan, blocker, on_wait)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,22 @@ from tabsdata_lab.execution.planning.kept import Kept
 from tabsdata_lab.execution.slots import files_of
 from tabsdata_lab.history.vacuuming import size_text
 from tabsdata_lab.storage import plans, schema, versions
-from tabsdata_lab.storage.folder import PARTS, STAGING, Damage, part_path
+from tabsdata_lab.storage.folder import Damage, part_path
 from tabsdata_lab.storage.objects import in_parallel
+from tabsdata_lab.storage.records import from_microseconds, to_microseconds
 from tabsdata_lab.storage.store import Store
 
 _TRIES = 5
 _ROWS_AT_ONCE = 1_000
 _TABLES = [table for table in schema.metadata.sorted_tables if table is not schema.lab]
+# Whatever is done in a lab adds a row to one of these. A vacuum is no work that could be lost.
+_WORK: dict[str, Any] = {
+    "plans": sa.select(schema.plans.c.id, schema.plans.c.started_at),
+    "commits": sa.select(schema.commits.c.id, schema.commits.c.at),
+    "audit": sa.select(schema.audit.c.id, schema.audit.c.at).where(
+        schema.audit.c.action != "vacuum"
+    ),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,14 +53,12 @@ def copy(source: Store, target: Store) -> Copied:
         _check_replaceable(db, there, target)
         known = _parts(db)
     mover = _Mover(source, target)
-    # Most files go first, so that the catalog is not held for as long as they take.
-    mover.move(known, needed=False)
+    # Most files go first, so that neither catalog is held for as long as they take.
+    mover.move(known)
     for tries_left in reversed(range(_TRIES)):
         try:
             with source.catalog.read() as db:
-                _move_open_plans(db, mover)
-                mover.move(_parts(db))
-                count = _replace_catalog(db, source, target)
+                count = _replace_catalog(db, source, target, mover)
             return Copied(count, len(mover.moved), sum(mover.moved.values()))
         except Damage as damage:
             # A plan that ended, or a vacuum, may have removed it rightly.
@@ -63,21 +70,20 @@ def copy(source: Store, target: Store) -> Copied:
 class _Mover:
     def __init__(self, source: Store, target: Store) -> None:
         self._source, self._target = source.folder, target.folder
-        self._there = {*target.folder.sizes(PARTS), *target.folder.sizes(STAGING)}
         self.moved: dict[str, int] = {}
 
-    def move(self, paths: Iterable[str], *, needed: bool = True) -> None:
+    def move(self, sizes: Mapping[str, int | None], needed: Container[str] = ()) -> None:
         def move(path: str) -> None:
             try:
                 with self._source.checked(path) as file:
                     self._target.adopt(path, file)
                     self.moved[path] = file.stat().st_size
             except Damage:
-                if needed:
+                if path in needed:
                     raise
 
         try:
-            in_parallel(move, set(paths) - self._there - self.moved.keys())
+            in_parallel(move, self._target.unstored(sizes))
         except OSError as error:
             raise StorageError(
                 f"The lab was not copied to {self._target.label} ({error.strerror}). Check that "
@@ -85,47 +91,63 @@ class _Mover:
             ) from None
 
 
-def _parts(db: sa.Connection) -> list[str]:
+def _parts(db: sa.Connection) -> dict[str, int]:
     used = {part for row in versions.live_versions(db) for part in row.parts}
-    return [part_path(row.digest) for id, row in versions.all_parts(db).items() if id in used]
+    known = versions.all_parts(db)
+    return {part_path(row.digest): row.size for id, row in known.items() if id in used}
 
 
-def _move_open_plans(db: sa.Connection, mover: _Mover) -> None:
+def _move_all(db: sa.Connection, mover: _Mover) -> None:
     """With their files, failed plans can be recovered in the copy, and previews committed."""
+    parts = _parts(db)
+    needed, given = set(parts), set[str]()
     for plan in plans.open_plans(db):
         kept = Kept.from_json(plans.kept(db, plan.id))
-        mover.move(path for read in kept.reads.values() for path in read.paths())
-        mover.move(part.path for part in kept.parts())
-        given = [path for run in plans.runs_of(db, plan.id) for path in files_of(run.arguments)]
-        mover.move(given, needed=False)
+        needed.update(path for read in kept.reads.values() for path in read.paths())
+        needed.update(part.path for part in kept.parts())
+        given.update(path for run in plans.runs_of(db, plan.id) for path in files_of(run.arguments))
+    mover.move({path: parts.get(path) for path in needed | given}, needed)
 
 
-def _extent(db: sa.Connection) -> dict[str, Any]:
-    """Whatever is done in a lab changes this."""
-    counts = {t.name: db.scalar(sa.select(sa.func.count()).select_from(t)) for t in _TABLES}
-    extent = {name: count for name, count in counts.items() if count and name != "runs"}
-    return extent and extent | {"revision": db.scalar(sa.select(schema.lab.c.revision))}
+def _last_work(db: sa.Connection) -> dict[str, list[int]]:
+    """The number and the time of the newest row of each kind."""
+    rows = {
+        kind: db.execute(query.order_by(sa.desc("id")).limit(1)).first()
+        for kind, query in _WORK.items()
+    }
+    return {kind: [row[0], to_microseconds(row[1])] for kind, row in rows.items() if row}
+
+
+def _has_done(db: sa.Connection, work: dict[str, list[int]]) -> bool:
+    return all(
+        db.execute(_WORK[kind].filter_by(id=id)).first() == (id, from_microseconds(at))
+        for kind, (id, at) in work.items()
+    )
 
 
 def _check_replaceable(db: sa.Connection, there: sa.Connection, target: Store) -> None:
     ours, theirs = (each.execute(sa.select(schema.lab)).one() for each in (db, there))
-    extent = _extent(there)
+    work = _last_work(there)
     if ours.place == theirs.place:
         problem = "is this very lab"
-    elif not extent:
+    elif not work:
         return
     elif ours.id != theirs.id:
         problem = "holds another lab"
-    elif extent != theirs.copied or plans.last_id(there) > plans.last_id(db):
-        problem = "has work of its own, which this lab lacks"
+    elif work != theirs.copied:
+        problem = "has work of its own"
+    elif not _has_done(db, work):
+        problem = "is a copy of other work, which this lab lacks"
     else:
         return
     raise Conflict(f"{target.catalog.label} {problem}, so nothing was copied. Choose a new place.")
 
 
-def _replace_catalog(db: sa.Connection, source: Store, target: Store) -> int:
-    with target.catalog.write() as there:
+def _replace_catalog(db: sa.Connection, source: Store, target: Store, mover: _Mover) -> int:
+    # What an earlier copy held may be encrypted with a key that has been rotated since.
+    with target.catalog.erase() as there:
         _check_replaceable(db, there, target)
+        _move_all(db, mover)  # under this lock, no vacuum of the copy can take them
         for table in _TABLES:
             there.execute(table.delete())
             # A function's payload can be large.
@@ -137,6 +159,5 @@ def _replace_catalog(db: sa.Connection, source: Store, target: Store) -> int:
                     row["folder"] = target.portable(Path(source.resolved(row["folder"])))
                 there.execute(table.insert(), rows)
         lab = db.execute(sa.select(schema.lab.c.id, schema.lab.c.revision)).one()
-        there.execute(schema.lab.update(), lab._asdict())
-        there.execute(schema.lab.update(), {"copied": _extent(there)})
+        there.execute(schema.lab.update(), lab._asdict() | {"copied": _last_work(db)})
         return len(versions.live_versions(there))

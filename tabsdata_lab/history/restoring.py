@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from tabsdata_lab.exceptions import Conflict, InvalidReference, NotFound
+from tabsdata_lab.exceptions import Conflict, InvalidReference, NotFound, StorageError
 from tabsdata_lab.execution import aftermath
 from tabsdata_lab.execution.permitting import CHANGES, asked_by
 from tabsdata_lab.execution.planning.state import NO_MEMORY
@@ -50,6 +51,8 @@ def restore(
     finally:
         turn.end()
     assert turn.plan is not None
+    with suppress(OSError, StorageError):  # it has committed all the same
+        store.note_plan(turn.plan)
     return turn.plan.id
 
 

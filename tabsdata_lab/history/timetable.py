@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import Any
 
 import polars as pl
 import sqlalchemy as sa
 
+from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.execution.scheduling import due
 from tabsdata_lab.history.listings import MOMENT
 from tabsdata_lab.resources.cron import CronTrigger
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.storage import schedules
-from tabsdata_lab.storage.records import now
+from tabsdata_lab.storage.catalog import clock
 
 _COLUMNS: dict[str, Any] = {
     "function": pl.String,
@@ -28,20 +30,23 @@ _COLUMNS: dict[str, Any] = {
 
 def timetable(db: sa.Connection) -> pl.DataFrame:
     """A `next_at` in the past waits for a server."""
-    rows, moment = [], now()
+    rows, moment = [], clock(db)
     for row in schedules.all_of(db):
-        cron, waiting = CronTrigger(*row.cron), due(row, moment)
-        coming = next(cron.ticks_after(max(moment, row.tick)), None)
         last = schedules.last_plan(db, row.function)
+        plan = {"last_plan": last and last.id, "last_status": last and last.status}
         rows.append(
-            {
-                **row._asdict(),
-                **(waiting.misses() if waiting else {}),
-                "function": short(row.function),
-                "schedule": str(cron),
-                "next_at": waiting.tick if waiting and not waiting.is_late else coming,
-                "last_plan": last and last.id,
-                "last_status": last and last.status,
-            }
+            row._asdict() | _outlook(row, moment) | plan | {"function": short(row.function)}
         )
     return pl.DataFrame(rows, _COLUMNS)
+
+
+def _outlook(row: Any, moment: datetime) -> dict[str, Any]:
+    try:
+        cron = CronTrigger(*row.cron)
+    except TabsdataError as error:  # such as a time zone that this machine does not know
+        return {"schedule": row.cron[0], "next_at": None, "why_missed": str(error)}
+    waiting, coming = due(row, moment), next(cron.ticks_after(max(moment, row.tick)), None)
+    return (waiting.misses() if waiting else {}) | {
+        "schedule": str(cron),
+        "next_at": waiting.tick if waiting and not waiting.is_late else coming,
+    }

@@ -17,14 +17,14 @@ from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import in_utc
 from tabsdata_lab.storage import plans, versions
-from tabsdata_lab.storage.folder import PARTS
+from tabsdata_lab.storage.catalog import clock
+from tabsdata_lab.storage.folder import PART_NAME, PARTS
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.store import Store
 
 _AGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) *(s|min|h|d|w|second|minute|hour|day|week)s?")
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
-_PART = re.compile(rf"{PARTS}/[0-9a-f]{{40}}\.parquet")
+_PART = re.compile(f"{PARTS}/{PART_NAME.pattern}")
 _SPELL_SECONDS, _BATCH = 10, 32
 
 
@@ -59,9 +59,9 @@ def vacuum(
     older_than: timedelta | datetime | str | None,
     dry_run: bool,
 ) -> Vacuumed:
-    cutoff = None if older_than is None else _cutoff(older_than)
     folder = store.folder
     with store.catalog.write() as db:
+        cutoff = None if older_than is None else _cutoff(older_than, clock(db))
         store.check_sole(db)
         graph = store.graph(db)
         open_plans = aftermath.reap(db, store)
@@ -69,21 +69,21 @@ def vacuum(
         open_plans = _close_outdated_previews(db, graph, open_plans)
         doomed = _doomed(db, graph, open_plans, keep_last, cutoff)
         versions.mark_removed(db, doomed)
-        strays = aftermath.strays(folder, open_plans)
+        strays = aftermath.Strays(db, open_plans)
         files = _garbage(db, store, open_plans)
-        for stray in strays:
+        for stray in strays.among(folder):
             files |= folder.sizes(stray)
         if dry_run:
             db.rollback()
     if not dry_run:
         # Files go only once the catalog has let go of them, and under the lock that commits take.
-        aftermath.remove(folder, strays)
+        strays.remove(folder)
         _delete_garbage(store)
     removed = {short(table): numbers for table, numbers in doomed.items()}
     return Vacuumed(removed, len(files), sum(files.values()), dry_run)
 
 
-def _cutoff(older_than: timedelta | datetime | str) -> datetime:
+def _cutoff(older_than: timedelta | datetime | str, now: datetime) -> datetime:
     try:
         if isinstance(older_than, str):
             age = _AGE.fullmatch(older_than.strip())
@@ -94,7 +94,7 @@ def _cutoff(older_than: timedelta | datetime | str) -> datetime:
         if isinstance(older_than, datetime):
             return in_utc(older_than)
         if isinstance(older_than, timedelta) and older_than >= timedelta(0):
-            return now() - older_than
+            return now - older_than
     except (ValueError, OverflowError):
         pass
     raise TabsdataError(

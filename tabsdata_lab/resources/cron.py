@@ -63,20 +63,25 @@ class CronTrigger:
     def ticks_after(self, moment: datetime) -> Iterator[datetime]:
         from cronsim import CronSim
 
-        if self.start:
-            moment = max(moment, self.start - timedelta(microseconds=1))
+        if self.start and moment < self.start:
+            moment = self.start - timedelta(microseconds=1)
         ticks = CronSim(self.mask, moment.astimezone(_zone(self.timezone)))
         in_utc = (tick.astimezone(UTC) for tick in ticks)
-        return takewhile(lambda tick: not self.end or tick <= self.end, in_utc)
+        # In an hour that repeats, cronsim goes on from the first of the two.
+        later = (tick for tick in in_utc if tick > moment)
+        return takewhile(lambda tick: not self.end or tick <= self.end, later)
 
     def last_tick(self, moment: datetime) -> datetime | None:
         """The newest that is not after `moment`."""
         from cronsim import CronSim
 
-        after = min(moment, self.end or moment) + timedelta(seconds=1)
-        ticks = CronSim(self.mask, after.astimezone(_zone(self.timezone)), reverse=True)
-        tick = next(ticks, None)
-        return tick.astimezone(UTC) if tick and tick >= (self.start or tick) else None
+        moment = min(moment, self.end or moment)
+        # Going back, cronsim passes over this very second, and a tick in an hour that repeats.
+        back = CronSim(self.mask, moment.astimezone(_zone(self.timezone)), reverse=True)
+        if (earlier := next(back, None)) is None:
+            return None
+        ticks = self.ticks_after(earlier.astimezone(UTC) - timedelta(seconds=1))
+        return max(takewhile(lambda tick: tick <= moment, ticks), default=None)
 
     def __str__(self) -> str:
         return f"{self.mask} ({self.timezone})"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from tabsdata_lab.exceptions import Conflict, CredentialError, StorageError, Tab
 from tabsdata_lab.security import urls
 from tabsdata_lab.security.connections import is_secret_option
 from tabsdata_lab.storage.catalog import Catalog
-from tabsdata_lab.storage.folder import CATALOG, SETTINGS, holds_lab, write_whole
+from tabsdata_lab.storage.folder import CATALOG, SETTINGS, write_whole
 from tabsdata_lab.storage.sqlite import SQLiteCatalog
 
 _LABEL = "lab settings"
 _BUCKETS = ("s3", "az", "gs")
 _POSTGRES = ("postgres", "postgresql")
+_MISTYPED = re.compile(r"^[\w+]{2,}:|(^| )(host|dbname|password)=")
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +42,7 @@ class Settings:
         if values.get("executor", self.executor) != self.executor:
             values.setdefault("executor_options", {})
         new = replace(self, **values)
-        if holds_lab(folder) and new._places() != self._places():
+        if new._places() != self._places() and _would_hide(new, folder):
             storage, catalog = (place or "that folder" for place in self._places())
             raise Conflict(
                 f"{folder} is already a lab, with its tables in {storage} and its catalog in "
@@ -73,6 +75,12 @@ class Settings:
     def _places(self) -> list[str | None]:
         """Whoever signs in, and however, these are the same for one lab."""
         return [url and _address(url) for url in (self.storage, self.catalog)]
+
+
+def _would_hide(settings: Settings, folder: Path) -> bool:
+    """A storage alone cannot hide a lab, since the folder's catalog accepts only its own."""
+    with closing(SQLiteCatalog(folder / CATALOG)) as own:
+        return (folder / SETTINGS).is_file() or (settings.catalog is not None and own.holds_lab())
 
 
 def load(folder: Path) -> Settings:
@@ -177,7 +185,12 @@ def _checked(name: str, value: Any) -> Any:
     if name == "catalog" and scheme.partition("+")[0] in _POSTGRES:
         return f"postgresql://{text.partition('://')[2]}"
     local = "sqlite:///" if name == "catalog" else "file://"
+    choices = "postgresql:// or sqlite:///" if name == "catalog" else "s3://, az:// or gs://"
+    if not scheme and _MISTYPED.search(text):
+        # It is not quoted: it may hold a password.
+        raise TabsdataError(
+            f"The {name} looks like an address, but is no URL. Give a path, or text with {choices}."
+        )
     if scheme and not text.startswith(local):
-        choices = "postgresql:// or sqlite:///" if name == "catalog" else "s3://, az:// or gs://"
         raise TabsdataError(f"A lab's {name} cannot be {scheme}://. Give a path, or {choices}.")
     return str(Path(text.removeprefix(local)).expanduser().resolve())

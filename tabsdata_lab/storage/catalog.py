@@ -7,6 +7,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.storage import schema
+from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.schema import FORMAT_VERSION
 
 LOCK_WAIT_SECONDS = 60
@@ -49,21 +51,27 @@ class Catalog(ABC):
         with self._writer, self._transaction(self._BEGIN_WRITE) as db:
             yield db
 
-    def upgrade(self) -> None:
-        """Make the tables of a new lab, or migrate those of an older one."""
+    def upgrade(self, claim: Callable[[str], None]) -> None:
+        """Migrate an older lab's tables, or make a new one's if `claim` accepts its `place`."""
         with self.read() as db:
             if self._format(db) == FORMAT_VERSION:
                 return
         with self.write() as db:
             found = self._format(db)
             if found is None:
-                self._create(db)
+                claim(self._create(db))
                 return
             for step in range(found, FORMAT_VERSION):
                 MIGRATIONS[step](db)
             db.execute(schema.lab.update().values(format=FORMAT_VERSION))
 
+    def exists(self) -> bool:
+        """False where merely looking into it would make it."""
+        return True
+
     def holds_lab(self) -> bool:
+        if not self.exists():
+            return False
         with self.read() as db:
             return self._format(db) is not None
 
@@ -99,10 +107,16 @@ class Catalog(ABC):
         except sa.exc.DBAPIError as error:
             raise self._explained(error) from None
 
-    def _create(self, db: sa.Connection) -> None:
+    def _create(self, db: sa.Connection) -> str:
+        if sa.inspect(db).get_table_names():
+            raise StorageError(
+                f"{self.label} has tables of its own, so it cannot be a lab's catalog. Choose a "
+                "new place."
+            )
         schema.metadata.create_all(db)
         ids = {"id": uuid.uuid4().hex, "place": uuid.uuid4().hex}
         db.execute(schema.lab.insert(), {**ids, "format": FORMAT_VERSION, "revision": ""})
+        return ids["place"]
 
     def _format(self, db: sa.Connection) -> int | None:
         if not sa.inspect(db).has_table(schema.lab.name):
@@ -114,6 +128,14 @@ class Catalog(ABC):
                 f"to format {FORMAT_VERSION}. Upgrade tabsdata-lab to open it."
             )
         return found
+
+
+def clock(db: sa.Connection) -> datetime:
+    """The time by which all of a lab's machines go, whatever their own clocks say."""
+    if db.dialect.name == "sqlite":
+        return now()
+    moment: datetime = db.execute(sa.select(sa.func.clock_timestamp())).scalar_one()
+    return moment.astimezone(UTC)
 
 
 def rows_for(db: sa.Connection, query: Any, keys: Iterable[Any], **given: Any) -> Iterator[Any]:

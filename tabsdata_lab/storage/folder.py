@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -22,6 +23,7 @@ SETTINGS = "lab.json"
 PARTS = "parts"
 STAGING = "staging"
 SCRATCH = "scratch"  # inside a plan's staging folder; never outlives the plan's process
+PART_NAME = re.compile(r"[0-9a-f]{40}\.parquet")
 
 
 def part_path(digest: str) -> str:
@@ -117,11 +119,10 @@ def _has_digest(path: str, digest: str, modified: int) -> bool:
 class Damage(StorageError):
     """A file is not as it was stored."""
 
-    def __init__(self, file: str, *, missing: bool) -> None:
-        self.problem = problem = "is missing" if missing else "has changed"
-        super().__init__(
-            f"{file} {problem}. Put it back from a backup; `verify` lists all the damage."
-        )
+    def __init__(self, file: str, *, missing: bool, advice: str = "") -> None:
+        self.problem = "is missing" if missing else "has changed"
+        advice = advice or "Put it back from a backup; `verify` lists all the damage."
+        super().__init__(f"{file} {self.problem}. {advice}")
 
     @staticmethod
     @contextmanager
@@ -227,6 +228,15 @@ class Folder:
                     _copy_over(source, target)
         make_durable(self.locate(PARTS))
 
+    def unstored(self, sizes: Mapping[str, int | None]) -> list[str]:
+        """Those of these files that are missing, or are parts that have evidently changed."""
+
+        def is_stored(path: str) -> bool:
+            file, digest = self.locate(path), digest_in(path)
+            return Path(file).is_file() and (not digest or is_intact(file, digest, sizes[path]))
+
+        return [path for path in sizes if not is_stored(path)]
+
     def adopt(self, path: str, file: Path) -> None:
         """Store a copy of a file from elsewhere."""
         target = Path(self.locate(path))
@@ -257,9 +267,10 @@ class Folder:
         return found
 
     def staging_names(self) -> set[str]:
-        staging = Path(self.locate(STAGING))
-        staging.mkdir(parents=True, exist_ok=True)  # git and some backups drop empty folders
-        return {entry.name for entry in staging.iterdir()}
+        try:
+            return set(os.listdir(self.locate(STAGING)))  # noqa: PTH208
+        except OSError:
+            return set()
 
     def delete(self, paths: Iterable[str]) -> None:
         for path in paths:

@@ -8,12 +8,13 @@ from __future__ import annotations
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.storage.folder import (
+    PART_NAME,
     PARTS,
     STAGING,
     Damage,
@@ -33,6 +34,9 @@ CACHE_BYTES = 10 * 10**9
 IN_USE_SECONDS = 3_600  # a lazy frame may still need a file that was handed out so lately
 LARGEST_COPY = 5 * 10**9  # S3 copies no more in one request
 _TRIM_SECONDS = 60
+_NEVER_STORED = (
+    "If it never reached the bucket, recover its plan on the machine that ran it, or cancel it."
+)
 
 
 class Mirror(Folder):
@@ -46,11 +50,11 @@ class Mirror(Folder):
         self._next_trim = 0.0
 
     def fetch(self, paths: Iterable[str]) -> None:
-        if missing := self.lacks(paths):
+        if missing := self._uncached(paths):
             in_parallel(self._download, missing)
             self._trim()
 
-    def lacks(self, paths: Iterable[str]) -> list[str]:
+    def _uncached(self, paths: Iterable[str]) -> list[str]:
         """Those that are not in the cache. The others count as just used."""
         missing = []
         for path in dict.fromkeys(paths):
@@ -84,7 +88,11 @@ class Mirror(Folder):
             try:
                 self.objects.download(path, draft)
             except FileNotFoundError:
-                raise Damage(f"{self.label}/{path}", missing=True) from None
+                # The bucket may have been away when a plan on this machine staged it.
+                advice = "" if digest_in(path) else _NEVER_STORED
+                if not (advice and Path(self.locate(path)).exists()):
+                    raise Damage(f"{self.label}/{path}", missing=True, advice=advice) from None
+                link_or_copy(self.locate(path), draft)
             check_content(path, draft, f"{self.label}/{path}")
             yield draft
         finally:
@@ -105,6 +113,12 @@ class Mirror(Folder):
         # They were placed before the lock was taken, and a vacuum may have come in between.
         self.place(staged)
         self._trim()
+
+    def unstored(self, sizes: Mapping[str, int | None]) -> list[str]:
+        found = self.objects.sizes(PARTS) | self.objects.sizes(STAGING)
+        return [
+            path for path in sizes if path not in found or sizes[path] not in (None, found[path])
+        ]
 
     def adopt(self, path: str, file: Path) -> None:
         self.objects.upload(path, file)
@@ -162,7 +176,8 @@ class Mirror(Folder):
             return
         self._next_trim = time.monotonic() + _TRIM_SECONDS
         with suppress(OSError):  # another process may be trimming too
-            files = [(file.stat(), file) for file in Path(self.locate(PARTS)).iterdir()]
+            found = Path(self.locate(PARTS)).iterdir()
+            files = [(file.stat(), file) for file in found if PART_NAME.match(file.name)]
             excess = sum(stat.st_size for stat, _ in files) - self._cache_bytes
             for stat, file in sorted(files, key=lambda pair: pair[0].st_atime):
                 idle = time.time() - max(stat.st_atime, stat.st_mtime) > IN_USE_SECONDS

@@ -1,12 +1,14 @@
-"""Holding a storage and its catalog together, where they are kept apart.
+"""Holding a storage and its catalog together.
 
-A second catalog would take the first one's files for garbage. So the storage has a marker, which
-names its catalog, and the last plan that used it, by which a duplicate of that catalog is told.
+A second catalog would take the first one's files for garbage. So a catalog takes an unused storage as
+it is made, and never another. A storage that is kept apart has a marker, which names its catalog, and
+the last plan that used it, by which a duplicate of that catalog is told.
 """
 
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -22,33 +24,74 @@ MARKER = "tabsdata-lab.json"
 LAST_PLAN = "last-plan.json"
 
 
-def pair(catalog: Catalog, folder: Folder) -> None:
+def pair(catalog: Catalog, folder: Folder, *, apart: bool) -> None:
     """Check that they belong together, or make it so if both are new."""
-    marker = _read(folder, MARKER)
-    if marker is None or catalog.holds_lab():
-        catalog.upgrade()
-        with catalog.read() if marker else catalog.write() as db:
-            place = db.scalar(sa.select(schema.lab.c.place))
-            marker = marker or _read(folder, MARKER) or _claim(db, catalog, folder, place)
-        if marker == place:
-            return
-    raise StorageError(
+
+    def claim(place: str) -> None:
+        if refusal := _refusal(catalog, folder, apart):
+            raise refusal
+        folder.make()
+        if apart:
+            folder.write_note(MARKER, json.dumps(place).encode())
+
+    # So that a refusal leaves no file. It is looked for twice, as another process may be making it.
+    if (
+        not catalog.exists()
+        and (early := _refusal(catalog, folder, apart))
+        and not catalog.exists()
+    ):
+        raise early
+    catalog.upgrade(claim)
+    if apart:
+        _check_marker(catalog, folder)
+    elif not (folder.root / PARTS).is_dir():
+        _check_no_parts(catalog, folder)
+        with suppress(StorageError):  # git and some backups drop empty folders
+            folder.make()
+
+
+def _refusal(catalog: Catalog, folder: Folder, apart: bool) -> StorageError | None:
+    """Why a new catalog may not take this storage."""
+    if folder.read_note(MARKER) or (apart and (folder.root / CATALOG).exists()):
+        return _taken(catalog, folder)
+    if name := next(filter(folder.sizes, (PARTS, STAGING)), None):
+        lacking = f"lab in {catalog.label}" if apart else CATALOG
+        return StorageError(
+            f"{folder.label} has files in {name}/, but there is no {lacking}. If they are a lab's, "
+            "put its catalog back from a backup, or name it with `tdlab init --catalog`. "
+            f"Otherwise choose another place, as a lab needs {name}/ for itself."
+        )
+    return None
+
+
+def _taken(catalog: Catalog, folder: Folder) -> StorageError:
+    return StorageError(
         f"{folder.label} belongs to another catalog than {catalog.label}. Give the catalog that "
         "it was made with, or an empty place as storage."
     )
 
 
-def _claim(db: sa.Connection, catalog: Catalog, folder: Folder, place: Any) -> Any:
-    if db.scalar(sa.select(sa.func.count()).select_from(schema.plans)):
+def _check_marker(catalog: Catalog, folder: Folder) -> None:
+    with catalog.read() as db:
+        place = db.scalar(sa.select(schema.lab.c.place))
+    if (marker := _read(folder, MARKER)) is None:
         raise StorageError(
             f"{folder.label} has no {MARKER}, so it is not the storage of {catalog.label}. Give the "
-            f"storage that the lab was made with. If it is this one, write {json.dumps(place)}, "
-            "with the quotes, to that file."
+            "storage that the lab was made with; `tdlab copy` takes a lab to a new one. If it is "
+            f"this one, write {json.dumps(place)}, with the quotes, to that file."
         )
-    if folder.sizes(PARTS) or folder.sizes(STAGING) or folder.read_note(CATALOG) is not None:
-        return None
-    folder.write_note(MARKER, json.dumps(place).encode())
-    return place
+    if marker != place:
+        raise _taken(catalog, folder)
+
+
+def _check_no_parts(catalog: Catalog, folder: Folder) -> None:
+    with catalog.read() as db:
+        if db.scalar(sa.select(schema.parts.c.id).limit(1)):
+            raise StorageError(
+                f"{folder.label} has a catalog but no {PARTS}/. If its tables are kept elsewhere, "
+                "say where with `tdlab init --storage`. Otherwise put that folder back from a "
+                "backup, or make an empty one to open the lab without its data."
+            )
 
 
 def check_sole(db: sa.Connection, catalog: Catalog, folder: Folder) -> None:

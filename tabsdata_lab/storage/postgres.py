@@ -19,12 +19,14 @@ _SESSION = f"""
     SET search_path = {SCHEMA};
     SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
     SET tcp_user_timeout = '30s';
+    SET DateStyle = ISO;
     SET lock_timeout = '{LOCK_WAIT_SECONDS}s';
     SET idle_session_timeout = 0;
     SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off'
 """
 _CLIENT = {
+    "client_encoding": "utf8",  # or else a database in SQL_ASCII answers in bytes
     "connect_timeout": 10,
     "keepalives_idle": 15,
     "keepalives_interval": 5,
@@ -81,11 +83,11 @@ class PostgresCatalog(Catalog):
             asked = sa.func.pg_try_advisory_xact_lock_shared(sa.literal(_key(name), sa.BigInteger))
             return not db.scalar(sa.select(asked))
 
-    def _create(self, db: sa.Connection) -> None:
+    def _create(self, db: sa.Connection) -> str:
         # IF NOT EXISTS would need the right to create schemas even where one has been made for us.
         if not sa.inspect(db).has_schema(SCHEMA):
             db.exec_driver_sql(f"CREATE SCHEMA {SCHEMA}")
-        super()._create(db)
+        return super()._create(db)
 
     def _format(self, db: sa.Connection) -> int | None:
         return super()._format(db) if sa.inspect(db).has_schema(SCHEMA) else None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from tabsdata_lab.resources.cron import Fields
-from tabsdata_lab.storage.catalog import insert
-from tabsdata_lab.storage.records import now
+from tabsdata_lab.storage.catalog import clock, insert
 from tabsdata_lab.storage.schema import plans, runs, schedules
 
 _row = schedules.c
@@ -27,7 +27,8 @@ def follow(db: sa.Connection, function: str, cron: Fields | None) -> None:
         return
     db.execute(schedules.delete().where(_row.function == function))
     if cron:
-        insert(db, schedules, [{"function": function, "cron": cron, "tick": now(), "missed": 0}])
+        row = {"function": function, "cron": cron, "tick": clock(db), "missed": 0}
+        insert(db, schedules, [row])
 
 
 def advance(db: sa.Connection, seen: Any, tick: datetime, **misses: Any) -> bool:
@@ -39,10 +40,9 @@ def advance(db: sa.Connection, seen: Any, tick: datetime, **misses: Any) -> bool
 def last_plan(db: sa.Connection, function: str) -> Any:
     """The `id` and `status` of the newest plan that its schedule started, or None."""
     query = (
-        sa.select(plans.c.id, plans.c.status, plans.c.named)
+        sa.select(plans.c.id, plans.c.status)
         .join(runs, runs.c.plan == plans.c.id)
         .where(runs.c.function == function, plans.c.kind == "schedule")
-        .order_by(runs.c.plan.desc())
+        .where(sa.type_coerce(plans.c.named, sa.Text) == json.dumps([function]))
     )
-    with db.execute(query) as found:
-        return next((row for row in found if row.named == [function]), None)
+    return db.execute(query.order_by(runs.c.plan.desc()).limit(1)).first()

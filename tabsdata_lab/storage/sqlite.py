@@ -31,8 +31,8 @@ class SQLiteCatalog(Catalog):
         )
         super().__init__(str(path), engine)
 
-    def holds_lab(self) -> bool:
-        return self._path.is_file() and super().holds_lab()
+    def exists(self) -> bool:
+        return self._path.exists()
 
     def hold(self, name: str) -> Callable[[], None]:
         from filelock import FileLock

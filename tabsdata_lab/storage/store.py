@@ -8,11 +8,10 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.storage import pairing, registry, schema
 from tabsdata_lab.storage.catalog import Catalog
-from tabsdata_lab.storage.folder import CATALOG, PARTS, Folder, make_folder
+from tabsdata_lab.storage.folder import CATALOG, Folder, make_folder
 from tabsdata_lab.storage.plans import PlanRecord
 
 
@@ -24,27 +23,11 @@ class Store:
         self._apart = (folder.root, catalog.label) != (path, str(path / CATALOG))
         self._cached: tuple[str, Graph] | None = None
         try:
-            self._prepare()
+            make_folder(path)
+            pairing.pair(catalog, folder, apart=self._apart)
         except BaseException:
             catalog.close()
             raise
-
-    def _prepare(self) -> None:
-        if self._apart:
-            make_folder(self.path)
-            self.folder.make()
-            pairing.pair(self.catalog, self.folder)
-            return
-        if not (self.path / CATALOG).exists():
-            self.folder.make()
-            # Listed before the catalog is looked for again, as another process may be making it.
-            in_use = any((self.path / PARTS).iterdir()) or (self.path / pairing.MARKER).exists()
-            if in_use and not (self.path / CATALOG).exists():
-                raise StorageError(
-                    f"{self.path} holds table data but no {CATALOG}. Put that file back from a "
-                    "backup, name its catalog with `tdlab init`, or open another folder."
-                )
-        self.catalog.upgrade()
 
     def check_sole(self, db: sa.Connection) -> None:
         """Refuse to change a storage that a duplicate of this catalog has gone on with."""

@@ -12,9 +12,9 @@ import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.resources.references import Tag, Time
-from tabsdata_lab.storage.catalog import KEYS, insert, rows_for
+from tabsdata_lab.storage.catalog import KEYS, clock, insert, rows_for
 from tabsdata_lab.storage.folder import part_path
-from tabsdata_lab.storage.records import Columns, Part, Version, now
+from tabsdata_lab.storage.records import Columns, Part, Version
 from tabsdata_lab.storage.schema import commits, parts, schemas, tables, tags, versions
 
 LATEST = 2**31 - 1  # a commit number past all others
@@ -118,7 +118,7 @@ def last_commit(db: sa.Connection) -> int:
 def new_commit(db: sa.Connection, plan: int) -> tuple[int, datetime]:
     last = db.execute(_LAST_COMMIT).first()
     # Times never run backward, even if the clock does, so a time names one state.
-    at = max(now(), last.at + timedelta(microseconds=1)) if last else now()
+    at = max(clock(db), last.at + timedelta(microseconds=1)) if last else clock(db)
     number = last.id + 1 if last else 1
     insert(db, commits, [{"id": number, "at": at, "plan": plan}])
     return number, at

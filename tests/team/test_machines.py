@@ -1,12 +1,14 @@
 """Several coordinators on one PostgreSQL catalog."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import polars as pl
 import pytest
 import sqlalchemy as sa
-from support import Api, appended, ids, mark, marks, passing, put, python, wait_for
+from serving import tdlab_serve
+from support import Api, appended, ids, passing, put, wait_for
 
 import tabsdata_lab as td
 from tabsdata_lab.storage import versions
@@ -20,7 +22,7 @@ def held(lab):
 
     @td.transformer("batch", appended("events"))
     def add(batch):
-        mark("add")
+        Path("begun").touch()
         wait_for("go")
         return batch
 
@@ -29,8 +31,9 @@ def held(lab):
     put(1)
 
 
-def has_begun():
-    return "add" in marks()
+def wait_until_begun():
+    wait_for("begun")
+    Path("begun").unlink()
 
 
 def test_conflicting_plans_run_in_turn(lab, other):
@@ -46,7 +49,7 @@ def test_conflicting_plans_run_in_turn(lab, other):
 
 def test_a_plan_waits_for_one_on_another_machine(lab, other, held):
     first = lab.trigger("load", wait=False)
-    wait_for(has_begun)
+    wait_until_begun()
     put(2)
     second = other.trigger("load", wait=False)
     assert second.view()["waiting"]
@@ -63,11 +66,11 @@ def test_a_coordinator_that_lost_its_lock_cannot_commit(
     # It would otherwise notice when it next saves its progress, long before its commit.
     monkeypatch.setattr("tabsdata_lab.execution.coordinator.SAVE_SECONDS", 600)
     plan = lab.trigger("load", wait=False)
-    wait_for(has_begun)
+    wait_until_begun()
     assert places.sql(PLAN_LOCKS) == [(True,)]
     if overtaken:
         recovery = other.recover(plan.id, wait=False)
-        wait_for(has_begun)
+        wait_until_begun()
     Path("go").touch()
     with pytest.raises(td.PlanFailed, match="lost touch with the catalog"):
         plan.wait()
@@ -76,15 +79,25 @@ def test_a_coordinator_that_lost_its_lock_cannot_commit(
     assert lab.versions("events")["plan"].to_list() == [2]
 
 
-def test_a_killed_coordinators_batch_is_recovered_elsewhere(places, lab, other, held):
-    with python("import tabsdata_lab as td; td.Lab().trigger('load')") as process:
-        wait_for(has_begun)
-        process.kill()
-    Path("go").touch()
-    Path("in.csv").unlink()
-    wait_for(lambda: other.plan().status == "failed")
-    other.recover()
-    assert ids(other, "events") == [1]
+def test_a_killed_servers_plan_is_recovered_by_another(places, lab, other, held):
+    token = lab.users.add("boss", admin=True)
+    with (
+        tdlab_serve() as (doomed, first_url),
+        tdlab_serve("--lab", ".other") as (_, second_url),
+        td.connect(first_url, token) as first,
+        td.connect(second_url, token) as second,
+    ):
+        plan = second.plan(first.trigger("load", wait=False).id)
+        wait_until_begun()
+        assert plan.status == "running"
+        doomed.kill()
+        with pytest.raises(td.PlanFailed, match="ended before the plan did"):
+            plan.wait()
+        shutil.rmtree(".tdlab/cache")
+        put(99)  # The service will not give that batch again.
+        Path("go").touch()
+        second.recover()
+        assert ids(second, "events") == [1]
     assert places.objects("staging") == []
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import polars as pl
 import pytest
 from cloud.stores import PLANTED
 from databases.servers import PASSWORD
-from support import Api, appended, gated, ids, passing, put
+from support import Api, appended, gated, ids, passing, put, wait_for
 
 import tabsdata_lab as td
 from tabsdata_lab.cli import main
@@ -116,6 +117,26 @@ def test_the_cache_drops_what_is_unused_once_it_is_full(places, monkeypatch):
         assert list(Path(".tdlab/cache/parts").iterdir()) == []
         monkeypatch.undo()
         assert lab.sql("SELECT sum(id) FROM events").item() == 3
+
+
+def test_a_long_run_keeps_its_inputs_in_the_cache(lab, monkeypatch):
+    monkeypatch.setattr("tabsdata_lab.execution.executors.fetching.RENEW_SECONDS", 0.01)
+    load(lab, [1])
+    (file,) = (lab.path / "cache" / "parts").iterdir()
+
+    @td.transformer("events", "copy")
+    def slow(events):
+        Path("begun").touch()
+        wait_for("go")
+        return events
+
+    lab.register(slow)
+    plan = lab.trigger("slow", wait=False)
+    wait_for("begun")
+    os.utime(file, ns=(0, file.stat().st_mtime_ns))
+    wait_for(lambda: file.stat().st_atime > 0)
+    Path("go").touch()
+    plan.wait()
 
 
 def test_a_vacuum_between_an_upload_and_its_commit_takes_nothing(lab, other, monkeypatch):

@@ -20,7 +20,7 @@ def clock(monkeypatch):
     """`clock(hours)` sets the time that schedules see, from half past five."""
     moment = [START]
     for module in ("execution.scheduling", "storage.schedules", "history.timetable"):
-        monkeypatch.setattr(f"tabsdata_lab.{module}.now", lambda: moment[0])
+        monkeypatch.setattr(f"tabsdata_lab.{module}.clock", lambda db: moment[0])
     monkeypatch.setattr(scheduling, "POLL_SECONDS", 0.01)
 
     def set_to(hours):
@@ -48,7 +48,7 @@ def hourly(mask="0 * * * *", **options):
 def look(lab):
     """As a server does, once."""
     start = lambda request: lab._engine._start(request, wait=False)  # noqa: E731
-    scheduling.fire(lab._store, start, scheduling.now())
+    assert not scheduling.fire(lab._store, start)
 
 
 def timetable(lab):

@@ -18,6 +18,8 @@ from tabsdata_lab.security import urls
 from tabsdata_lab.security.connections import Resolved
 from tabsdata_lab.storage.objects import in_parallel
 
+_TRIES = 5
+
 
 class BucketObjects:
     """The `Objects` below an s3://, az:// or gs:// URL."""
@@ -39,15 +41,17 @@ class BucketObjects:
         transfers.upload(self._writer, self._prefix + path, file, self._name(path), _silently)
 
     def download(self, path: str, file: Path) -> None:
-        listed = self._head(path)
-        if listed is None:
-            raise FileNotFoundError(self._name(path))
-        item = transfers.Download(self._name(path), self._reader, listed, file)
-        try:
-            transfers.download([item], _silently)
-        except ChangedMeanwhile:
-            # Two plans may place the same part, and a store may give it a new ETag.
-            self.download(path, file)
+        # Two plans may place the same part, and a store may give it a new ETag.
+        for _ in range(_TRIES):
+            if (listed := self._head(path)) is None:
+                raise FileNotFoundError(self._name(path))
+            item = transfers.Download(self._name(path), self._reader, listed, file)
+            with suppress(ChangedMeanwhile):
+                return transfers.download([item], _silently)
+        raise StorageError(
+            f"{self._name(path)} keeps changing while it is read. Check that nothing else writes "
+            "there, and that no proxy alters its ETag."
+        )
 
     def put(self, path: str, content: bytes) -> None:
         with self._writer.attempting(f"write {self._name(path)}"):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from tabsdata_lab.exceptions import StorageError
-from tabsdata_lab.execution.executors import Post, failure
+from tabsdata_lab.execution.executors import Event, Post, failure
 from tabsdata_lab.execution.executors.local import DEFAULT_WORKERS, shared_executor
 from tabsdata_lab.execution.work import Task
 from tabsdata_lab.storage.folder import Folder
+
+RENEW_SECONDS = 600  # a long run asks for its files again, so that a full cache keeps them
 
 
 class OwnWorkers:
@@ -23,8 +26,13 @@ class OwnWorkers:
     def submit(self, task: Task, post: Post) -> Callable[[], None]:
         if not self._folder.is_cache:
             return self._pool.submit(task, post)
-        lock, stopped = threading.Lock(), threading.Event()
+        lock, over = threading.Lock(), threading.Event()
         stops: list[Callable[[], None]] = []
+
+        def relay(event: Event) -> None:
+            if event["kind"] in ("succeeded", "failed"):
+                over.set()
+            post(event)
 
         def fetch() -> None:
             post({"kind": "progress", "status": {"phase": "fetching"}})
@@ -36,12 +44,15 @@ class OwnWorkers:
                 post(failure(str(error)))
                 return
             with lock:
-                if not stopped.is_set():
-                    stops.append(self._pool.submit(task, post))
+                if not over.is_set():
+                    stops.append(self._pool.submit(task, relay))
+            while not over.wait(RENEW_SECONDS):
+                with suppress(StorageError, OSError):
+                    self._folder.fetch(task.files())
 
         def stop() -> None:
             with lock:
-                stopped.set()
+                over.set()
             for each in stops:
                 each()
 
