@@ -6,6 +6,7 @@ and on those of its inputs.
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,8 @@ from tabsdata_lab.security.access import User
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 
 WITHHELD = "Its details take `read` on its collection and on those of its inputs."
+
+_STOPPED = re.compile(r"Plan \d+ was (canceled|interrupted)\.")
 
 
 def sees_plan(user: User, plan: Any) -> bool:
@@ -73,6 +76,9 @@ def _notices(user: User, graph: Graph, plan: PlanRecord, runs: list[RunRecord]) 
     # A notice does not say whose it is, unless it begins with the name of a function.
     closed = {run.function for run in runs if not reads_run(user, run)}
     own = {short(run.function) for run in runs if run.function not in closed}
+    if any(run.kind != "transformer" for run in runs if run.function in closed):
+        # A plugin's may begin with any word, and a name in main is only a word.
+        own = {name for name in own if "/" in name}
     kept = [text for text in notices if text.partition(" ")[0] in own]
     note = "Some notices are withheld: they take `read` on every collection of the plan."
     return kept + [note] * (len(kept) < len(notices))
@@ -81,11 +87,15 @@ def _notices(user: User, graph: Graph, plan: PlanRecord, runs: list[RunRecord]) 
 def _error(
     user: User, plan: PlanRecord, runs: list[RunRecord], shown: list[RunRecord]
 ) -> str | None:
-    if plan.error is None or plan.status != "failed":
+    # Its status is no guide: a plan that failed keeps its error when it is canceled.
+    if plan.error is None or _STOPPED.fullmatch(plan.error):
         return plan.error
     if not any(run.status == "failed" for run in runs):
         # Such an error is about the server, and may quote its paths.
         return f"Plan {plan.id} could not go on, and an admin can see why. Recover it, or trigger again."
     elsewhere = any(run.status == "failed" and not user.knows(run.function) for run in runs)
     other = f"A function failed in a collection that {user.name} has no permission on.\n\n"
-    return other * elsewhere + failure_report(plan, shown)
+    report, nothing = failure_report(plan, shown), f"Plan {plan.id} committed nothing"
+    if any(run.status == "committed" and run.wrote for run in runs):
+        report = report.replace(nothing, f"{nothing} that {user.name} may read")
+    return other * elsewhere + report

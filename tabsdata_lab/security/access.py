@@ -73,8 +73,10 @@ class User:
         known = self.known(graph)
         if not isinstance(known, _Part):
             return text
-        hidden = known.hidden.difference(_NAME.findall(typed)) if typed else known.hidden
-        return _NAME.sub(lambda name: "(hidden)" if name[0] in hidden else name[0], text)
+        own = set(_NAME.findall(typed))
+        return _NAME.sub(
+            lambda n: "(hidden)" if known.hides(n[0]) and n[0] not in own else n[0], text
+        )
 
 
 @cache
@@ -105,12 +107,17 @@ class _Part(Graph):
         triggers = tuple(filter(self._shows, function.spec.triggers))
         return replace(function, spec=replace(function.spec, inputs=inputs, triggers=triggers))
 
+    def hides(self, name: str) -> bool:
+        """A full name goes by its collection, as what it named may since have been deleted."""
+        collection, slash, _ = name.partition("/")
+        return collection + slash in self._hidden
+
     @cached_property
-    def hidden(self) -> frozenset[str]:
+    def _hidden(self) -> frozenset[str]:
         names = {*self._whole.functions, *self._whole.tables}
         own = {name.partition("/")[2] for name in filter(self._shows, names)}
         others = [name for name in names if not self._shows(name)]
-        return frozenset({*others, *map(short, others)} - own)
+        return frozenset({*map(short, others), *(f"{collection_of(n)}/" for n in others)} - own)
 
     def function(self, name: str) -> Function:
         with self._refusing(name):

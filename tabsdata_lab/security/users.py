@@ -14,9 +14,9 @@ import polars as pl
 import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import Conflict, NotFound, TabsdataError, Unauthorized
-from tabsdata_lab.resources.names import check_name
+from tabsdata_lab.resources.names import check_name, short
 from tabsdata_lab.security.access import ON_COLLECTIONS, User
-from tabsdata_lab.storage import schema
+from tabsdata_lab.storage import registry, schema
 from tabsdata_lab.storage import users as rows
 from tabsdata_lab.storage.catalog import Catalog
 from tabsdata_lab.storage.records import now
@@ -56,6 +56,7 @@ class Users:
                 )
             if taken := [other for other in rows.names(db) if other.lower() == name.lower()]:
                 raise Conflict(f"There is a user {taken[0]!r} already. {_ASK}")
+            _check_nothing_left(db, name)
             rows.add(db, name)
             rows.record(db, self._acting, "add user", name)
             if admin:
@@ -140,6 +141,16 @@ class Users:
                     f"{user} has not been granted {what}, so nothing was revoked. `user list` "
                     "shows what they have."
                 )
+
+
+def _check_nothing_left(db: sa.Connection, name: str) -> None:
+    """A function knows its author by name, and would read with a namesake's permissions."""
+    specs = (function.spec for function in registry.load_graph(db).functions.values())
+    if left := [short(spec.name) for spec in specs if spec.author and spec.author.name == name]:
+        raise Conflict(
+            f"A removed user named {name} registered {', '.join(left)}, which would run with the "
+            "new user's permissions. Register those again or delete them, or choose another name."
+        )
 
 
 def _permissions(given: Any, collection: str | None) -> list[str]:

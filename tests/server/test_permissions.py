@@ -218,3 +218,34 @@ def test_the_audit_log_says_who_made_each_change(team, lab):
         ("revoke token", "boss: all"),
     ]
     assert lab.audit(2).equals(changes.tail(2))
+
+
+def test_a_failed_plan_stays_screened_once_it_is_canceled_and_its_function_deleted(ann, lab):
+    checked = td.Table("bonus", checks={"low": pl.col("pay") < 10})
+    lab.register(td.sql_transformer("FROM salaries", checked, trigger_by="sales/orders"), "hr")
+    lab.delete("costs")
+    lab.register(td.sql_transformer('FROM "hr/bonus"', "late"), "finance")
+    lab.users.grant("ann", "read", "finance")
+    with pytest.raises(td.PlanFailed) as failed:
+        lab.trigger("load")
+    failed.value.plan.cancel()
+    lab.delete("bonus")
+    lab.delete("late")
+    lab.drop("bonus")
+    assert "987654" in lab.plan().error and "hr/bonus" in everything(lab.runs("late"))
+    assert not HR.search(everything([ann.plan().view(), ann.runs("late").to_dicts()]))
+
+
+def test_a_plan_is_not_said_to_have_committed_nothing_where_that_is_only_hidden(company):
+    Path("bonus").touch()
+    with pytest.raises(td.PlanFailed, match="committed nothing that cron may read"):
+        company.user("cron", sales="trigger").trigger("load")
+
+
+def test_a_new_user_does_not_inherit_the_functions_of_a_removed_namesake(ann, lab):
+    ann.register(td.sql_transformer("FROM orders", "copy"), "sales")
+    lab.users.remove("ann")
+    with pytest.raises(Conflict, match="registered sales/copy"):
+        lab.users.add("ann")
+    lab.register(td.sql_transformer("FROM orders", "copy"), "sales")
+    lab.users.add("ann")
