@@ -32,6 +32,7 @@ from tabsdata_lab.client.lab import RemoteLab
 from tabsdata_lab.exceptions import Forbidden, TabsdataError
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.operations.calls.definition import ORDINARY_BYTES
+from tabsdata_lab.operations.fairness import threads_for
 from tabsdata_lab.query.limits import Limits
 
 PROGRESS_SECONDS = 0.5
@@ -154,7 +155,10 @@ async def _use(
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(report)
-        outcome = await anyio.to_thread.run_sync(use, abandon_on_cancel=tool.only_reads)
+        threads = threads_for(job.user, tool.name, job.limits)
+        outcome = await anyio.to_thread.run_sync(
+            use, abandon_on_cancel=tool.only_reads, limiter=threads
+        )
         tasks.cancel_scope.cancel()
     return outcome
 

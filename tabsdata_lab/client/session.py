@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import json
+import socket
 import ssl
+import threading
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -22,6 +24,7 @@ from tabsdata_lab.query.batches import BATCH, Spooled, decode, joined, messages
 CONNECT_SECONDS = 10
 # Not endless, since once polars has hooked SIGINT, Ctrl-C does not end an untimed wait.
 PATIENCE_SECONDS = 86_400
+_WATCH_SECONDS = 0.05
 
 Messages = Iterator[tuple[bytes, bytes]]
 
@@ -32,6 +35,7 @@ class Session:
     def __init__(self, login: Login, patience: float = PATIENCE_SECONDS) -> None:
         self.url, self._login, self._patience = login.url, login, patience
         self._http: httpx.Client | None = None
+        self._extensions: dict[str, Any] = {}
 
     def call(self, name: str, /, **arguments: Any) -> Any:
         """Frames arrive as DataFrames, and those that may be large as `Spooled`."""
@@ -41,6 +45,29 @@ class Session:
                 frame=lambda _: joined(map(decode, _frame(rest))),
                 rows=lambda _: Spooled(_frame(rest)),
             )
+
+    def call_until(self, stop: threading.Event, name: str, /, **arguments: Any) -> Any:
+        """Hangs up once `stop` is set. Only a connection that is new gives its socket."""
+        ended = threading.Event()
+
+        def watch(line: socket.socket) -> None:
+            with line, suppress(OSError):
+                while not ended.wait(_WATCH_SECONDS):
+                    if stop.is_set():
+                        line.shutdown(socket.SHUT_RDWR)
+                        return
+
+        def trace(event: str, details: dict[str, Any]) -> None:
+            if event.endswith(".connect_tcp.complete"):
+                line = details["return_value"].get_extra_info("socket").dup()
+                threading.Thread(target=watch, args=[line], daemon=True).start()
+
+        with closing(Session(self._login, self._patience)) as own:
+            own._extensions = {"trace": trace}
+            try:
+                return own.call(name, **arguments)
+            finally:
+                ended.set()
 
     def stream(self, name: str, /, **arguments: Any) -> Generator[pl.DataFrame, None, None]:
         """The batches of a call that returns rows. The first is empty."""
@@ -92,7 +119,9 @@ class Session:
     def _answer(self, name: str, arguments: dict[str, Any]) -> Iterator[tuple[bytes, Messages]]:
         address, body = f"{self.url}/api/{name}", wire.dumps(arguments)
         try:
-            with self._client().stream("POST", address, content=body) as response:
+            with self._client().stream(
+                "POST", address, content=body, extensions=self._extensions
+            ) as response:
                 if response.headers.get("Content-Type") != wire.MEDIA_TYPE:
                     raise self._refusal(response)
                 with closing(io.BufferedReader(_Body(response.iter_bytes()))) as stream:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from types import UnionType
 from typing import Any
 from uuid import UUID
 
@@ -26,7 +27,7 @@ VALUE, FRAME_END, END, ERROR = b"V", b"F", b"E", b"X"
 
 _MICROSECOND = timedelta(microseconds=1)
 # A datetime is a date too, so it comes first.
-_KINDS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+_KINDS: dict[str, tuple[type | UnionType, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
     "date": (date, date.isoformat, date.fromisoformat),
     "time": (time, time.isoformat, time.fromisoformat),
@@ -34,7 +35,11 @@ _KINDS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "decimal": (Decimal, str, Decimal),
     "uuid": (UUID, str, UUID),
     "float": (float, float.__repr__, float),
-    "bytes": (bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
+    "bytes": (
+        bytes | bytearray | memoryview,
+        lambda data: base64.b64encode(data).decode(),
+        base64.b64decode,
+    ),
 }
 
 

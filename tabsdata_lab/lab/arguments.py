@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.execution.plan import Plan
 from tabsdata_lab.resources.functions import TabsdataFunction
-
-if TYPE_CHECKING:
-    pass
 
 
 def check_counts(**counts: int | None) -> None:

@@ -13,7 +13,6 @@ import threading
 import time
 import tokenize
 from contextlib import suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from tabsdata_lab.exceptions import RegistrationError, TabsdataError, error_name
 from tabsdata_lab.execution.registration.submitting import Candidate, Submission
 from tabsdata_lab.execution.snapshot.literals import without_credentials
 from tabsdata_lab.execution.snapshot.modules import load_functions
+from tabsdata_lab.query.limits import abandoned
 from tabsdata_lab.security import revealing
 from tabsdata_lab.security.redaction import Redactor
 
@@ -35,9 +35,6 @@ _START = (
     "import sys; sys.path.append(sys.argv.pop()); "
     "from tabsdata_lab.operations.snapshots import _child; _child(*sys.argv[1:])"
 )
-
-# Set once whoever made the call in hand no longer wants it.
-withdrawn: ContextVar[threading.Event | None] = ContextVar("withdrawn", default=None)
 
 
 def submissions_from(text: str, collection: str, lab: Path, seconds: float) -> list[Submission]:
@@ -83,7 +80,7 @@ def _as_it_reads(text: str) -> bytes:
 
 
 def _output(process: psutil.Popen, seconds: float) -> bytes:
-    deadline, stop = time.monotonic() + seconds, withdrawn.get() or threading.Event()
+    deadline, stop = time.monotonic() + seconds, abandoned.get() or threading.Event()
     while time.monotonic() < deadline and not stop.is_set():
         with suppress(subprocess.TimeoutExpired):
             return bytes(process.communicate(timeout=_WATCH_SECONDS)[0])

@@ -171,7 +171,7 @@ class _Process:
             if time.monotonic() > deadline:
                 self._killed_for = limits.too_slow()
             elif gone and gone.is_set():
-                self._killed_for = QueryError("The query was stopped, since its client has gone.")
+                self._killed_for = QueryError("The query was stopped, since nobody waits for it.")
             elif self._memory() > limits.memory_mb * 10**6 + ALLOWANCE_BYTES:
                 self._killed_for = limits.too_large()
         if self._killed_for:

@@ -15,7 +15,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
@@ -26,13 +25,11 @@ from tabsdata_lab.exceptions import InvalidCall, TabsdataError
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.operations.calls import CALLS
 from tabsdata_lab.operations.calls.definition import Call
+from tabsdata_lab.operations.fairness import threads_for
 from tabsdata_lab.query.limits import Limits, abandoned
 from tabsdata_lab.server.answers import JSON, refusal, success
+from tabsdata_lab.server.bodies import arguments_in, body_of
 from tabsdata_lab.server.gate import HEALTH, Gate
-
-# Each call in progress holds a thread, and most of them are only waiting for a plan.
-MOST_CALLS_AT_ONCE = 256
-MOST_VALUES = 1_000_000
 
 _SCHEMAS = "#/components/schemas/{model}"
 _RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -57,7 +54,6 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        anyio.to_thread.current_default_thread_limiter().total_tokens = MOST_CALLS_AT_ONCE
         async with AsyncExitStack() as started:
             for each in mounts.values():
                 if isinstance(each, Starlette):
@@ -104,57 +100,39 @@ def _health(lab: Lab) -> Response:
 def _endpoint(
     lab: Lab, call: Call, limits: Limits | None
 ) -> Callable[[Request], Awaitable[Response]]:
-    def answer(request: Request, body: bytearray) -> Response:
+    def answer(request: Request, body: bytearray, gone: threading.Event) -> Response:
+        if gone.is_set() and call.effect == "reads":  # while it waited for a thread
+            return Response(status_code=400)
+        abandoned.set(gone)
         try:
-            result = call.run(lab, request.user, _arguments(call, body), limits)
+            result = call.run(lab, request.user, arguments_in(body, call), limits)
             return success(result, request.headers.get("Accept", ""))
         except BaseException as error:  # A panic of polars is no Exception.
             return refusal(error)
 
-    async def endpoint(request: Request) -> Response:
-        try:
-            call.admit(request.user)
-            body = await _body(request, call.most_bytes)
-        except TabsdataError as error:
-            return refusal(error)
-        except ClientDisconnect:
-            return Response(status_code=400)
-        if body is None:
-            limit = f"{call.name} takes a request of up to {call.most_bytes >> 20} MiB."
-            return refusal(InvalidCall(f"{limit} Bring large data in with a publisher."), 413)
-        abandoned.set(gone := threading.Event())
+    async def in_its_turn(request: Request, body: bytearray) -> Response:
+        gone, threads = threading.Event(), threads_for(request.user, call.name, limits)
         # With the body read, all that can still come is word that the client has gone.
         leaving = asyncio.ensure_future(request.receive())
         leaving.add_done_callback(lambda _: gone.set())
         try:
-            return await run_in_threadpool(answer, request, body)
+            return await anyio.to_thread.run_sync(answer, request, body, gone, limiter=threads)
         finally:
             leaving.cancel()
 
+    async def endpoint(request: Request) -> Response:
+        try:
+            call.admit(request.user)
+            async with body_of(request, call) as body:
+                return await in_its_turn(request, body)
+        except TabsdataError as error:
+            return refusal(error)
+        except HTTPException as error:
+            return refusal(InvalidCall(error.detail), error.status_code)
+        except ClientDisconnect:
+            return Response(status_code=400)
+
     return endpoint
-
-
-async def _body(request: Request, most_bytes: int) -> bytearray | None:
-    if int(request.headers.get("Content-Length", 0)) > most_bytes:
-        return None
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > most_bytes:
-            return None
-    return body
-
-
-def _arguments(call: Call, body: bytearray) -> Any:
-    # Parsed, a value takes many times the room that it does here.
-    if body.count(b",") > MOST_VALUES:
-        raise InvalidCall(f"A request holds up to {MOST_VALUES:,} values. Send more as a frame.")
-    try:
-        return wire.loads(body or b"{}")
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
-        raise InvalidCall(
-            f"The body for {call.name} cannot be read. Send a JSON object of its arguments."
-        ) from None
 
 
 def _no_such_route(_: Request, error: Exception) -> Response:

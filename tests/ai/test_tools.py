@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 
@@ -9,8 +11,10 @@ import polars as pl
 import psutil
 import pytest
 from ai.shop import LOAD, MONDAY, WRITES, hold, orders, records, use
+from support import wait_for
 
 import tabsdata_lab as td
+from tabsdata_lab.ai.background import Background
 from tabsdata_lab.ai.tools import TOOLS
 from tabsdata_lab.ai.tools.definition import Job
 from tabsdata_lab.ai.tools.results import MOST_CHARACTERS, MOST_COLUMNS, Room
@@ -259,3 +263,43 @@ def pull(raw):
     assert "denied: *** ***" in said["logs"] and "ValueError: ***" in said["errors"]
     for tool, text in said.items():
         assert not any(secret in text for secret in (stored, inline, password)), tool
+
+
+def test_a_query_with_huge_values_is_not_held_whole(lab):
+    query = "SELECT range AS id, repeat('x', 5000000) AS text FROM range(12) ORDER BY id"
+    first = use(lab, "sql", query=query)
+    assert 0 < first.next_offset == len(first.rows) < 6
+    assert use(lab, "sql", query=query, offset=10).column("id") == [10, 11]
+
+
+@pytest.mark.parametrize("reached", ["embedded", "served"])
+@pytest.mark.parametrize("tool", ["sql", "register_python"])
+def test_a_call_that_is_stopped_ends_its_process(lab, tool):
+    given = {
+        "sql": {"query": "SELECT max(hash(range)) FROM range(1000000000000000)"},
+        "register_python": {"code": "open('begun', 'w').close()\nwhile True: pass"},
+    }
+    use(lab, "sql", query="SELECT 1")
+    job, spent = Job(lab), ours()
+    work = Background(lambda: TOOLS[tool].use(job, TOOLS[tool].accept(given[tool])))
+
+    def busy():
+        return [each for each, now in ours().items() if now > spent.get(each, 0) + 0.3]
+
+    wait_for("begun" if tool == "register_python" else busy)
+    (process,) = busy() if tool == "sql" else ours().keys() - spent.keys()
+    job.stop.set()
+    wait_for(lambda: not process.is_running(), 20)
+    work.wait()
+    with pytest.raises(td.TabsdataError, match=r"was stopped|broke off"):
+        work.result()
+
+
+def ours():
+    """The processes that run queries and load modules, each with the CPU time that it has had."""
+    found = {}
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if re.search("sandboxed|snapshots", " ".join(child.cmdline())):
+                found[child] = child.cpu_times().user
+    return found

@@ -82,7 +82,7 @@ def test_openapi_describes_every_call(http):
         assert route["x-permission"] == call.permission
 
 
-def test_bad_requests_are_explained_without_being_quoted(http):
+def test_bad_requests_are_explained_without_being_quoted(http, large):
     bodies = [b"{", b"[]", b"\xff", b"[" * 100_000, b'{"name": {"$": "pickle", "value": 1}}']
     bodies += [b'{"name": "a"}', b'{"name": "a", "value": ["hush"]}', b'{"name": {"$": []}}']
     for body in bodies:
@@ -98,6 +98,10 @@ def test_bad_requests_are_explained_without_being_quoted(http):
         ("sql", {"query": "SELECT ?", "params": ["\ud800"]}),
         ("sql", {"query": "FROM a", "frames": {"a": "not Arrow"}}),
         ("connections.add", {"name": "a", "definition": '{"url": 1}'}),
+        ("rows", {"ref": "t", "where": [["id", "=", ["one"]]]}),
+        ("rows", {"ref": "t", "where": [["id", "<", []]]}),
+        ("rows", {"ref": "t", "where": [["id", "starts_with", [1]]]}),
+        ("rows", {"ref": "t", "where": [["id", "in", [{}, 10**40]]]}),
         ("nothing", {}),
     ]:
         answer = http.post(f"/api/{name}", content=json.dumps(arguments))

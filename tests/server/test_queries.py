@@ -113,6 +113,8 @@ def test_pages_profiles_and_diffs_are_held_to_the_limits(company, lab):
         ann.page("orders", limit=10_001)
     with pytest.raises(InvalidCall, match="at most 100000 characters"):
         ann.sql("SELECT 1" + " " * 100_000)
+    with pytest.raises(InvalidCall, match="at most 2000 characters"):
+        ann.page("t" * 2_001)
     assert lab.profile("many")[0].nulls == 0
 
 

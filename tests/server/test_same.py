@@ -12,7 +12,9 @@ from polars.testing import assert_frame_equal
 from support import ids, passing, put, wait_for
 
 import tabsdata_lab as td
+from tabsdata_lab.client import session
 from tabsdata_lab.exceptions import Conflict, NotFound, QueryError
+from tabsdata_lab.query.batches import decode
 
 ODD = pl.DataFrame(
     [
@@ -73,6 +75,7 @@ def test_parameters_keep_their_types(lab):
     values += [Decimal("0.10"), b"\xff", float("inf"), 2**70, None, True, [1, 2], {"$": "x"}, "\0é"]
     for value in values:
         assert lab.sql("SELECT ? AS v", [value]).rows() == [(value,)]
+    assert lab.sql("SELECT ?", [bytearray(b"a")]).item() == b"a"
     assert lab.sql("SELECT typeof($a), $b + 1", {"a": UUID(int=1), "b": np.int32(1)}).row(0) == (
         "UUID",
         2,
@@ -174,3 +177,39 @@ def test_a_version_of_many_parts_is_read_in_order(lab):
     assert_frame_equal(lab.sql("FROM t"), frame)
     assert_frame_equal(lab.read("t").select("c").head(150_000).collect(), frame[:150_000, ["c"]])
     assert_frame_equal(lab.read("t").head(270_000).collect(), frame.head(270_000))
+
+
+def test_filters_give_the_same_rows_and_a_server_applies_the_simple_ones(lab, publish, monkeypatch):
+    rare = ODD.with_columns(day=date(2030, 1, 2), word=pl.lit("rare"), flag=True)
+    rare = rare.with_columns(pl.col("at") + pl.duration(nanoseconds=1))
+    common = rare[1:].with_columns(day=date(2030, 1, 1), word=pl.lit("common"), flag=False)
+    frame = pl.concat([common[np.zeros(140_000, int)], rare]).with_row_index()
+    publish(frame)
+    col, sizes = pl.col, []
+    monkeypatch.setattr(session, "decode", lambda data: sizes.append(len(data)) or decode(data))
+    simple = [
+        col("index") > 139_999,
+        col("index").is_between(3, 5, "left") & (col("word").str.len_bytes() > 1),
+        col("index").is_in([1, 140_001]),
+        col("word").str.starts_with("r") & col("flag"),
+        (col("word") != "common") & col("wide").is_null(),
+        col("wide") == 2**100,
+        col("category") == "x",
+        col("money") < Decimal("1.101"),
+        col("money").is_in([Decimal("1.1"), Decimal("2.25")]),
+        col("at") > pl.lit(1, ODD.schema["at"]),
+        col("span").is_not_null(),
+        col("float") > 1,
+        col("day") >= date(2030, 1, 2),
+    ]
+    with monkeypatch.context() as patch:
+        patch.delattr(session.Session, "download")
+        for keep in simple:
+            assert_frame_equal(lab.read("t").filter(keep).collect(), frame.filter(keep))
+            assert sum(sizes) < 20_000, keep
+            sizes.clear()
+    read = lab.read("t")
+    for keep in (~col("flag"), col("flag") | (col("index") < 2), col("index") > 1, pl.nth(2) > "z"):
+        for each in (read, lab.read("t").head(140_001)):
+            expected = frame.head(140_002 if each is read else 140_001).filter(keep)
+            assert_frame_equal(each.filter(keep).select("index").collect(), expected[["index"]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
@@ -18,9 +19,11 @@ from tabsdata_lab.ai.tools.results import (
     counted,
     listing,
 )
+from tabsdata_lab.query.batches import decode, joined
 
 FIRST_ROWS = 10
 MOST_SKIPPED = 2_000
+MOST_BYTES_HELD = 16 << 20
 
 
 class Table(Result):
@@ -100,8 +103,22 @@ def sql(job: Job, offset: Offset = 0, limit: Limit = 50, **given: Any) -> Listin
         # DuckDB then skips the earlier rows itself, and they are never encoded or sent.
         query = given["query"].rstrip().removesuffix(";")
         given["query"], skip = f"FROM (\n{query}\n) LIMIT {limit + 1} OFFSET {offset}", 0
-    found = job.call("sql", limit=skip + limit + 1, **given).collect()
-    return listing(job.room.rows(found.slice(skip), offset, limit, None))
+    answer = job.call("sql", limit=skip + limit + 1, **given)
+    found, is_whole = _held(map(decode, answer.encoded()), skip)
+    return listing(job.room.rows(found, offset, limit if is_whole else found.height - 1, None))
+
+
+def _held(batches: Iterable[pl.DataFrame], skip: int) -> tuple[pl.DataFrame, bool]:
+    """The rows after `skip`, and whether those are all. A few may take gigabytes."""
+    kept: list[pl.DataFrame] = []
+    rows, size = 0, 0.0
+    for batch in batches:
+        if size > MOST_BYTES_HELD and rows > 1:
+            return joined(kept), False
+        kept.append(batch.slice(skip) if skip < batch.height else batch.clear())
+        rows, size = rows + kept[-1].height, size + kept[-1].estimated_size()
+        skip = max(skip - batch.height, 0)
+    return joined(kept), True
 
 
 @tool("diff")

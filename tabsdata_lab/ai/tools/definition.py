@@ -19,9 +19,11 @@ from tabsdata_lab.exceptions import InvalidCall, ServerError, TabsdataError
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.operations.calls import CALLS
 from tabsdata_lab.operations.calls.definition import Call, fields_of, model_of, validated
-from tabsdata_lab.operations.snapshots import withdrawn
-from tabsdata_lab.query.limits import Limits
+from tabsdata_lab.query.limits import Limits, abandoned
 from tabsdata_lab.security.access import User, owner
+
+# A server ends the process of such a call when its client hangs up.
+_IN_PROCESSES = ("sql", "register_python")
 
 _log = logging.getLogger("tabsdata_lab.server")
 
@@ -41,9 +43,11 @@ class Job:
     room: Room = field(default_factory=Room)
 
     def call(self, name: str, /, **arguments: Any) -> Any:
-        if isinstance(self.lab, RemoteLab):
-            return self.lab._session.call(name, **arguments)
-        return CALLS[name].run(self.lab, self.user, arguments, self.limits)
+        if not isinstance(self.lab, RemoteLab):
+            return CALLS[name].run(self.lab, self.user, arguments, self.limits)
+        if name in _IN_PROCESSES:
+            return self.lab._session.call_until(self.stop, name, **arguments)
+        return self.lab._session.call(name, **arguments)
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ class Tool:
     def use(self, job: Job, values: Mapping[str, Any]) -> Result:
         """Raises only TabsdataErrors, which are fit to show to the job's user."""
         context = Context()
-        context.run(withdrawn.set, job.stop)
+        context.run(abandoned.set, job.stop)
         try:
             result: Result = context.run(self.function, job, **values)
         except TabsdataError as error:

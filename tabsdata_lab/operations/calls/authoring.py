@@ -11,7 +11,6 @@ from tabsdata_lab.operations.calls import functions
 from tabsdata_lab.operations.calls.data import MOST_SQL_CHARACTERS, Key
 from tabsdata_lab.operations.calls.definition import call
 from tabsdata_lab.query.limits import Limits, in_force
-from tabsdata_lab.query.sandbox import parse_apart
 from tabsdata_lab.resources.cron import CronTrigger
 from tabsdata_lab.resources.functions import ALL_DEPS, sql_transformer
 from tabsdata_lab.resources.names import DEFAULT_COLLECTION, check_name
@@ -46,8 +45,6 @@ def register_sql(
     """
     from tabsdata_lab.execution.registration.submitting import Candidate
 
-    # Its AT clauses are expressions, so they are first tried where limits hold.
-    parse_apart(query, None, in_force.get() or Limits())
     triggers: Any = ALL_DEPS if trigger_by is None else trigger_by
     if schedule is not None:
         triggers = [*(trigger_by or ()), CronTrigger(schedule, timezone=timezone)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -11,6 +11,7 @@ from typing import Annotated, Any, get_args
 import polars as pl
 from pydantic import Field
 
+from tabsdata_lab.client.conditions import MOST_CONDITIONS, Condition, expression
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.history import reading
 from tabsdata_lab.lab import Lab
@@ -35,6 +36,7 @@ FIRST_DIFF_ROWS = 100
 # A version with no more is sent at once, which spares a second request.
 SMALL_CELLS, SMALL_BYTES = 20_000, 256 << 10
 
+Ref = Annotated[str, Field(max_length=MOST_REF_CHARACTERS)]
 Offset = Annotated[int, Field(ge=0)]
 DiffLimit = Annotated[int, Field(ge=0, le=MOST_ROWS_AT_ONCE)]
 Key = str | list[str] | None
@@ -56,7 +58,7 @@ def versions(lab: Lab, table: str) -> pl.DataFrame:
 
 
 @call("schema", permission="read", on=_ITS, effect="reads")
-def schema(lab: Lab, ref: str) -> dict[str, Any]:
+def schema(lab: Lab, ref: Ref) -> dict[str, Any]:
     """The `columns` of a version with their types, and an `empty` frame that has them."""
     found = lab.schema(ref)
     return {
@@ -66,9 +68,7 @@ def schema(lab: Lab, ref: str) -> dict[str, Any]:
 
 
 @call("read", permission="read", on=_ITS, effect="reads")
-def read(
-    lab: Lab, ref: Annotated[str, Field(max_length=MOST_REF_CHARACTERS)]
-) -> list[dict[str, Any]]:
+def read(lab: Lab, ref: Ref) -> list[dict[str, Any]]:
     """The versions that a reference means, each with its `rows` and `size`, and the `ref` and
     `content` that the calls `rows` and `parts` take. `frame` is all of a small version, and
     otherwise has only the columns."""
@@ -85,17 +85,22 @@ def read(
 @call("rows", permission="read", on=_ITS, effect="reads", serves=("read",))
 def rows(
     lab: Lab,
-    ref: str,
+    ref: Ref,
     columns: list[str] | None = None,
     limit: Offset | None = None,
     content: str | None = None,
+    where: Annotated[tuple[Condition, ...], Field(max_length=MOST_CONDITIONS)] = (),
 ) -> Rows:
-    """Stream a version, or some columns of its first `limit` rows."""
-    return _rows(_pinned(lab, ref, content), columns, limit)
+    """Stream a version, or some columns of those of its first `limit` rows that meet `where`.
+
+    A condition is a column, a test such as `<` or `in`, and a list of values. Times are given as
+    the integers that polars stores.
+    """
+    return _rows(_pinned(lab, ref, content), columns, limit, where)
 
 
 @call("parts", permission="read", on=_ITS, effect="reads", serves=("read",))
-def parts(lab: Lab, ref: str, content: str | None = None) -> list[File]:
+def parts(lab: Lab, ref: Ref, content: str | None = None) -> list[File]:
     """The Parquet files of a version, in order and as they are. In JSON, each is in Base64."""
     return list(map(File, _pinned(lab, ref, content).paths))
 
@@ -107,21 +112,27 @@ def _pinned(lab: Lab, ref: str, content: str | None) -> Stored:
     return stored
 
 
-def _rows(stored: Stored, columns: list[str] | None, limit: int | None) -> Rows:
+def _rows(
+    stored: Stored, columns: list[str] | None, limit: int | None, where: Sequence[Condition] = ()
+) -> Rows:
     names = list(dict.fromkeys(columns or ()))
     wanted = pl.nth([position_of(name, stored) for name in names]) if names else None
     schema = schema_of(stored)
     chosen = pl.Schema({name: schema[name] for name in names}) if names else schema
-    return Rows(chosen, _batches(stored, wanted, stored.rows if limit is None else limit))
+    keep = [expression(c, pl.nth(position_of(c[0], stored)), schema[c[0]]) for c in where]
+    return Rows(chosen, _batches(stored, keep, wanted, stored.rows if limit is None else limit))
 
 
-def _batches(stored: Stored, wanted: pl.Expr | None, left: int) -> Iterator[pl.DataFrame]:
+def _batches(
+    stored: Stored, keep: list[pl.Expr], wanted: pl.Expr | None, left: int
+) -> Iterator[pl.DataFrame]:
     """A row group at a time. polars' own stream would read on after its client had gone."""
     step = PARQUET_OPTIONS["row_group_size"]
     for path, height in zip(stored.paths, stored.part_rows, strict=True):
         rows = min(height, left)
         for start in range(0, rows, step):
             piece = scan([path]).slice(start, min(step, rows - start))
+            piece = piece.filter(keep) if keep else piece
             yield (piece if wanted is None else piece.select(wanted)).collect()
         left -= rows
 
@@ -161,7 +172,7 @@ def sql(
 @call("page", permission="read", on=_ITS, effect="reads")
 def page(
     lab: Lab,
-    ref: str,
+    ref: Ref,
     offset: Offset = 0,
     limit: Annotated[int, Field(ge=0, le=MOST_PAGE_ROWS)] = 50,
     sort: Annotated[tuple[tuple[str, bool], ...], Field(max_length=100)] = (),
@@ -179,7 +190,7 @@ def page(
 @call("profile", permission="read", on=_ITS, effect="reads")
 def profile(
     lab: Lab,
-    ref: str,
+    ref: Ref,
     columns: Annotated[list[str], Field(max_length=MOST_PROFILED_COLUMNS)] | None = None,
 ) -> list[dict[str, Any]]:
     """Nulls, distinct values, range and a small histogram for each column of a version."""
@@ -188,7 +199,7 @@ def profile(
 
 @call("diff", permission="read", on=_BOTH, effect="reads")
 def diff(
-    lab: Lab, old_ref: str, new_ref: str, key: Key = None, tolerance: float | None = None
+    lab: Lab, old_ref: Ref, new_ref: Ref, key: Key = None, tolerance: float | None = None
 ) -> dict[str, Any]:
     """What changed between two versions: `counts`, `schema_changes`, and the first `rows` that
     were added, removed and changed.
@@ -201,8 +212,8 @@ def diff(
 @call("diff_rows", permission="read", on=_BOTH, effect="reads", serves=("diff",))
 def diff_rows(
     lab: Lab,
-    old_ref: str,
-    new_ref: str,
+    old_ref: Ref,
+    new_ref: Ref,
     kind: Kind,
     key: Key = None,
     tolerance: float | None = None,

@@ -10,11 +10,12 @@ import polars as pl
 
 from tabsdata_lab.execution.plan import View
 from tabsdata_lab.lab import Lab
+from tabsdata_lab.operations.calls.data import Ref
 from tabsdata_lab.operations.calls.definition import call
 
 
 @call("provenance", permission="read", on="each one listed", effect="reads")
-def provenance(lab: Lab, ref: str) -> pl.DataFrame:
+def provenance(lab: Lab, ref: Ref) -> pl.DataFrame:
     """The plan, code and inputs of a version, and of each that it came from."""
     return lab.provenance(ref)
 
