@@ -45,6 +45,7 @@ class Turn:
         on_wait: Callable[[PlanRecord], None] = lambda blocker: None,
     ) -> T:
         """Wait for the turn, and call `begin` in the catalog transaction that takes it."""
+        self._store.check_sole()
         while True:
             with self._store.catalog.write() as db:
                 graph = self._store.graph(db)
@@ -69,9 +70,7 @@ class Turn:
             self._release = None
 
     def _ask(self, db: sa.Connection, graph: Graph) -> PlanRecord:
-        if self.plan is None:
-            self._store.check_sole(db)
-        else:
+        if self.plan is not None:
             confirm(db, self._store.catalog, self.plan)
         mine = self.plan.id if self.plan else None
         self.others = [plan for plan in aftermath.reap(db, self._store) if plan.id != mine]

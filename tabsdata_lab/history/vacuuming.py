@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from pathlib import PurePosixPath
 
 import sqlalchemy as sa
 
@@ -18,7 +18,7 @@ from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import in_utc
 from tabsdata_lab.storage import plans, versions
 from tabsdata_lab.storage.catalog import clock
-from tabsdata_lab.storage.folder import PART_NAME, PARTS
+from tabsdata_lab.storage.folder import PART_NAME, PARTS, digest_in
 from tabsdata_lab.storage.plans import PlanRecord
 from tabsdata_lab.storage.store import Store
 
@@ -60,9 +60,11 @@ def vacuum(
     dry_run: bool,
 ) -> Vacuumed:
     folder = store.folder
+    store.check_sole()
+    # Listing a large bucket takes longer than a plan waits for the lock.
+    stored = {path: size for path, size in folder.sizes(PARTS).items() if _PART.fullmatch(path)}
     with store.catalog.write() as db:
         cutoff = None if older_than is None else _cutoff(older_than, clock(db))
-        store.check_sole(db)
         graph = store.graph(db)
         open_plans = aftermath.reap(db, store)
         aftermath.review(db, graph, open_plans)
@@ -70,15 +72,16 @@ def vacuum(
         doomed = _doomed(db, graph, open_plans, keep_last, cutoff)
         versions.mark_removed(db, doomed)
         strays = aftermath.Strays(db, open_plans)
-        files = _garbage(db, store, open_plans)
-        for stray in strays.among(folder):
-            files |= folder.sizes(stray)
+        garbage = _garbage(db, stored, open_plans)
         if dry_run:
             db.rollback()
+    files = {path: stored[path] for path in garbage}
+    for stray in strays.among(folder):
+        files |= folder.sizes(stray)
     if not dry_run:
         # Files go only once the catalog has let go of them, and under the lock that commits take.
         strays.remove(folder)
-        _delete_garbage(store)
+        _delete_garbage(store, garbage)
     removed = {short(table): numbers for table, numbers in doomed.items()}
     return Vacuumed(removed, len(files), sum(files.values()), dry_run)
 
@@ -137,25 +140,20 @@ def _doomed(
     return doomed
 
 
-def _garbage(db: sa.Connection, store: Store, open_plans: list[PlanRecord]) -> dict[str, int]:
+def _garbage(db: sa.Connection, paths: Iterable[str], open_plans: list[PlanRecord]) -> list[str]:
     live = versions.prune_parts(db) | needed_digests(db, open_plans)
-    return {
-        path: size
-        for path, size in store.folder.sizes(PARTS).items()
-        if _PART.fullmatch(path) and PurePosixPath(path).stem not in live
-    }
+    return [path for path in paths if digest_in(path) not in live]
 
 
-def _delete_garbage(store: Store) -> None:
-    """In spells, between which plans can commit."""
-    while True:
+def _delete_garbage(store: Store, paths: list[str]) -> None:
+    """In spells, between which plans can commit, and so come to need a part again."""
+    while paths:
         with store.catalog.write() as db:
-            paths = list(_garbage(db, store, plans.open_plans(db)))
+            paths = _garbage(db, paths, plans.open_plans(db))
             deadline = time.monotonic() + _SPELL_SECONDS
             while paths and time.monotonic() < deadline:
                 versions.last_commit(db)  # fails if the connection, and so the lock, has been lost
                 store.folder.delete(paths[-_BATCH:])
                 del paths[-_BATCH:]
-        if not paths:
-            return
-        time.sleep(0.2)  # longer than SQLite's pause between tries for its lock
+        if paths:
+            time.sleep(0.2)  # longer than SQLite's pause between tries for its lock

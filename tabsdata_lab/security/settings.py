@@ -65,12 +65,13 @@ class Settings:
                 'pip install ".[postgres]"'
             )
         try:
-            url = sa.make_url(urls.with_login(self.catalog, *urls.login_of(self.catalog)))
+            return PostgresCatalog(
+                sa.make_url(urls.with_login(self.catalog, *urls.login_of(self.catalog)))
+            )
         except (sa.exc.ArgumentError, ValueError):
             raise StorageError(
                 "The catalog's URL is malformed. Write postgresql://user@host:5432/database."
             ) from None
-        return PostgresCatalog(url)
 
     def _places(self) -> list[str | None]:
         """Whoever signs in, and however, these are the same for one lab."""
@@ -129,7 +130,8 @@ def _stored(folder: Path) -> dict[str, Any]:
     with suppress(FileNotFoundError, NotADirectoryError):
         try:
             stored = dict(json.loads((folder / SETTINGS).read_bytes()))
-            Settings(**stored)
+            for name, value in stored.items():
+                _check_stored(name, value)
         except (ValueError, TypeError, PermissionError) as error:
             raise StorageError(
                 f"{folder / SETTINGS} cannot be read ({error}). Correct it, or delete it and run "
@@ -137,6 +139,17 @@ def _stored(folder: Path) -> dict[str, Any]:
             ) from None
         return stored
     return {}
+
+
+def _check_stored(name: str, value: Any) -> None:
+    if name not in vars(Settings()) or name.endswith("_options") != isinstance(value, dict):
+        raise ValueError(f"{name} is no setting, or has the wrong kind of value")
+    for item in value.values() if isinstance(value, dict) else [value]:
+        match item:
+            case [str(), str(sealed)]:
+                bytes.fromhex(sealed)
+            case None | list() | dict():
+                raise ValueError(f"{name} has a value that is not text")
 
 
 def _mapped(values: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:

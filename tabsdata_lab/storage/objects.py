@@ -26,7 +26,8 @@ class Objects(Protocol):
     def download(self, path: str, file: Path) -> None:
         """Raises FileNotFoundError if there is no such object."""
 
-    def put(self, path: str, content: bytes) -> None: ...
+    def put(self, path: str, content: bytes) -> None:
+        """For a few bytes."""
 
     def get(self, path: str) -> bytes | None: ...
 

@@ -94,10 +94,11 @@ def _check_no_parts(catalog: Catalog, folder: Folder) -> None:
             )
 
 
-def check_sole(db: sa.Connection, catalog: Catalog, folder: Folder) -> None:
+def check_sole(catalog: Catalog, folder: Folder) -> None:
     if last := _read(folder, LAST_PLAN):
-        started = sa.select(schema.plans.c.started_at).where(schema.plans.c.id == last[0])
-        if (moment := db.scalar(started)) is None or to_microseconds(moment) != last[1]:
+        with catalog.read() as db:
+            moment = db.scalar(sa.select(schema.plans.c.started_at).filter_by(id=last[0]))
+        if moment is None or to_microseconds(moment) != last[1]:
             raise StorageError(
                 f"{folder.label} was last used by a plan that {catalog.label} does not know, so "
                 "that catalog is a duplicate or an old backup, and must not change the storage. "

@@ -29,10 +29,10 @@ class Store:
             catalog.close()
             raise
 
-    def check_sole(self, db: sa.Connection) -> None:
+    def check_sole(self) -> None:
         """Refuse to change a storage that a duplicate of this catalog has gone on with."""
         if self._apart:
-            pairing.check_sole(db, self.catalog, self.folder)
+            pairing.check_sole(self.catalog, self.folder)
 
     def note_plan(self, plan: PlanRecord) -> None:
         if self._apart:

@@ -58,10 +58,12 @@ def test_bad_arguments_are_refused_at_once(build, text):
 
 def test_bad_settings_are_refused_without_being_quoted():
     need("obstore")
+    pasted = td.S3AccessKeyCredentials("hunter2\n", "key")
     not_a_key = td.GCPServiceAccountKeyCredentials("hunter2")
     for source, text in [
         (S3Source("s3://b/a.csv", KEY, endpoint="hunter2:9000"), "endpoint should be a URL"),
         (S3Source("s3://b/a.csv", KEY, endpoint=CLOSED, options={"colour": "x"}), "colour"),
+        (S3Source("s3://b/a.csv", pasted, endpoint=CLOSED), "access_key_id has a line break"),
         (GCSSource("gs://b/a.csv", not_a_key, endpoint=CLOSED), "the JSON text of the key's file"),
     ]:
         with pytest.raises(td.TabsdataError, match=text) as refusal:

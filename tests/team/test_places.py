@@ -11,6 +11,7 @@ from support import Api, appended, gated, ids, passing, put, wait_for
 
 import tabsdata_lab as td
 from tabsdata_lab.cli import main
+from tabsdata_lab.connectors.cloud.lab_objects import BucketObjects
 from tabsdata_lab.exceptions import Conflict, CredentialError, StorageError
 from tabsdata_lab.storage import mirror
 
@@ -214,6 +215,7 @@ def test_a_duplicate_catalog_cannot_change_the_storage(places):
         ({"storage": "ftp://host/x"}, "storage cannot be ftp://"),
         ({"catalog": "mysql://host/x"}, "catalog cannot be mysql://"),
         ({"catalog": "postgresql://127.0.0.1:port/x"}, "malformed"),
+        ({"catalog": "postgresql://127.0.0.1/x?port=y"}, "malformed"),
         ({"catalog": "host=127.0.0.1 password=pw"}, "looks like an address"),
         ({"catalog": "postgresql:/ann:pw@127.0.0.1/x"}, "looks like an address"),
         ({"storage": Path("s3://lake/lab")}, "looks like an address"),
@@ -227,6 +229,33 @@ def test_bad_settings_are_refused_and_make_no_lab(settings, says):
     with pytest.raises(td.TabsdataError, match=says):
         td.Lab(".tdlab", **settings)
     assert not Path(".tdlab").exists()
+
+
+@pytest.mark.parametrize(
+    "edited", [{"storage": None}, {"storage_options": "x"}, {"catalog": ["a", "zz"]}, {"stor": "x"}]
+)
+def test_settings_that_were_edited_wrongly_are_refused(edited):
+    Path("lab.json").write_text(json.dumps(edited))
+    with pytest.raises(StorageError, match=r"lab\.json cannot be read"):
+        td.Lab(".")
+
+
+def test_a_slow_bucket_is_not_searched_under_the_lock_that_commits_take(lab, monkeypatch):
+    load(lab, [1])
+    listed = []
+
+    def noting(listing):
+        def noted(objects, folder):
+            listed.append(lab._store.catalog._writer.locked())
+            return listing(objects, folder)
+
+        return noted
+
+    for name in ("sizes", "folders", "get"):
+        monkeypatch.setattr(BucketObjects, name, noting(getattr(BucketObjects, name)))
+    lab.trigger("load")
+    lab.vacuum(keep_last=1)
+    assert listed and not any(listed)
 
 
 def test_init_starts_a_lab_that_later_commands_find(settings, capsys):

@@ -90,6 +90,11 @@ def settings(resolved: Resolved, options: dict[str, str], writing: bool = False)
             raise ValueError(f"its URL has an @, and should be {scheme}://bucket/path")
         config = dict(zip(_LOGIN[scheme], (resolved.user, resolved.password), strict=True)) | config
 
+    for name, value in config.items():
+        # obstore panics on what it cannot put in a header.
+        if name != "service_account_key" and not str(value).isprintable():
+            raise ValueError(f"its {name} has a line break or another control character")
+
     client: dict[str, Any] = {"timeout": timedelta(seconds=REQUEST_SECONDS)}
     if not writing:  # an upload hears nothing until it ends
         client["read_timeout"] = timedelta(seconds=SILENT_SECONDS)

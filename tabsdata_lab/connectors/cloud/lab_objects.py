@@ -38,14 +38,14 @@ class BucketObjects:
         return f"<BucketObjects {self.label}>"
 
     def upload(self, path: str, file: Path) -> None:
-        transfers.upload(self._writer, self._prefix + path, file, self._name(path), _silently)
+        transfers.upload(self._patient, self._prefix + path, file, self._name(path), _silently)
 
     def download(self, path: str, file: Path) -> None:
         # Two plans may place the same part, and a store may give it a new ETag.
         for _ in range(_TRIES):
             if (listed := self._head(path)) is None:
                 raise FileNotFoundError(self._name(path))
-            item = transfers.Download(self._name(path), self._reader, listed, file)
+            item = transfers.Download(self._name(path), self._brisk, listed, file)
             with suppress(ChangedMeanwhile):
                 return transfers.download([item], _silently)
         raise StorageError(
@@ -54,12 +54,12 @@ class BucketObjects:
         )
 
     def put(self, path: str, content: bytes) -> None:
-        with self._writer.attempting(f"write {self._name(path)}"):
-            self._writer.store.put(self._prefix + path, content)
+        with self._brisk.attempting(f"write {self._name(path)}"):
+            self._brisk.store.put(self._prefix + path, content)
 
     def get(self, path: str) -> bytes | None:
-        with self._reader.attempting(f"read {self._name(path)}"), suppress(*self._absent):
-            return bytes(self._reader.store.get(self._prefix + path).bytes())
+        with self._brisk.attempting(f"read {self._name(path)}"), suppress(*self._absent):
+            return bytes(self._brisk.store.get(self._prefix + path).bytes())
         return None
 
     def size(self, path: str) -> int | None:
@@ -67,35 +67,35 @@ class BucketObjects:
         return None if listed is None else int(listed["size"])
 
     def sizes(self, folder: str) -> dict[str, int]:
-        with self._reader.attempting(f"list {self._name(folder)}"):
-            pages = self._reader.store.list(self._prefix + folder, chunk_size=1000)
+        with self._brisk.attempting(f"list {self._name(folder)}"):
+            pages = self._brisk.store.list(self._prefix + folder, chunk_size=1000)
             start = len(self._prefix)
             return {item["path"][start:]: item["size"] for page in pages for item in page}
 
     def folders(self, folder: str) -> set[str]:
-        with self._reader.attempting(f"list {self._name(folder)}"):
-            found = self._reader.store.list_with_delimiter(self._prefix + folder)
+        with self._brisk.attempting(f"list {self._name(folder)}"):
+            found = self._brisk.store.list_with_delimiter(self._prefix + folder)
         return {path.rpartition("/")[2] for path in found["common_prefixes"]}
 
     def copy(self, source: str, target: str) -> None:
-        with self._writer.attempting(f"copy {self._name(source)}"):
-            self._writer.store.copy(self._prefix + source, self._prefix + target)
+        with self._patient.attempting(f"copy {self._name(source)}"):
+            self._patient.store.copy(self._prefix + source, self._prefix + target)
 
     def delete(self, paths: Iterable[str]) -> None:
         def delete(path: str) -> None:
-            with self._writer.attempting(f"delete {self._name(path)}"), suppress(*self._absent):
-                self._writer.store.delete(self._prefix + path)
+            with self._brisk.attempting(f"delete {self._name(path)}"), suppress(*self._absent):
+                self._brisk.store.delete(self._prefix + path)
 
         in_parallel(delete, paths)
 
     def sign(self, method: Literal["GET", "PUT"], path: str, seconds: int) -> str:
-        with self._reader.attempting(f"sign a URL for {self._name(path)}"):
+        with self._brisk.attempting(f"sign a URL for {self._name(path)}"):
             sign = require("obstore", "cloud").sign
-            return str(sign(self._reader.store, method, self._prefix + path, timedelta(0, seconds)))
+            return str(sign(self._brisk.store, method, self._prefix + path, timedelta(0, seconds)))
 
     def _head(self, path: str) -> dict[str, Any] | None:
-        with self._reader.attempting(f"read {self._name(path)}"), suppress(*self._absent):
-            return dict(self._reader.store.head(self._prefix + path))
+        with self._brisk.attempting(f"read {self._name(path)}"), suppress(*self._absent):
+            return dict(self._brisk.store.head(self._prefix + path))
         return None
 
     def _name(self, path: str) -> str:
@@ -103,14 +103,15 @@ class BucketObjects:
 
     @property
     def _absent(self) -> tuple[type[Exception], ...]:
-        return FileNotFoundError, self._reader.exceptions.NotFoundError
+        return FileNotFoundError, self._brisk.exceptions.NotFoundError
 
     @cached_property
-    def _reader(self) -> Bucket:
+    def _brisk(self) -> Bucket:
         return Bucket(self._resolved(), {}, StorageError)
 
     @cached_property
-    def _writer(self) -> Bucket:
+    def _patient(self) -> Bucket:
+        """For uploads and copies, which the store may answer only after minutes."""
         return Bucket(self._resolved(), {}, StorageError, writing=True)
 
     def _resolved(self) -> Resolved:
