@@ -38,12 +38,12 @@ export const exploreIcon = drawn(
 export const playIcon = drawn('play', '<path d="M5 3.3v9.4L12.5 8z"/>');
 
 export const KIND_ICONS = {
-  publisher: drawn('publisher', '<path d="M2 8h8M7.5 5.5 10 8l-2.5 2.5M9 3h4.5v10H9"/>'),
+  publisher: drawn('publisher', '<path d="M8 2.5V10M5 7l3 3 3-3M2.5 10.5v3h11v-3"/>'),
   transformer: drawn(
     'transformer',
     '<path d="M11.5 2.8C9 2.3 8.6 4 8 8s-1 5.7-3.5 5.2M5.3 6.7h5.4"/>'
   ),
-  subscriber: drawn('subscriber', '<path d="M6 8h8m-2.5-2.5L14 8l-2.5 2.5M7 3H2.5v10H7"/>')
+  subscriber: drawn('subscriber', '<path d="M8 10V2.5m-3 3 3-3 3 3M2.5 10.5v3h11v-3"/>')
 };
 
 const done = drawn('done', `${RING}<path d="m5.6 8.2 1.7 1.7 3.1-3.5"/>`);

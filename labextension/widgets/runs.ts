@@ -154,9 +154,10 @@ export class RunRow {
     } = this.run.progress;
     const active = running && !plugin_stopped;
     const seconds = plugin_started ? (plugin_stopped ?? now) - plugin_started : 0;
-    this.plugin.hidden = !plugin_started;
     const finished = plugin_stopped && (running || toneOf(this.run.status) === 'good');
     const share = finished ? 1 : total && done !== undefined ? clamp(done / total, 0, 1) : null;
+    // A plugin that failed before it did anything has no progress to show.
+    this.plugin.hidden = !plugin_started || !(running || share || done || chunks);
     this.meter.className = `meter ${toneOf(this.run.status)} ${share === null && active ? 'unknown' : ''}`;
     this.meter.ariaValueNow = share === null ? null : String(Math.round(100 * share));
     this.filled.style.width = `${100 * (share ?? 0)}%`;

@@ -31,7 +31,8 @@ def start_detached(invocation: Invocation, address: str | None) -> int:
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-        creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
+        # On Windows, a hidden console of its own. With none, each worker would open a window.
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     )
     assert process.stdin is not None and process.stdout is not None
     try:

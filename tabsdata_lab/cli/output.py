@@ -15,6 +15,7 @@ from tabsdata_lab.cli.tables import table_lines
 from tabsdata_lab.cli.terminal import printable, say
 from tabsdata_lab.execution.plan import Plan
 from tabsdata_lab.operations.encoding import as_text, to_csv, to_json
+from tabsdata_lab.operations.listings import tidied
 from tabsdata_lab.operations.parsing import UsageError
 from tabsdata_lab.operations.results import Code, Done, Inputs, Lineage, Text
 from tabsdata_lab.query.batches import Rows
@@ -120,10 +121,7 @@ def _table(frame: pl.DataFrame | pl.LazyFrame, null: str = "null") -> Iterator[s
 
 
 def _listing(frame: pl.DataFrame) -> Iterator[str]:
-    """Without the columns that say nothing: empty ones, and the collection, which names show."""
-    frame = frame.with_columns(pl.col(pl.List(pl.String)).list.join(", "))
-    empty = [c.name for c in as_text(frame) if frame.height and (c.fill_null("") == "").all()]
-    return _table(frame.drop(*empty, "collection", strict=False), null="")
+    return _table(tidied(frame), null="")
 
 
 def _sample(title: str, first: pl.DataFrame, count: int) -> Iterator[str]:

@@ -14,9 +14,10 @@ from typing import NoReturn
 from tabsdata_lab.cli.terminal import say
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.operations.agents import Asking, ServingTools
-from tabsdata_lab.operations.commands import asks_for_help, find_command, first_words, help_for
+from tabsdata_lab.operations.commands import asks_for_help, find_command, help_for
 from tabsdata_lab.operations.definition import Argument, flag
 from tabsdata_lab.operations.opening import check_reach, locate_lab, open_lab
+from tabsdata_lab.operations.overview import overview
 from tabsdata_lab.operations.parsing import Invocation, Parser, UsageError, parse
 from tabsdata_lab.operations.sharing import Serving
 from tabsdata_lab.operations.waiting import require_success
@@ -75,6 +76,8 @@ def _dispatch(arguments: list[str]) -> None:
     parser = _top_parser()
     leading = parser.parse_args(arguments)
     words = leading.words
+    if words[:1] == ["help"]:
+        words, leading.help = words[1:], True
     if leading.version:
         from importlib.metadata import version
 
@@ -93,12 +96,11 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _top_parser() -> Parser:
-    commands = [f"  {word:<11} {summary}" for word, summary in first_words().items()]
     parser = Parser(
         "tdlab",
         (*_OPTIONS, flag("version", "show the version")),
         usage="tdlab [--lab LAB] [--format FORMAT] COMMAND ...",
-        description="\n".join(["Pub/sub for tables.", "", "commands:", *commands]),
+        description=f"Pub/sub for tables.\n\n{overview()}",
         epilog="`tdlab COMMAND --help` explains a command, with examples.",
     )
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
@@ -109,14 +111,24 @@ def _top_parser() -> Parser:
 def _read_input(invocation: Invocation) -> None:
     for argument in invocation.operation.arguments:
         if argument.from_stdin and invocation.values[argument.name] == "-":
-            invocation.values[argument.name] = sys.stdin.read()
+            invocation.values[argument.name] = _piped_text()
     invocation.ask_secrets(_ask)
 
 
 def _ask(prompt: str) -> str:
     from getpass import getpass
 
-    return getpass(prompt) if sys.stdin.isatty() else sys.stdin.read().removesuffix("\n")
+    return getpass(prompt) if sys.stdin.isatty() else _piped_text().removesuffix("\n")
+
+
+def _piped_text() -> str:
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        # Windows would read a pipe in its code page, and its tools write a byte order mark.
+        sys.stdin.reconfigure(encoding="utf-8-sig")
+    try:
+        return sys.stdin.read()
+    except UnicodeDecodeError:
+        raise UsageError("Standard input is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _run(invocation: Invocation, address: str | None, format: str) -> None:

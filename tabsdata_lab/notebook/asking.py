@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.exceptions import TabsdataError, did_you_mean
+from tabsdata_lab.connectors.extras import require
+from tabsdata_lab.exceptions import TabsdataError
 
 if TYPE_CHECKING:
     from tabsdata_lab.ai.tabby.answers import Answer
@@ -45,6 +46,7 @@ def ask(
         approve: Decides in your place. It is given each action's `tool` and `arguments`, and
             returns True to allow it.
     """
+    require("pydantic_ai", "ai")  # before any word of a model, which would be of no use without it
     from tabsdata_lab.ai.tabby.conversation import ask as ask_on
 
     reach = {"model": model, "base_url": base_url, "api_key": api_key}
@@ -84,7 +86,7 @@ def cell_magic(workspace: Workspace, line: str, cell: str) -> Any:
       %%td_ask model="qwen3:8b", base_url="http://127.0.0.1:11434/v1", new=True
       Build a table of revenue by month, and preview it.
     """
-    from tabsdata_lab.notebook.cells import Arguments, split_cell
+    from tabsdata_lab.notebook.cells import Arguments, check_keywords, split_cell
 
     text, question = split_cell(line, cell)
     misplaced = TabsdataError(
@@ -95,9 +97,7 @@ def cell_magic(workspace: Workspace, line: str, cell: str) -> Any:
     args, kwargs = Arguments(workspace.shell, "td_ask", text).evaluate(workspace.shell.user_ns)
     if args:
         raise misplaced
-    for name in kwargs.keys() - KEYWORDS:
-        choices = did_you_mean(name, KEYWORDS) or f"Its arguments are {', '.join(KEYWORDS)}."
-        raise TabsdataError(f"td_ask has no argument {name!r}. {choices}")
+    check_keywords("td_ask", kwargs, KEYWORDS, TabsdataError)
     return ask(workspace.lab, question, **kwargs)
 
 

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.notebook import asking, widgets, words
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.operations.commands import asks_for_help, find_command, help_for
 from tabsdata_lab.operations.definition import Argument, Operation, operation
+from tabsdata_lab.operations.listings import tidied
 from tabsdata_lab.operations.opening import check_reach
+from tabsdata_lab.operations.overview import overview
 from tabsdata_lab.operations.parsing import Invocation, UsageError, parse
 from tabsdata_lab.operations.results import Done, Text
 from tabsdata_lab.operations.waiting import require_success, stopping_on_interrupt
@@ -23,6 +26,13 @@ if TYPE_CHECKING:
     from tabsdata_lab.lab import Lab
 
 PREFIX = "%td_"
+
+_OWN_MAGICS = """\
+Define a function:
+  %%td_publisher    From a source, such as a file, to tables
+  %%td_transformer  From tables to tables, in Python
+  %%td_sql          Query, or with output_tables=, from tables to a table in SQL
+  %%td_subscriber   From tables to a destination, such as a file"""
 
 
 def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]) -> Any:
@@ -39,17 +49,17 @@ def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]
     if special := _SPECIAL.get(command.name):
         return special(workspace, invocation)
     if not command.needs_lab:
-        workspace.display(done := invocation.run(None))
+        result = invocation.run(None)
         workspace.sign_in_again()
-        return workspace.shown_as(done, None)
-    if settings := command.settings(**invocation.values):
-        workspace.open(workspace.address, **settings)
-    result = invocation.run(workspace.lab)
+    else:
+        if settings := command.settings(**invocation.values):
+            workspace.open(workspace.address, **settings)
+        result = invocation.run(workspace.lab)
     if command.plan and not invocation.options.get("detach"):
         return follow(workspace, result, started_here=command.plan == "starts")
-    if isinstance(result, pl.LazyFrame):
-        result = result.collect()
-    view = partial(_view, workspace.lab)
+    if isinstance(result, pl.LazyFrame):  # a query's rows, and not a listing
+        return workspace.shown_as(result.collect(), widgets.table)
+    view = partial(_view, workspace)
     if command.effect == "reads":
         return workspace.shown_as(result, view)
     # What a command changed is shown even where it is not the cell's last line.
@@ -65,15 +75,17 @@ def _parse(command: Operation, rest: list[str], variables: Mapping[str, Any]) ->
         raise UsageError(words.as_written(str(error))) from None
 
 
-def _view(lab: Lab, result: Any) -> object:
+def _view(workspace: Workspace, result: Any) -> object:
     from tabsdata_lab.execution.plan import Plan
 
     if isinstance(result, pl.DataFrame):
-        return widgets.table(result)
+        return widgets.table(tidied(result))
     if isinstance(result, Plan):
-        return widgets.plan(lab, result)
+        return widgets.plan(workspace.lab, result)
     # Importing this class would load all that takes snapshots.
-    return widgets.card(lab, result) if type(result).__name__ == "Registration" else result
+    if type(result).__name__ == "Registration":
+        return widgets.card(workspace.lab, result)
+    return result
 
 
 def follow(workspace: Workspace, plan: Plan, started_here: bool = True) -> Plan:
@@ -134,3 +146,24 @@ def open_lab(workspace: Workspace, line: str, variables: Mapping[str, Any]) -> A
     if asks_for_help(written):
         return Text(workspace.shell.find_line_magic("td_open").__doc__)
     return _open.call(workspace, **_parse(_open, written, variables).values)
+
+
+def show_help(workspace: Workspace, line: str, variables: Mapping[str, Any]) -> Text:
+    """List the magics, or explain one.
+
+    examples:
+      %td_help
+      %td_help publisher
+    """
+    if not (written := words.split(line)) or asks_for_help(written):
+        more = "%td_open switches to another lab. `%td_help NAME` explains a magic, with examples."
+        return Text(f"{_OWN_MAGICS}\n\n{overview(PREFIX)}\n\n{more}")
+    magics = workspace.shell.magics_manager.magics
+    ours = {
+        name.removeprefix("td_"): magic
+        for name, magic in (magics["line"] | magics["cell"]).items()
+        if name.startswith("td_")
+    }
+    if (name := written[0].lstrip("%").removeprefix("td_")) not in ours:
+        raise NotFound.among("magic", name, ours, "%td_help lists them.")
+    return Text(ours[name].__doc__)

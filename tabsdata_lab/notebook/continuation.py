@@ -7,7 +7,7 @@ import tokenize
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 from IPython.core.inputtransformer2 import TokenTransformBase
@@ -56,6 +56,16 @@ def _is_argument_list(text: str) -> bool:
     except (SyntaxError, ValueError):
         return False
     return isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
+
+
+def without_leading_comments(lines: list[str]) -> list[str]:
+    """IPython takes a cell magic only on the first line. Ours may have comments above them."""
+    above = len(list(takewhile(lambda line: line.lstrip()[:1] in ("", "#"), lines)))
+    if not "".join(lines[above : above + 1]).startswith("%%td_"):
+        return lines
+    # Blank lines keep the numbers of those below, and go after any that a backslash joins.
+    end = above + 1 + len(list(takewhile(lambda line: line.endswith("\\\n"), lines[above:])))
+    return [*lines[above:end], *["\n"] * above, *lines[end:]]
 
 
 class ContinuedLineMagic(TokenTransformBase):

@@ -14,7 +14,7 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 import tabsdata_lab
 from tabsdata_lab.notebook import asking, commands, querying, registering, widgets
 from tabsdata_lab.notebook.completion import matcher_for
-from tabsdata_lab.notebook.continuation import ContinuedLineMagic
+from tabsdata_lab.notebook.continuation import ContinuedLineMagic, without_leading_comments
 from tabsdata_lab.notebook.failures import reporting
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.operations.commands import first_words, help_for
@@ -30,6 +30,7 @@ def install(shell: Any) -> None:
     for word in first_words():
         add(word, partial(commands.run, word), help_for([word], commands.PREFIX))
     add("open", commands.open_lab, inspect.getdoc(commands.open_lab))
+    add("help", commands.show_help, inspect.getdoc(commands.show_help))
     add("sql", querying.line_magic, inspect.getdoc(querying.cell_magic))
     add("sql", querying.cell_magic, inspect.getdoc(querying.cell_magic), "cell")
     add("ask", asking.cell_magic, inspect.getdoc(asking.cell_magic), "cell")
@@ -37,6 +38,7 @@ def install(shell: Any) -> None:
         add(kind, partial(registering.cell_magic, kind), registering.help_for(kind), "cell")
     for kind in registering.LINE_FORMS:
         add(kind, partial(registering.line_magic, kind), registering.help_for(kind))
+    shell.input_transformers_cleanup.append(without_leading_comments)
     shell.input_transformer_manager.token_transformers.append(ContinuedLineMagic)
     shell.Completer.custom_matchers.append(matcher_for(workspace))
     widgets.install_formatters(shell)

@@ -9,9 +9,9 @@ from typing import Any
 
 import polars as pl
 
-from tabsdata_lab.exceptions import QueryError, did_you_mean
+from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.notebook import commands, registering, widgets
-from tabsdata_lab.notebook.cells import Arguments, split_cell
+from tabsdata_lab.notebook.cells import Arguments, check_keywords, split_cell
 from tabsdata_lab.notebook.words import value_of
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.resources.functions import sql_transformer
@@ -41,10 +41,7 @@ def cell_magic(workspace: Workspace, line: str, cell: str) -> Any:
     variables = workspace.shell.user_ns
     text, query = split_cell(line, cell)
     args, kwargs = Arguments(workspace.shell, "td_sql", text).evaluate(variables)
-    for name in kwargs:
-        if name not in KEYWORDS:
-            choices = did_you_mean(name, KEYWORDS) or "Give into=, or output_tables=."
-            raise QueryError(f"td_sql has no argument {name!r}. {choices}")
+    check_keywords("td_sql", kwargs, KEYWORDS, QueryError)
     if args:
         raise QueryError('The line of %%td_sql takes keywords, as in into="df". Put the SQL below.')
     if "output_tables" in kwargs:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.exceptions import DecoratorConfigurationError, did_you_mean
+from tabsdata_lab.exceptions import DecoratorConfigurationError
 from tabsdata_lab.notebook import commands, widgets
-from tabsdata_lab.notebook.cells import Arguments, Source, split_cell
+from tabsdata_lab.notebook.cells import Arguments, Source, check_keywords, split_cell
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.resources import functions
 from tabsdata_lab.resources.functions import Kind, TabsdataFunction
@@ -115,12 +115,7 @@ def bind(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """All the arguments of `declare` by name, and the magic's own options."""
     known = keywords_of(declare)
-    choices = f"Its arguments are {', '.join(known)}."
-    for name in kwargs:
-        if name not in known:
-            raise DecoratorConfigurationError(
-                f"{magic} has no argument {name!r}. {did_you_mean(name, known) or choices}"
-            )
+    check_keywords(magic, kwargs, known, DecoratorConfigurationError)
     options = {name: kwargs.get(name, default) for name, default in OPTIONS.items()}
     for name in ("replace", "run"):
         if not isinstance(options[name], bool):
@@ -129,7 +124,9 @@ def bind(
     try:
         bound = inspect.signature(declare).bind(*args, **own)
     except TypeError as error:
-        raise DecoratorConfigurationError(f"{magic}: {error}. {choices}") from None
+        raise DecoratorConfigurationError(
+            f"{magic}: {error}. Its arguments are {', '.join(known)}."
+        ) from None
     bound.apply_defaults()
     return dict(bound.arguments), options
 

@@ -182,8 +182,9 @@ class JupyterLab:
             self.wait_for_kernel()
 
     def cell(self, index):
-        """A locator for a cell of the visible notebook. Negative numbers count from the end."""
-        cells = self.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-Notebook .jp-Cell")
+        """A locator for a cell of the current notebook. Negative numbers count from the end."""
+        panel = self.page.evaluate(f"{_PANEL}.id")
+        cells = self.page.locator(f"[id='{panel}'] .jp-Notebook .jp-Cell")
         return cells.nth(index % len(self.sources()))
 
     def output(self, index):

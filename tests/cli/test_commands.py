@@ -1,13 +1,15 @@
 import csv
 import io
 import json
+import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 from tabsdata_lab.operations import OPERATIONS
-from tabsdata_lab.operations.commands import find_command
+from tabsdata_lab.operations.commands import find_command, first_words
 from tabsdata_lab.operations.definition import Argument, operation
 from tabsdata_lab.operations.parsing import parse
 from tabsdata_lab.operations.results import Text
@@ -156,3 +158,23 @@ def test_a_password_typed_as_an_argument_is_not_repeated(capsys):
     assert main(["secret", "set", "db", "hunter2"]) == 2
     error = capsys.readouterr().err
     assert ("too many arguments" in error, "hunter2" in error) == (True, False)
+
+
+def test_help_lists_each_command_once_with_the_main_ones_first(tdlab):
+    listed = re.findall(r"^  (\w+)  ", tdlab("help").out, re.M)
+    assert sorted(listed) == sorted(first_words()) and listed[:2] == ["register", "trigger"]
+    assert tdlab("help", "tag", "set").out == tdlab("tag", "set", "--help").out
+
+
+def test_a_pipe_is_read_as_utf8_whatever_the_code_page(pipeline, tdlab, monkeypatch):
+    def query(content, code):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content), encoding="cp1252"))
+        return tdlab("sql", "-", "--format", "csv", code=code)
+
+    assert query("SELECT 'Tromsø' AS city".encode("utf-8-sig"), 0).out == "city\nTromsø\n"
+    assert "not UTF-8" in query("SELECT 'Tromsø'".encode("cp1252"), 2).err
+
+
+def test_asking_without_the_extra_says_how_to_install_it(pipeline, tdlab, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydantic_ai", None)
+    assert 'pip install ".[ai]"' in tdlab("ask", "why?", code=1).err

@@ -176,3 +176,23 @@ def test_every_magic_has_help_with_an_example_and_is_in_the_manual(shell):
             assert re.search(rf"(?<!%){sign}{name}\b", manual), f"{sign}{name} is undocumented"
     assert {f"td_{name.split()[0]}" for name in OPERATIONS} <= magics["line"].keys()
     assert "--detach" in shell.run("%td_trigger --help").text
+
+
+def test_help_lists_every_magic_and_explains_one(shell):
+    listed = set(re.findall(r"td_\w+", shell.run("%td_help").text))
+    magics = shell.ipython.magics_manager.magics
+    assert listed == {name for name in magics["line"] | magics["cell"] if name.startswith("td_")}
+    assert "its last def" in shell.run("%td_help %%td_publisher").text
+    assert "Did you mean 'trigger'?" in shell.fail("%td_help triger")
+
+
+def test_comments_may_stand_above_a_cell_magic(shell):
+    shell.run('# The answer\n\n%%td_sql \\\n  into="found"\nSELECT 42')
+    assert shell.variables["found"].item() == 42
+
+
+def test_a_listing_is_shown_tidy_and_given_whole(orders):
+    listing = orders.run("%td_functions")
+    assert "schedule" in listing.value.columns and "schedule" not in listing.text
+    assert listing.value["outputs"].to_list() == [["orders"]] and '["orders"]' not in listing.text
+    assert "collection" in orders.run('%td_sql "SELECT NULL AS collection"').text
