@@ -210,8 +210,8 @@ class RemoteLab(Lab):
         found = _sent("diff")(self, old_ref, new_ref, key, tolerance)
         # By number, so that later pages are of the same versions.
         pinned = {"old_ref": found["old"], "new_ref": found["new"], "key": found["key"] or []}
-        more = partial(self._session.call, "diff_rows", **pinned, tolerance=tolerance)
-        return remote_diff(found, more)
+        pinned |= {"contents": found["contents"], "tolerance": tolerance}
+        return remote_diff(found, partial(self._session.call, "diff_rows", **pinned))
 
     def close(self) -> None:
         """Let go of the connection. Plans go on, since the server runs them."""

@@ -73,6 +73,7 @@ def vacuum(
     check_counts(keep_last=keep_last)
     limits = {"keep_last": keep_last, "older_than": older_than}
     subject = ", ".join(f"{name} {limit}" for name, limit in limits.items() if limit is not None)
+    subject = subject.encode(errors="replace").decode()  # It is recorded before it is checked.
     store = copy.copy(self._store)  # A dry run rolls its transaction back, and so this record.
     store.catalog = users.recording(store.catalog, self._user.name, "vacuum", subject)
     return vacuum(store, keep_last, older_than, dry_run)

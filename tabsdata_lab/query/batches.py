@@ -53,9 +53,6 @@ class Rows:
             return cls(frame.schema, frame.iter_slices(BATCH_ROWS))
         return cls(frame.collect_schema(), _stream(frame))
 
-    def collect(self) -> pl.DataFrame:
-        return joined(chain([self.schema.to_frame()], self.batches))
-
     def encoded(self) -> Iterator[bytes]:
         """The first has no rows, and gives the schema."""
         if self.spooled:

@@ -18,7 +18,7 @@ from tabsdata_lab.resources.specs import Function
 Permission = Literal["read", "trigger", "develop", "admin"]
 ON_COLLECTIONS: tuple[Permission, ...] = ("read", "trigger", "develop")
 
-_NAME = re.compile(r"\w+(?:/\w+)?")
+_NAME = re.compile(r"\w+(?:/\w+(?:[./-][\w*]+)*)?")  # or all of a path, which is no name
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,8 @@ class _Part(Graph):
 
     def hides(self, name: str) -> bool:
         """A full name goes by its collection, as what it named may since have been deleted."""
-        collection, slash, _ = name.partition("/")
-        return collection + slash in self._hidden
+        collection, slash, rest = name.partition("/")
+        return collection + slash in self._hidden and (not rest or rest.isidentifier())
 
     @cached_property
     def _hidden(self) -> frozenset[str]:

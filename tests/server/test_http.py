@@ -95,6 +95,7 @@ def test_bad_requests_are_explained_without_being_quoted(http, large):
         ("plan", {"id": 10**30}),
         ("restore", {"to": 10**30}),
         ("vacuum", {"older_than": [1]}),
+        ("vacuum", {"older_than": "\ud800"}),
         ("sql", {"query": "SELECT ?", "params": ["\ud800"]}),
         ("sql", {"query": "FROM a", "frames": {"a": "not Arrow"}}),
         ("connections.add", {"name": "a", "definition": '{"url": 1}'}),
@@ -156,15 +157,19 @@ def test_a_fault_part_of_the_way_through_is_an_error(team, large, monkeypatch):
     assert frame.collect().height == 400_000
 
 
-def test_a_lazy_frame_is_never_another_tables_rows(team, lab, large):
-    frame = team.user("ann", main="read").read("t")
+def test_a_lazy_frame_or_a_diff_is_never_another_tables_rows(team, lab, large):
+    lab.register(td.sql_transformer("SELECT -1 AS id", "other"))
+    lab.trigger("other")
+    ann = team.user("ann", main="read")
+    frame, diff = ann.read("t"), ann.diff("other", "t", key="id")
     lab.delete("load")
     lab.drop("t")
     pl.DataFrame({"id": [1]}).write_parquet("t.parquet")
     lab.register(passing("pub", "t.parquet", "t", "load"))
     lab.trigger("load")
-    with pytest.raises(NotFound, match="dropped and made anew"):
-        frame.collect()
+    for fetch in (frame.collect, lambda: diff.added):
+        with pytest.raises(NotFound, match="dropped and made anew"):
+            fetch()
 
 
 def test_what_is_not_a_lab_is_named_as_such_and_not_followed(stand_in):

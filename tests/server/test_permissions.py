@@ -249,3 +249,9 @@ def test_a_new_user_does_not_inherit_the_functions_of_a_removed_namesake(ann, la
         lab.users.add("ann")
     lab.register(td.sql_transformer("FROM orders", "copy"), "sales")
     lab.users.add("ann")
+
+
+def test_a_path_is_not_hidden_for_beginning_with_the_name_of_a_collection(ann, company, lab):
+    with lab._reading() as (_, graph):
+        user, text = lab._authenticate(company.tokens["ann"]), "hr/gone read hr/in.csv, hr/gone@2."
+        assert user.conceal(graph, text) == "(hidden) read hr/in.csv, (hidden)@2."

@@ -126,7 +126,7 @@ def diff(job: Job, **given: Any) -> Difference:
     return difference(job, job.call("diff", **given), "diff_rows")
 
 
-@tool("diff_rows")
+@tool("diff_rows", without=("contents",))
 def diff_rows(job: Job, offset: Offset = 0, limit: Limit = 50, **given: Any) -> Listing:
     """More of the rows that `diff` found to be added, removed or changed."""
     found = job.call("diff_rows", offset=offset, limit=limit + 1, **given)

@@ -206,7 +206,8 @@ def diff(
 
     Rows are matched by `key`, or else by the table's declared key. With `key=[]` whole rows are.
     """
-    return described(lab.diff(old_ref, new_ref, key, tolerance))
+    found = described(lab.diff(old_ref, new_ref, key, tolerance))
+    return found | {"contents": [_content(one_stored(lab, found[end])) for end in ("old", "new")]}
 
 
 @call("diff_rows", permission="read", on=_BOTH, effect="reads", serves=("diff",))
@@ -219,8 +220,11 @@ def diff_rows(
     tolerance: float | None = None,
     offset: Offset = 0,
     limit: DiffLimit = 100,
+    contents: tuple[str | None, str | None] = (None, None),
 ) -> pl.DataFrame:
-    """More of a diff's rows."""
+    """More of a diff's rows. With the `contents` that `diff` gave, they are of the same tables."""
+    for ref, content in zip((old_ref, new_ref), contents, strict=True):
+        _pinned(lab, ref, content)
     return lab.diff(old_ref, new_ref, key, tolerance).page(kind, offset, limit)
 
 
