@@ -257,6 +257,33 @@ def test_avro_from_another_writer(files):
     assert_frame_equal(files.read("out.avro"), table)
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_avro_is_the_same_whichever_library_encodes_it(files, nested):
+    table = RICH.drop("money").with_columns(
+        ms=pl.col("at").dt.cast_time_unit("ms"),
+        ns=pl.col("at").dt.cast_time_unit("ns").dt.replace_time_zone("Asia/Tokyo"),
+        early=pl.Series([-1000, None, -(10**18)]).cast(pl.Datetime("ns")),
+        wide=pl.Series([2**63 - 1, None, 0], dtype=pl.UInt64),
+        tiny=pl.Series([-128, None, 127], dtype=pl.Int8),
+        half=pl.Series([0.1, None, float("inf")], dtype=pl.Float16),
+        level=pl.col("code").cast(pl.Enum(["NA", "1", "007"])),
+        word=pl.col("text").cast(pl.Categorical),
+        pair=pl.Series([[1, None], None, [3, 4]], dtype=pl.Array(pl.Int16, 2)),
+    )
+    if nested:
+        table = table.select(rows=pl.concat_list(pl.when("ok").then(pl.struct(pl.all()))))
+    files.write("quick.avro", table, format=td.AvroFormat(chunk_size=2))
+    files.write("slow.avro", table.with_columns(nothing=None))  # which polars cannot encode
+    assert_frame_equal(files.read("quick.avro"), files.read("slow.avro").drop("nothing"))
+
+
+def test_avro_keeps_the_sign_of_every_decimal(files):
+    numbers = [sign * 2**bits + n for sign in (1, -1) for bits in range(120) for n in (-1, 0)]
+    table = pl.DataFrame({"d": pl.Series(numbers, dtype=pl.Int128).cast(pl.Decimal(38, 0))})
+    files.write("out.avro", table)
+    assert_frame_equal(files.read("out.avro"), table)
+
+
 def test_an_arrow_stream(files):
     RICH.write_ipc_stream("in.arrows")
     assert_frame_equal(files.read("in.arrows"), RICH)

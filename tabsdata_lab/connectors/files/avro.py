@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
+from io import BytesIO
 from itertools import count, islice
 from typing import IO, Any
 
 import fastavro
 import polars as pl
 import pyarrow as pa
+from fastavro.write import Writer
 
 from tabsdata_lab.connectors.files.errors import first_line
 from tabsdata_lab.connectors.files.exactness import Limit, Unwritable, refuse_types, refuse_values
@@ -19,6 +21,7 @@ from tabsdata_lab.connectors.files.staging import MAX_NESTING, InputFile, Stagin
 from tabsdata_lab.connectors.files.values import to_series
 from tabsdata_lab.exceptions import SourceError
 
+_BLOCK_BYTES = 4 << 20
 _TEXT = pa.large_string()
 _ARROW_TYPES = {
     "null": pa.null(),
@@ -123,13 +126,59 @@ class _Types:
 def write_avro(frame: pl.LazyFrame, format: AvroFormat, file: IO[bytes]) -> None:
     schema = frame.collect_schema()
     refuse_types(schema, "Avro", _unsupported)
+    row = pl.Struct(schema)
+    writer = Writer(file, _avro_type(row, count()), codec="deflate")
+    for batch in frame.collect_batches(chunk_size=format.chunk_size):
+        refuse_values(batch, "Avro", _limits)
+        if schema and _polars_can_encode(row):
+            for block in _blocks(batch):
+                writer.write_block(block)
+        else:
+            for record in batch.iter_rows(named=True):
+                writer.write(record)
+    writer.flush()
 
-    def records() -> Iterator[dict[str, Any]]:
-        for batch in frame.collect_batches(chunk_size=format.chunk_size):
-            refuse_values(batch, "Avro", _limits)
-            yield from batch.iter_rows(named=True)
 
-    fastavro.writer(file, _avro_type(pl.Struct(schema), count()), records(), codec="deflate")
+def _polars_can_encode(dtype: Any) -> bool:
+    """It is many times quicker, but has no maps or null type, and gets some decimals wrong."""
+    if isinstance(dtype, pl.Struct):
+        return all(_polars_can_encode(part.dtype) for part in dtype.fields)
+    if isinstance(dtype, pl.List | pl.Array):
+        return _polars_can_encode(dtype.inner)
+    return dtype not in (pl.Map, pl.Null, pl.Decimal)
+
+
+def _blocks(batch: pl.DataFrame) -> Iterator[Any]:
+    """The rows, encoded by polars. Its header is dropped, since ours has the logical types."""
+    for retype in (_in_avro_units, _primitive):
+        batch = batch.cast({name: _retyped(dtype, retype) for name, dtype in batch.schema.items()})
+    pieces = 1 + int(batch.estimated_size()) // _BLOCK_BYTES
+    for piece in batch.iter_slices(1 + batch.height // pieces):
+        piece.write_avro(encoded := BytesIO(), name="row")
+        encoded.seek(0)
+        yield from fastavro.block_reader(encoded)
+
+
+def _retyped(dtype: Any, retype: Callable[[Any], Any]) -> Any:
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({part.name: _retyped(part.dtype, retype) for part in dtype.fields})
+    if isinstance(dtype, pl.List | pl.Array):
+        return pl.List(_retyped(dtype.inner, retype))
+    return retype(dtype)
+
+
+def _in_avro_units(dtype: Any) -> Any:
+    if isinstance(dtype, pl.Datetime) and dtype.time_unit == "ns":
+        return pl.Datetime("us", dtype.time_zone)
+    return pl.Duration("us") if dtype == pl.Time else dtype
+
+
+def _primitive(dtype: Any) -> Any:
+    if dtype.is_integer() or dtype.is_temporal():
+        return pl.Int64  # An int is encoded as a long is.
+    if dtype in (pl.Categorical, pl.Enum):
+        return pl.String
+    return pl.Float32 if dtype == pl.Float16 else dtype
 
 
 def _unsupported(dtype: pl.DataType) -> str | None:

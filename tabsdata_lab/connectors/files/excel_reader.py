@@ -147,7 +147,8 @@ def _value(cell: Any) -> Any:
 def _column(cells: Iterable[Any], missing: set[str]) -> list[Any]:
     values = [None if cell is None else _value(cell) for cell in cells]
     if any(value is not None and type(value) is not str for value in values):
-        missing = missing | {"", " "}  # what a formula gives for "nothing"
+        # These are what a formula gives for "nothing".
+        values = [None if type(v) is str and v in ("", " ") else v for v in values]
     if not missing:
         return values
     return [None if v is None or as_text(v) in missing else v for v in values]
