@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, Literal, overload
 
 import polars as pl
@@ -18,7 +18,7 @@ from tabsdata_lab.query.lineage import stored_types
 from tabsdata_lab.query.parse import Params, Query
 from tabsdata_lab.query.parts import reading, schema_of
 from tabsdata_lab.query.relations import Source, relation_of
-from tabsdata_lab.query.results import Result
+from tabsdata_lab.query.results import BATCH_ROWS, Result
 from tabsdata_lab.query.syntax import is_a
 from tabsdata_lab.resources.references import Reference
 from tabsdata_lab.storage.stored import Stored
@@ -72,17 +72,41 @@ def run_query(
     A confined query can read nothing but `tables`. That is checked in its text, and again by
     DuckDB, which is held to their files or, much more quickly, to the folders in `confined`.
     """
+    run = _prepared(query, tables, params, lazy, confined)
+    if isinstance(run, Stored):
+        with reading([run], "The query"):
+            return run.frame() if lazy else run.frame().collect()
+    return lazy_frame(run.schema(), run.stream) if lazy else run.collect()
+
+
+def run_in_worker(query: Query, tables: Tables, confined: Confinement) -> pl.LazyFrame:
+    """A lazy result, but one of few rows from few rows is worked out now, in half the time.
+
+    That does not heed Ctrl-C, so it is only for a process that is stopped by ending it.
+    """
+    run = _prepared(query, tables, None, True, confined)
+    if isinstance(run, Stored):
+        return run.frame()
+    if run.stored_rows < BATCH_ROWS:
+        with run.result() as result, closing(result.batches()) as batches:
+            first = next(batches, pl.DataFrame(schema=result.schema))
+            if first.height < BATCH_ROWS and next(batches, None) is None:
+                return first.lazy()
+    return lazy_frame(run.schema(), run.stream)
+
+
+def _prepared(
+    query: Query, tables: Tables, params: Params, lazy: bool, confined: Confinement
+) -> Run | Stored:
     check_reach(query, confined=bool(confined))
     for reference in query.references:
         if reference not in tables:
             raise QueryError(f"The query reads {reference}, which is not among its tables.")
     values = query.bind(params)
     if (whole := whole_version(query, tables)) is not None:
-        with reading([whole], "The query"):
-            schema_of(whole)
-            return whole.frame() if lazy else whole.frame().collect()
-    run = Run(query, tables, values, lazy=lazy, confined=confined)
-    return lazy_frame(run.schema(), run.stream) if lazy else run.collect()
+        schema_of(whole)  # which names a damaged version
+        return whole
+    return Run(query, tables, values, lazy=lazy, confined=confined)
 
 
 def whole_version(query: Query, tables: Tables) -> Stored | None:
@@ -111,6 +135,7 @@ class Run:
         sources = [tables[reference] for reference in query.references]
         listed = [source if isinstance(source, list) else [source] for source in sources]
         self._versions = [one for many in listed for one in many if isinstance(one, Stored)]
+        self.stored_rows = sum(stored.rows for stored in self._versions)
         with reading(self._versions, "The query", query.sql):
             self._relations = {
                 view: relation_of(view.rstrip(), tables[reference], streaming=lazy)

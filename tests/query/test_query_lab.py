@@ -8,6 +8,7 @@ from support import python
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.query.results import BATCH_ROWS
 
 
 @pytest.fixture
@@ -45,6 +46,15 @@ def test_sql_and_diff_over_committed_versions(lab, publish):
     )
     with pytest.raises(NotFound, match="Did you mean"):
         lab.sql("FROM ordrs")
+
+
+@pytest.mark.parametrize("copies", [0, 3, BATCH_ROWS, BATCH_ROWS + 1])
+def test_a_sql_transformer_keeps_every_row_that_a_small_table_gives(lab, publish, copies):
+    lab.register(
+        td.sql_transformer(f"SELECT range FROM orders, range({copies}) ORDER BY 1", "many")
+    )
+    publish(id=[1])
+    assert lab.read("many").collect().equals(pl.select(range=pl.int_range(copies)))
 
 
 def test_an_abandoned_stream_does_not_keep_python_from_exiting():

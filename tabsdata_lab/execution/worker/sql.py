@@ -10,7 +10,7 @@ import polars as pl
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.execution.work import Argument
 from tabsdata_lab.query.parse import parse_query
-from tabsdata_lab.query.run import run_query
+from tabsdata_lab.query.run import run_in_worker, run_query
 from tabsdata_lab.storage.folder import PARTS, STAGING, Folder
 from tabsdata_lab.storage.records import Version
 
@@ -27,7 +27,7 @@ def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.Laz
     def empty_like(version: Version) -> pl.LazyFrame:
         return folder.stored(version).frame().clear()
 
-    def run(unborn: pl.LazyFrame) -> pl.LazyFrame:
+    def tables_with(unborn: pl.LazyFrame) -> dict[Any, Any]:
         tables: dict[Any, Any] = {}
         for reference, argument in zip(query.references, arguments, strict=True):
             found = [folder.stored(each, argument.skip) for each in argument.versions if each]
@@ -41,12 +41,14 @@ def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.Laz
                     _committed_at=pl.lit(None, pl.Datetime("us", "UTC")),
                 )
             tables[reference] = empty
-        result: pl.LazyFrame = run_query(query, tables, lazy=True, confined=data)
-        return result
+        return tables
+
+    def run(unborn: pl.LazyFrame) -> pl.LazyFrame:
+        return run_query(query, tables_with(unborn), lazy=True, confined=data)
 
     heads = [argument.head for argument in arguments]
     if all(heads):
-        return run(pl.LazyFrame())
+        return run_in_worker(query, tables_with(pl.LazyFrame()), data)
 
     # The query reads its own output, which has no columns before its first run. `UNION BY NAME`
     # needs none; other queries are offered those of their first input.
