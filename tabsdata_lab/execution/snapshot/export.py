@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
+from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 
@@ -24,6 +25,7 @@ from tabsdata_lab.security.keys import Key
 
 _HEADER = '''"""Functions exported from a Tabsdata lab. `tdlab register FILE` takes them back."""'''
 _FORMS = ("import", "value", "definition")
+_TRIED = 20
 
 
 def render_module(functions: list[tuple[str, bytes]], key: Key) -> tuple[str, list[str]]:
@@ -34,9 +36,11 @@ def render_module(functions: list[tuple[str, bytes]], key: Key) -> tuple[str, li
     recipes = [(collection, Recipe.parse(recipe)) for collection, recipe in functions]
     scopes, notices = [_Scope()], []
     for collection, recipe in recipes:
-        if not any(scope.admits(recipe) for scope in scopes):
-            scopes.append(_Scope())
-        next(scope for scope in scopes if scope.admits(recipe)).add(collection, recipe)
+        # Not every scope, since closures that differ can need thousands.
+        scope = next((s for s in (scopes[0], *scopes[-_TRIED:]) if s.admits(recipe)), None)
+        if scope is None:
+            scopes.append(scope := _Scope())
+        scope.add(collection, recipe)
         notices += [
             f"{collection}/{recipe.declaration.name}: {name} is sealed with this lab's key, "
             f"because {reason}. Registering the module needs that key."
@@ -64,12 +68,14 @@ class _Scope:
     def __init__(self) -> None:
         self._statements: dict[Global, Statement] = {}
         self._functions: list[tuple[str, Recipe]] = []
+        self._absent: set[Global] = set()
         self._declares: dict[Global, str] = {}
         self.written: list[str] = []
 
     def admits(self, recipe: Recipe) -> bool:
-        absent = {key for _, other in self._functions for key in other.absent}
-        if absent & {s.key for s in recipe.statements} or self._statements.keys() & recipe.absent:
+        if any(statement.key in self._absent for statement in recipe.statements):
+            return False
+        if any(key in self._statements for key in recipe.absent):
             return False
         return all(
             ours.text == theirs.text and {ours.decorated, theirs.decorated} != {True, False}
@@ -79,6 +85,7 @@ class _Scope:
 
     def add(self, collection: str, recipe: Recipe) -> None:
         self._functions.append((collection, recipe))
+        self._absent.update(recipe.absent)
         for statement in recipe.statements:
             known = self._statements.get(statement.key)
             if known is None or known.decorated is None:
@@ -139,13 +146,13 @@ class _Scope:
     def _declared(self) -> dict[Global, Statement]:
         """The statements, with each function's decorator on its def or else in one of its own."""
         statements = dict(self._statements)
-        bodies = [recipe.body for _, recipe in self._functions]
+        bodies = Counter(recipe.body for _, recipe in self._functions)
         needed = {need for statement in statements.values() for need in statement.needs}
         for collection, recipe in self._functions:
             declaration, key = recipe.declaration, ("", recipe.body or "")
             body, text, needs = statements.get(key), declaration.text, declaration.needs
             can_decorate = body and body.form == "definition" and body.decorated is not False
-            if body and can_decorate and bodies.count(recipe.body) == 1 and key not in needed:
+            if body and can_decorate and bodies[recipe.body] == 1 and key not in needed:
                 text = f"@{EXPORT}.into({quoted(collection)})\n@{text}\n{body.text}"
                 needs = body.needs + needs
                 statements[key] = replace(body, text=text, needs=needs, decorated=False)
