@@ -204,7 +204,9 @@ function text(value: Text): Child {
   return value ? value.replaceAll('\n', '↵') : span('null', value === null ? 'null' : 'empty');
 }
 
-export function table(link: Link, state: { page: Page }): HTMLElement {
+export function table(link: Link, state: { page: Page; listing: boolean }): HTMLElement {
   const fetch = ({ offset, sort }: Query) => link.call<Page>('page', { offset, sort });
-  return new Grid(fetch, { sortable: true }).show(state.page).element;
+  const { element } = new Grid(fetch, { sortable: true }).show(state.page);
+  element.classList.toggle('listing', state.listing);
+  return element;
 }

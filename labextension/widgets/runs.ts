@@ -8,7 +8,7 @@ import { bytes, clamp, compact, counted, duration, number, words } from './forma
 interface Progress {
   phase?: string;
   done?: number;
-  total?: number | null;
+  total?: number;
   note?: string;
   chunks?: number;
   rows?: number;

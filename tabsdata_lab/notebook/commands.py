@@ -14,7 +14,6 @@ from tabsdata_lab.notebook import asking, widgets, words
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.operations.commands import asks_for_help, find_command, help_for
 from tabsdata_lab.operations.definition import Argument, Operation, operation
-from tabsdata_lab.operations.listings import tidied
 from tabsdata_lab.operations.opening import check_reach
 from tabsdata_lab.operations.overview import overview
 from tabsdata_lab.operations.parsing import Invocation, UsageError, parse
@@ -79,7 +78,7 @@ def _view(workspace: Workspace, result: Any) -> object:
     from tabsdata_lab.execution.plan import Plan
 
     if isinstance(result, pl.DataFrame):
-        return widgets.table(tidied(result))
+        return widgets.table(result, listing=True)
     if isinstance(result, Plan):
         return widgets.plan(workspace.lab, result)
     # Importing this class would load all that takes snapshots.

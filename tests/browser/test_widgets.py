@@ -258,6 +258,20 @@ def test_a_failure_shows_once_and_at_the_users_line(run):
     run("%td_drop misspelt")
 
 
+def test_a_plugin_that_reports_nothing_and_fails_is_drawn_without_a_bar(run):
+    view = run(
+        "%%td_publisher Silent(), 'unheard', run=True\n"
+        "class Silent(td.SourcePlugin):\n"
+        "    def chunk(self, working_dir):\n"
+        "        raise OSError('no answer')\n"
+        "def listen(raw): ..."
+    )
+    expect(view.locator(".failure")).to_contain_text("no answer")
+    expect(view.locator(".meter")).to_be_hidden()
+    run("%td_delete listen")
+    run("%td_drop unheard")
+
+
 def test_a_view_can_be_an_ordinary_widget(run):
     view = run("import ipywidgets\nipywidgets.VBox([widgets.graph(lab, 'orders').widget()])")
     node(view.locator(".widget-vbox"), "t:orders").click()

@@ -260,7 +260,7 @@ def _plain(view: State) -> State:
     head = {key: _seconds(value) for key, value in view.items() if key != "runs"}
     runs = [
         {key: _seconds(value) for key, value in run.items()}
-        | {"log": log_tail(run["log"]), "progress": _finite(run["progress"] or {})}
+        | {"log": log_tail(run["log"]), "progress": _known(run["progress"] or {})}
         for run in view["runs"]
     ]
     return {"plan": head, "runs": runs}
@@ -270,9 +270,13 @@ def _seconds(value: Any) -> Any:
     return value.timestamp() if isinstance(value, datetime) else value
 
 
-def _finite(progress: State) -> State:
-    """JSON has no infinity, which a plugin may give as its total."""
-    return {k: v for k, v in progress.items() if not isinstance(v, float) or math.isfinite(v)}
+def _known(progress: State) -> State:
+    """Without what a plugin has not reported, or an infinite total, for which JSON has no word."""
+    return {
+        key: value
+        for key, value in progress.items()
+        if (math.isfinite(value) if isinstance(value, float) else value is not None)
+    }
 
 
 def _changed(before: State, run: State) -> State:

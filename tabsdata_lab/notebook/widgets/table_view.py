@@ -8,14 +8,16 @@ import polars as pl
 
 from tabsdata_lab.notebook.widgets.cells import PAGE_ROWS, Grid, grid, static_grid
 from tabsdata_lab.notebook.widgets.view import State, View
+from tabsdata_lab.operations.listings import tidied
 
 
 class TableView(View):
     kind = "table"
 
-    def __init__(self, frame: pl.DataFrame) -> None:
+    def __init__(self, frame: pl.DataFrame, *, listing: bool = False) -> None:
+        """A command's listing is tidied, and leaves blank what a query would show as null."""
         super().__init__()
-        self.frame = frame
+        self.frame, self._listing = tidied(frame) if listing else frame, listing
 
     def text(self) -> str:
         return repr(self.frame)
@@ -24,7 +26,7 @@ class TableView(View):
         return static_grid(self.on_page())
 
     def state(self) -> State:
-        return {"page": self.on_page()}
+        return {"page": self.on_page(), "listing": self._listing}
 
     def on_page(self, offset: int = 0, sort: Sequence[tuple[str, bool]] = ()) -> Grid:
         rows = self.frame.lazy()
