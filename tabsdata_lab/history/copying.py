@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -150,14 +150,20 @@ def _replace_catalog(db: sa.Connection, source: Store, target: Store, mover: _Mo
         _move_all(db, mover)  # under this lock, no vacuum of the copy can take them
         for table in _TABLES:
             there.execute(table.delete())
-            # A function's payload can be large.
-            step = 1 if table is schema.function_versions else _ROWS_AT_ONCE
-            found = db.execute(sa.select(table).execution_options(yield_per=step))
-            for batch in found.mappings().partitions():
-                rows = [dict(row) for row in batch]
+            for rows in _batches(db, table):
                 for row in rows if table is schema.functions else ():
                     row["folder"] = target.portable(Path(source.resolved(row["folder"])))
                 there.execute(table.insert(), rows)
         lab = db.execute(sa.select(schema.lab.c.id, schema.lab.c.revision)).one()
         there.execute(schema.lab.update(), lab._asdict() | {"copied": _last_work(db)})
         return len(versions.live_versions(there))
+
+
+def _batches(db: sa.Connection, table: sa.Table) -> Iterator[list[dict[str, Any]]]:
+    """In the order of its key. A function's payload can be large, so those come singly."""
+    key, step = table.primary_key.columns, 1 if table is schema.function_versions else _ROWS_AT_ONCE
+    query = first = sa.select(table).order_by(*key).limit(step)
+    while rows := [dict(row) for row in db.execute(query).mappings()]:
+        last = tuple(rows[-1][column.name] for column in key)
+        query = first.where(sa.tuple_(*key) > last)
+        yield rows

@@ -105,6 +105,8 @@ class Catalog(ABC):
                 db.exec_driver_sql(begin)
                 yield db
         except sa.exc.DBAPIError as error:
+            if not isinstance(error.orig, self._engine.dialect.loaded_dbapi.Error):
+                raise  # it is from the other catalog of a copy
             raise self._explained(error) from None
 
     def _create(self, db: sa.Connection) -> str:

@@ -28,7 +28,8 @@ def history(lab):
     return [frame.to_dicts() for frame in (*frames, lab.provenance("events"), lab.secrets.list())]
 
 
-def test_a_lab_goes_to_a_team_and_back_with_all_that_it_holds(places, lab):
+def test_a_lab_goes_to_a_team_and_back_with_all_that_it_holds(places, lab, monkeypatch):
+    monkeypatch.setattr(copying, "_ROWS_AT_ONCE", 2)
     lab.tag("two")
     lab.secrets.set("token", "s3cr3t-value")
     lab.register(gated("events", "copy", "gate"))

@@ -9,6 +9,7 @@ from support import Api, appended, gated, ids, passing, put
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import StorageError
+from tabsdata_lab.history import copying
 from tabsdata_lab.storage.mirror import Mirror
 
 
@@ -93,3 +94,20 @@ def test_a_restore_and_a_vacuum_say_what_happened(cut, lab, other):
             lab.vacuum(keep_last=1)
     assert other.vacuum().files == 0
     assert ids(other, "events") == [1] and other.verify().versions == 2
+
+
+def test_a_copy_that_is_cut_off_names_the_cause_and_leaves_the_earlier_one(cut, lab, monkeypatch):
+    lab.trigger("load")
+    lab.copy("backup")
+    lab.trigger("load")
+    move_all = copying._move_all
+
+    def move_then_read(db, mover):
+        move_all(db, mover)
+        lab._store.folder.read_note("last-plan.json")
+
+    monkeypatch.setattr(copying, "_move_all", move_then_read)
+    with cut("postgres", "read_note"), pytest.raises(StorageError, match="catalog postgresql://"):
+        lab.copy("backup")
+    with td.Lab("backup") as backup:
+        assert backup.verify().versions == 2
