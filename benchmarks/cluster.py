@@ -17,16 +17,20 @@ from pathlib import Path
 
 import polars as pl
 from distributed import LocalCluster
-from workloads import race, report
+from harness import take_turns, timed
+from workloads import summary
 
 import tabsdata_lab as td
+
+ONE, TWO = "one worker", "two workers"
+MODULUS = 1_000_003
 
 
 def busy(number, steps):
     def work(seed):
         value = seed.collect().item() + number
         for _ in range(steps):
-            value = (value * 31 + 7) % 1_000_003
+            value = (value * 31 + 7) % MODULUS
         return pl.DataFrame({"value": [value]})
 
     return work
@@ -62,21 +66,30 @@ def lab_on(address, path, seed, functions, steps):
     return lab
 
 
-def measure(functions, steps, repeat):
+def triggers(lab):
+    while True:
+        yield timed(lab.trigger, "start")[0], lab.read("gathered")
+
+
+def race(functions, steps, repeat):
+    """The median seconds of the plan on `ONE` worker and on `TWO`."""
     cores = sorted(os.sched_getaffinity(0))[:2]
     if len(cores) < 2:
-        sys.exit("This needs two cores.")
+        raise RuntimeError("This needs two cores.")
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
-        seed, labs = Path(name, "seed.parquet"), {}
-        for label, own in (("one worker", cores[:1]), ("two workers", cores)):
-            address = cluster_on(own, name, stack)
-            lab = lab_on(address, Path(name, label), seed, functions, steps)
-            labs[label] = stack.enter_context(lab)
-        cases = {label: lambda lab=lab: lab.trigger("start") for label, lab in labs.items()}
-        times = race(cases, repeat, lambda turn: pl.select(turn).write_parquet(seed), warmup=1)
-        one, two = (lab.read("gathered").collect() for lab in labs.values())
-        assert one.height == functions and one.equals(two)
-    report(f"{functions} functions of {steps:,} steps each", times, "two workers", "s", 1)
+        seed, cases = Path(name, "seed.parquet"), {}
+
+        def with_new_seed(turn, label):
+            pl.select(turn).write_parquet(seed)
+            # The loop in closed form.
+            factor = pow(31, steps, 30 * MODULUS)
+            values = [factor * (turn + n) + 7 * (factor - 1) // 30 for n in range(functions)]
+            return summary(pl.DataFrame({"value": [value % MODULUS for value in values]}))
+
+        for label, own in ((ONE, cores[:1]), (TWO, cores)):
+            lab = lab_on(cluster_on(own, name, stack), Path(name, label), seed, functions, steps)
+            cases[label] = triggers(stack.enter_context(lab))
+        return take_turns(cases, repeat, with_new_seed)
 
 
 if __name__ == "__main__":
@@ -84,4 +97,5 @@ if __name__ == "__main__":
     parser.add_argument("--functions", type=int, default=12)
     parser.add_argument("--steps", type=int, default=20_000_000)
     parser.add_argument("--repeat", type=int, default=3)
-    measure(**vars(parser.parse_args()))
+    times = race(**vars(parser.parse_args()))
+    print(f"Two workers have {times[ONE] / times[TWO]:.2f}x the speed of one.")

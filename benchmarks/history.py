@@ -92,7 +92,7 @@ def versions(count):
             "delta-rs": Apart("peers.delta.query", delta, first, last),
         }
         right = always(1_000 * sum(range(first, last + 1)))
-        times = take_turns(cases, repeat, right, {"delta-rs": 3} if first < last else {})
+        times = take_turns(cases, repeat, right, {"delta-rs": 1} if first < last else {})
         yield beside(work, times, "the floor")
         yield faster(work, times, "delta-rs", target)
 

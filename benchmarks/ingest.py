@@ -65,7 +65,7 @@ def measure(small):
     work = f"W3, ingest of {rows.height:,} rows"
     cases = {"lab": lab_ingest, "dlt": "peers.dlt.ingest", INFERRING: duckdb_ingest}
     cases = {name: Apart(case, file) for name, case in cases.items()}
-    times = take_turns(cases, repeat, always(rows), warmup=0)
+    times = take_turns(cases, repeat, always(rows), {INFERRING: 1}, warmup=0)
     yield faster(work, times, "dlt", 2.5)
     yield faster(work, times, INFERRING, 4)
 

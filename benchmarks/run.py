@@ -20,7 +20,17 @@ import psutil
 from harness import python_of
 
 # Each is a module here, whose `measure(small)` yields rows. It runs in an empty folder.
-PARTS = ["plans", "ingest", "history", "storage", "postgres", "startup", "growth", "workers"]
+PARTS = [
+    "plans",
+    "ingest",
+    "history",
+    "storage",
+    "postgres",
+    "startup",
+    "interfaces",
+    "growth",
+    "workers",
+]
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 START, END = "<!-- results: start -->", "<!-- results: end -->"

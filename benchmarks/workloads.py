@@ -1,8 +1,6 @@
 """The data and the work that every tool is given. It needs only polars, which all of them have."""
 
 import os
-import statistics
-import time
 
 import polars as pl
 
@@ -135,28 +133,3 @@ def take_copy(url):
         database.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
         database.execute("CHECKPOINT")
     return totals
-
-
-# The clock and the report of cluster.py, which is a program of its own.
-
-
-def timed(action):
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-def race(cases, repeat, prepare=lambda turn: None, warmup=2):
-    """The median seconds of each case. They take turns, so that drift in the machine hits all."""
-    times = {name: [] for name in cases}
-    for turn in range(warmup + repeat):
-        prepare(turn)
-        for name, action in cases.items():
-            times[name].append(timed(action))
-    return {name: statistics.median(found[warmup:]) for name, found in times.items()}
-
-
-def report(title, figures, against, unit="ms", scale=1e3):
-    print(f"\n{title}")
-    for name, value in figures.items():
-        print(f"  {name:<44}{value * scale:>10,.1f} {unit}{value / figures[against]:>9.2f}x")

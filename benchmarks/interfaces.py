@@ -1,0 +1,126 @@
+"""What the command line, HTTP and MCP add to the same call in Python."""
+
+import json
+import re
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from os import environ
+from pathlib import Path
+
+import polars as pl
+from anyio.from_thread import start_blocking_portal
+from harness import always, beside, take_turns, timed
+from labs import publishing, register_graph
+from mcp import Client, StdioServerParameters
+from workloads import CHAIN, orders, run_graph, summary
+
+import tabsdata_lab as td
+
+TDLAB = [str(Path(sys.executable).with_name("tdlab")), "--lab", "lab"]
+PYTHON, SCRIPT = "Python", "a Python script"
+TOTAL = "SELECT sum(quantity) AS total FROM t"
+ROWS = "FROM t WHERE quantity > 0"
+
+
+@contextmanager
+def over_http(token):
+    words = [*TDLAB, "serve", "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(
+                found[0] for line in server.stderr if (found := re.search(r"http://\S+", line))
+            )
+            with td.connect(url, token) as lab:
+                yield lab
+        finally:
+            server.terminate()
+            server.communicate()
+
+
+@contextmanager
+def over_mcp():
+    program, *words = [*TDLAB, "mcp", "--allow-write"]
+    client = Client(StdioServerParameters(command=program, args=words, env=dict(environ)))
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(client):
+
+        def use(tool, **arguments):
+            answer = portal.call(client.call_tool, tool, arguments)
+            assert not answer.is_error, answer.content
+            return answer.structured_content
+
+        yield use
+
+
+def command(*words):
+    return json.loads(
+        subprocess.check_output([*TDLAB, "--format", "json", *words], stderr=subprocess.DEVNULL)
+    )
+
+
+def script(expression):
+    code = f"import json, tabsdata_lab as td\nwith td.Lab('lab') as lab: print(json.dumps({expression}))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def calls(action, outcome):
+    while True:
+        seconds, result = timed(action)
+        yield seconds, result if outcome is None else outcome()
+
+
+def compare(work, actions, repeat, expected, outcome=None):
+    """A command starts a process, and so is set beside a script that does too."""
+    cases = {name: calls(action, outcome) for name, action in actions.items()}
+    times = take_turns(cases, repeat, expected, dict.fromkeys([SCRIPT, "`tdlab`"], 3))
+    for name, other in (("`tdlab`", SCRIPT), ("HTTP", PYTHON), ("MCP", PYTHON)):
+        if name in times:
+            yield beside(f"{work}, through {name}", times, other, ours=name)
+
+
+def measure(small):
+    old, seed = orders(10_000 if small else 1_000_000), Path("seed.parquet").resolve()
+    new = old.with_columns(pl.col("quantity") + (pl.col("id") % 100 == 0).cast(pl.Int64))
+    size, repeat = f"{old.height:,} rows", 1 if small else 5
+
+    def with_new_rows(turn, name):
+        orders(1_000, turn * 10_000 + len(name)).write_parquet(seed)
+        return summary(run_graph(CHAIN, seed, lambda frame, name: frame.collect().lazy()))
+
+    with td.Lab("lab") as lab, ExitStack() as stack:
+        publish = publishing(lab, key="id")
+        publish(old)
+        publish(new)
+        register_graph(lab, CHAIN, seed)
+        served = stack.enter_context(over_http(lab.users.add("analyst", admin=True)))
+        use = stack.enter_context(over_mcp())
+
+        actions = {
+            PYTHON: lambda: lab.sql(TOTAL).item(),
+            "HTTP": lambda: served.sql(TOTAL).item(),
+            "MCP": lambda: use("sql", query=TOTAL)["rows"][0][0],
+            SCRIPT: lambda: script(f"lab.sql({TOTAL!r}).item()"),
+            "`tdlab`": lambda: command("sql", TOTAL)[0]["total"],
+        }
+        yield from compare(f"A total of {size}", actions, repeat, always(new["quantity"].sum()))
+
+        actions = {PYTHON: lambda: lab.sql(ROWS), "HTTP": lambda: served.sql(ROWS)}
+        yield from compare(f"SQL that returns {size}", actions, repeat, always(new))
+
+        actions = {
+            PYTHON: lambda: lab.versions("t").height,
+            "HTTP": lambda: served.versions("t").height,
+            "MCP": lambda: len(use("versions", table="t")["rows"]),
+            SCRIPT: lambda: script("lab.versions('t').height"),
+            "`tdlab`": lambda: len(command("versions", "t")),
+        }
+        yield from compare("A table's versions", actions, repeat, always(2))
+
+        actions = {
+            PYTHON: lambda: lab.trigger("c0"),
+            "HTTP": lambda: served.trigger("c0"),
+            "MCP": lambda: use("trigger", names=["c0"]),
+            SCRIPT: lambda: script("lab.trigger('c0').status"),
+            "`tdlab`": lambda: command("trigger", "c0"),
+        }
+        yield from compare("W1", actions, repeat, with_new_rows, lambda: lab.read("c9"))
