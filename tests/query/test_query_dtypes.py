@@ -7,10 +7,11 @@ from decimal import Decimal
 
 import polars as pl
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
+import tabsdata_lab as td
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.diff import diff_versions
 from tabsdata_lab.query.explore import page, profile
@@ -53,6 +54,9 @@ LEAVES = [
 ]
 
 
+NESTINGS = ["list", "array", "struct", "twins", "map"]
+
+
 def nest(column, how):
     """A column of as many rows, one level deeper, whose last row is null."""
     x = pl.col("x")
@@ -61,16 +65,21 @@ def nest(column, how):
         "array": x.implode().over(pl.int_range(pl.len())).list.to_array(1),
         "struct": pl.struct(x.alias("a b"), n=pl.int_range(pl.len())),
         "twins": pl.struct(x.alias("a"), A=pl.int_range(pl.len())),
+        "map": pl.struct(key=pl.lit("k"), value=x).implode().over(pl.int_range(pl.len())),
     }[how]
+    if how == "map":
+        nested = nested.cast(pl.Map(pl.String, column.dtype))
     kept = pl.when(pl.int_range(pl.len()) < pl.len() - 1).then(nested)
-    return column.to_frame("x").select(x=kept).to_series()
+    deeper = column.to_frame("x").select(x=kept).to_series()
+    # polars refuses to write the maps that it leaves hidden under a null list, so they are dropped.
+    return deeper.gather([0, 1, 2, None]) if how == "list" and column.dtype == pl.Map else deeper
 
 
 @st.composite
-def columns(draw, dtype, values):
+def columns(draw, dtype, values, depth=2):
     drawn = draw(st.lists(values | st.none(), min_size=4, max_size=4))
     column = pl.Series("x", drawn, pl.Int64 if dtype.is_temporal() else dtype).cast(dtype)
-    for how in draw(st.lists(st.sampled_from(["list", "array", "struct", "twins"]), max_size=2)):
+    for how in draw(st.lists(st.sampled_from(NESTINGS), max_size=depth)):
         column = nest(column, how)
     return column
 
@@ -103,6 +112,36 @@ def test_values_and_types_survive(store, sql, dtype, values, data):
     changed = diff_versions(version, store(moved), ["id"]).changed
     assert_same(changed.select("id", x="x_old"), frame.filter(differs))
     assert_same(changed.select("id", x="x_new"), moved.filter(differs))
+
+
+@pytest.mark.parametrize("how", ["plain", *NESTINGS])
+@settings(
+    max_examples=2,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data())
+def test_every_type_survives_a_lab(lab, how, data):
+    """Two appends, a SQL transformer, queries and diffs, with a column of each type."""
+    drawn = [data.draw(columns(*leaf, depth=0 if how == "plain" else 1)) for leaf in LEAVES]
+    drawn.append(pl.Series([1, None, 2, 3]).ext.to(pl.Extension("unit.metre", pl.Int64)))
+    named = {f"x{n}": each if how == "plain" else nest(each, how) for n, each in enumerate(drawn)}
+    frame = pl.DataFrame({"id": range(4), **named})
+    t = f"t{lab.tables().height}"
+    lab.register(td.publisher(f"{t}_*.parquet", td.Table(t, mode="append"), t)(lambda new: new[0]))
+    lab.register(td.sql_transformer(f"FROM {t} WHERE id >= 0", f"{t}_copy"))
+    for number, batch in enumerate([frame[:1], frame[1:]]):
+        batch.write_parquet(f"{t}_{number}.parquet")
+        lab.trigger(t)
+
+    assert_same(lab.read(t).collect(), frame)
+    assert_same(lab.read(f"{t}_copy").collect(), frame)
+    assert_same(lab.sql(f"FROM {t} WHERE id >= 0"), frame)
+    assert lab.diff(t, f"{t}_copy", key="id").is_empty
+    assert_same(lab.diff(f"{t}_copy@1", f"{t}_copy@2").added, frame[1:])
+    assert_same(lab.diff(f"{t}@2", f"{t}@1", key="id").removed, frame[1:])
 
 
 def test_maps_and_extension_types_survive(store, sql):
