@@ -203,6 +203,9 @@ class Coordinator:
 
     def _end(self, plan: PlanRecord, error: BaseException | None) -> None:
         planner, folder = self._planner, self._store.folder
+        if isinstance(error, Stopped) and not self._stop:  # at the request of another process
+            with self._store.catalog.read() as db:
+                self.stop("canceled" if self._is_canceled(db, plan) else "interrupted")
         status = self._conclude(plan, error)
         if isinstance(error, LostTouch):
             return  # its last commit may have landed, so it must end as a crashed plan does
@@ -218,14 +221,12 @@ class Coordinator:
         with self._store.catalog.write() as db:
             if plans.status_of(db, plan.id) != "running":
                 return  # it was taken for dead, and may have been recovered since
-            canceled = status == "canceled" and (
-                self._stop == "canceled" or plans.stop_requested(db, plan.id)
-            )
+            canceled = status == "canceled" and self._is_canceled(db, plan)
             plan.status = status
             if planner:
                 self._recorder.save_runs(db)
             kept = planner.kept.to_json() if planner and plan.open else None
-            fields = ("status", "open", "stopped_at", "error", "pending")
+            fields = ("status", "open", "stopped_at", "error", "pending", "note")
             plans.update(db, plan, *fields, kept=kept)
             if canceled:
                 aftermath.abandon(db, plan, must_drop=False)
@@ -240,12 +241,15 @@ class Coordinator:
             strays = aftermath.Strays(db, still_open)
         strays.remove(folder)
 
+    def _is_canceled(self, db: sa.Connection, plan: PlanRecord) -> bool:
+        return self._stop == "canceled" or plans.get(db, plan.id).note == plans.BEING_CANCELED
+
     def _conclude(self, plan: PlanRecord, error: BaseException | None) -> str:
         """Settle the runs and the error, and return the plan's status."""
         planner, runs = self._planner, self.runs
         if isinstance(error, Stopped):
-            status, reason = "canceled", f"the plan was {self._stop or 'canceled'}"
-            plan.error = f"Plan {plan.id} was {self._stop or 'canceled'}."
+            status, reason = "canceled", f"the plan was {self._stop}"
+            plan.error = f"Plan {plan.id} was {self._stop}."
         elif error is not None:
             status, reason = "failed", "the plan could not go on"
             plan.error = f"Plan {plan.id} failed: {_explained(error)}"

@@ -126,11 +126,11 @@ class Engine:
     def _records(self, plan_id: int) -> tuple[PlanRecord, list[RunRecord]]:
         coordinator = self._running.by_id.get(plan_id)
         if coordinator and coordinator.plan and not coordinator.finished.is_set():
-            # Its status is announced only once its locks are released. Its runs are copied, so that
-            # none gains a log between being screened and being shown.
-            return replace(coordinator.plan, status="running"), list(
-                map(copy.copy, coordinator.runs)
-            )
+            # Its status is announced only once its locks are released. Its notices and then its runs
+            # are copied, so that nothing is shown of a run that has gone on since it was screened.
+            plan = coordinator.plan
+            plan = replace(plan, status="running", notices=list(plan.notices))
+            return plan, list(map(copy.copy, coordinator.runs))
         with self._store.catalog.read() as db:
             plan, runs = plans.get(db, plan_id), plans.runs_of(db, plan_id)
         if plan.status == "running" and not is_alive(self._store.catalog, plan):
@@ -166,12 +166,17 @@ class Engine:
         if not self._user.is_admin:
             permitting.check_interrupt(self._user, self._records(plan_id)[0])
         coordinator = self._running.by_id.get(plan_id)
-        if coordinator and coordinator.plan and not coordinator.finished.is_set():
+        if coordinator and not coordinator.finished.is_set():
             coordinator.stop("interrupted")
-            _await(coordinator.finished)
-            if coordinator.plan.status == "canceled":
-                with self._store.catalog.write() as db:
-                    users.record(db, self._user.name, "interrupt", f"plan {plan_id}")
+        else:
+            with self._store.catalog.write() as db:
+                if (plan := plans.get(db, plan_id)).status != "running":
+                    return
+                plans.update(db, plan, stop_requested=True)
+        self.has_stopped(plan_id, None)
+        if self._records(plan_id)[0].status == "canceled":
+            with self._store.catalog.write() as db:
+                users.record(db, self._user.name, "interrupt", f"plan {plan_id}")
 
     def stop_all(self) -> None:
         """Interrupt this process's plans, and start no more."""
@@ -197,7 +202,7 @@ class Engine:
                     aftermath.review(db, self._store.graph(db), still_open)
                     strays = aftermath.Strays(db, still_open)
                     break
-                plans.update(db, running[0], stop_requested=True)
+                plans.update(db, running[0], stop_requested=True, note=plans.BEING_CANCELED)
             was_running = True
             if coordinator := self._running.by_id.get(running[0].id):
                 coordinator.stop("canceled")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tabsdata_lab.exceptions import Forbidden
 from tabsdata_lab.execution.work import Task
+from tabsdata_lab.query.limits import Limits
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import collection_of, short
 from tabsdata_lab.security.connections import Definition
@@ -44,7 +45,9 @@ class Restraints:
                 f"{name} is Python that {author.name} registered without being an admin, and the "
                 "lab's executor does not confine a run. Have an admin review and register it."
             )
-        return replace(task, arguments=tuple(replace(a, confined=True) for a in task.arguments))
+        arguments = tuple(replace(argument, confined=True) for argument in task.arguments)
+        limits = None if self._executor_confines else Limits(*spec.author.limits)
+        return replace(task, arguments=arguments, limits=limits)
 
     def check_asking(self, function: str, kind: str, name: str) -> None:
         """The refusal is the same whether or not it exists."""

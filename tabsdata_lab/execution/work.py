@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from tabsdata_lab.execution.slots import Slot, files_of
+from tabsdata_lab.query.limits import Limits
 from tabsdata_lab.resources.specs import Input, Output, Spec
 from tabsdata_lab.storage.records import Columns, Memory, Part, Version
 
@@ -123,6 +124,7 @@ class Task:
     folder: str
     environment: dict[str, str] = field(repr=False)
     import_path: list[str] = field(repr=False)
+    limits: Limits | None = None  # for a developer's SQL, where no executor bounds it
 
     def versions(self) -> list[Version]:
         """Those that the run is given or builds on."""

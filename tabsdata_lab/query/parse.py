@@ -88,7 +88,8 @@ def outline_of(sql: object) -> Outline:
     if "\0" in sql:
         raise QueryError("The SQL holds a NUL character. Write chr(0), or pass a parameter.")
     try:
-        return _cached_outline(sql)
+        # An outline takes some 600 times the room of its text, so a long one is not kept.
+        return (_cached_outline if len(sql) <= 2_000 else _cached_outline.__wrapped__)(sql)
     except RecursionError:
         raise QueryError("The SQL is nested too deeply. Split it up with WITH.") from None
     except UnicodeError as error:

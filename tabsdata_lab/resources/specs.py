@@ -42,6 +42,7 @@ class Author:
     name: str
     is_admin: bool
     secrets: tuple[str, ...] = ()  # the stored names of those that they gave inline
+    limits: tuple[Any, ...] = ()  # the server's for queries, when they registered it
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,9 @@ class Spec:
         names = {field: tuple(data[field]) for field in ("triggers", "parameters")}
         schedule = data["schedule"] and tuple(data["schedule"])
         by = data.get("author")
-        author = by and Author(by["name"], by["is_admin"], tuple(by["secrets"]))
+        author = by and Author(
+            by["name"], by["is_admin"], tuple(by["secrets"]), tuple(by.get("limits", ()))
+        )
         built = {"inputs": inputs, "outputs": outputs, "schedule": schedule, "author": author}
         return cls(**{**data, **names, **built})
 

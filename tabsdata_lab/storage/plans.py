@@ -15,6 +15,9 @@ from tabsdata_lab.storage.catalog import insert
 from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.schema import plans, runs
 
+# The note of a running plan whose stop is to drop what it holds. Any other stop drops nothing.
+BEING_CANCELED = "being canceled"
+
 
 @dataclass
 class PlanRecord:

@@ -14,6 +14,7 @@ import tabsdata_lab as td
 from tabsdata_lab.exceptions import Forbidden, InvalidCall, QueryError, StorageError
 from tabsdata_lab.query import guards
 from tabsdata_lab.query.limits import Limits
+from tabsdata_lab.query.parse import outline_of
 
 FOREVER = "SELECT max(hash(range)) FROM range(1000000000000000)"
 
@@ -139,3 +140,8 @@ def test_ctrl_c_ends_a_query_and_frees_its_turn(team, lab):
         ann.sql(FOREVER)
     interrupt.join()
     assert ann.sql("SELECT 2").item() == 2
+
+
+def test_a_long_query_is_not_kept_in_memory():
+    short, long = "SELECT 1", f"SELECT 1 IN ({'1, ' * 1_000} 2)"
+    assert outline_of(short) is outline_of(short) and outline_of(long) is not outline_of(long)

@@ -14,6 +14,7 @@ import tabsdata_lab as td
 from tabsdata_lab.exceptions import Forbidden, QueryError, RegistrationError
 from tabsdata_lab.execution.executors.fetching import OwnWorkers
 from tabsdata_lab.execution.registration.submitting import Candidate
+from tabsdata_lab.query.limits import Limits
 
 AUDITED_SERVER = """
 import sys
@@ -262,3 +263,27 @@ def test_a_malformed_submission_is_refused(company, lab):
     assert lab.audit().equals(before)
     submit(boss, function, recipe=b"[")
     assert "sales/x cannot be written as source" in boss.export() and "def load" in boss.export()
+
+
+@pytest.mark.parametrize(
+    ("query", "limits", "complaint"),
+    [
+        ("SELECT max(hash(range)) FROM range(1e15::BIGINT)", Limits(seconds=0.3), "than 0.3 s"),
+        ("SELECT len(repeat('x', 2000000000))", Limits(memory_mb=50), "50 MB of memory"),
+    ],
+)
+def test_a_developers_sql_has_the_limits_of_a_query(team, lab, query, limits, complaint):
+    team.host.serve(lab, limits)
+    team.user("dev", main="develop").register(td.sql_transformer(query, "much", timeout=30))
+    with pytest.raises(td.PlanFailed, match=complaint):
+        lab.trigger("much")
+
+
+def test_a_developers_sql_reads_its_own_output_and_versions_that_do_not_exist(dev):
+    query = """SELECT id FROM orders UNION ALL BY NAME FROM seen
+        UNION ALL BY NAME SELECT id FROM "orders@HEAD~9..HEAD~8" ORDER BY id"""
+    dev.register(td.sql_transformer(query, "seen"), "sales")
+    dev.trigger("seen")
+    put(3)
+    dev.trigger("load")
+    assert ids(dev, "seen") == [1, 2, 3]

@@ -152,3 +152,18 @@ def test_a_server_that_cannot_start_says_why(host, capsys):
         (["--lab", host.url], "is a server"),
     ]:
         assert main(["serve", *words]) and complaint in capsys.readouterr().err
+
+
+def test_an_interrupt_reaches_a_plan_that_runs_elsewhere_and_drops_nothing(lab, team, held):
+    with td.Lab(lab.path) as other:
+        plan = other.trigger("load", wait=False)
+        try:
+            wait_for("begun")
+            team.user("ann", main="trigger").plan(plan.id).interrupt()
+        finally:
+            put(99)  # The service will not give that batch again.
+            Path("go").touch()
+    assert plan.error == f"Plan {plan.id} was interrupted."
+    assert lab.audit().select("user", "action").row(-1) == ("ann", "interrupt")
+    lab.recover()
+    assert ids(lab, "copy") == [1, 2]

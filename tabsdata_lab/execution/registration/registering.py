@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -15,6 +15,7 @@ from tabsdata_lab.execution.registration import rules
 from tabsdata_lab.execution.registration.describing import respelled
 from tabsdata_lab.execution.registration.moving import move_credentials, sealed_hidden
 from tabsdata_lab.execution.registration.submitting import Submission
+from tabsdata_lab.query.limits import Limits, in_force
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.specs import Author, Function, Spec
@@ -130,7 +131,9 @@ def _identified(
     spec = replace(Spec.from_json(given.spec), address="", author=None)
     spec = respelled(spec, user.readable(graph).tables, given.names_its_triggers)
     digest = key.fingerprint(given.digest + json.dumps(spec.to_json(), sort_keys=True))
-    author = None if user.is_local else Author(user.name, user.is_admin, tuple(given.secrets))
+    limits = astuple(in_force.get() or Limits())
+    by = Author(user.name, user.is_admin, tuple(given.secrets), limits)
+    author = None if user.is_local else by
     address = given.address_digest and key.fingerprint(given.address_digest)
     return Function(
         replace(spec, address=address, author=author),

@@ -86,7 +86,8 @@ class _Run:
         if self.spec.sql is not None:
             from tabsdata_lab.execution.worker.sql import run_sql
 
-            return self._store(run_sql(self.spec.sql, self.task.arguments, self.stager.folder))
+            task, folder = self.task, self.stager.folder
+            return self._store(run_sql(self.spec.sql, task.arguments, folder, task.limits))
         slots = [argument.slot() for argument in self.task.arguments]
         value = self._call(frames_of(slots, self.stager.folder))
         return self._deliver(value) if self.spec.kind == "subscriber" else self._store(value)

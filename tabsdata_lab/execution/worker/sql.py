@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import polars as pl
 
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.execution.work import Argument
+from tabsdata_lab.query.batches import Spooled, encode
+from tabsdata_lab.query.limits import Limits
 from tabsdata_lab.query.parse import parse_query
 from tabsdata_lab.query.run import run_in_worker, run_query
+from tabsdata_lab.query.sandbox import run_apart
+from tabsdata_lab.resources.references import Reference
 from tabsdata_lab.storage.folder import PARTS, STAGING, Folder
 from tabsdata_lab.storage.records import Version
 
 _PLACEHOLDER = "__td_no_columns_yet"
 
 
-def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.LazyFrame:
-    """A version that does not exist is a table with no rows."""
-    query = parse_query(sql)
+def run_sql(
+    sql: str, arguments: tuple[Argument, ...], folder: Folder, limits: Limits | None = None
+) -> pl.LazyFrame:
+    """A version that does not exist is a table with no rows. With `limits`, it runs as a served
+    query does."""
     # To be held to exact files takes a new database, which is slower.
     exactly = all(argument.confined for argument in arguments)
     data = exactly or (folder.locate(f"{PARTS}/"), folder.locate(f"{STAGING}/"))
@@ -27,9 +34,9 @@ def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.Laz
     def empty_like(version: Version) -> pl.LazyFrame:
         return folder.stored(version).frame().clear()
 
-    def tables_with(unborn: pl.LazyFrame) -> dict[Any, Any]:
+    def tables_with(unborn: pl.LazyFrame, references: tuple[Reference, ...]) -> dict[Any, Any]:
         tables: dict[Any, Any] = {}
-        for reference, argument in zip(query.references, arguments, strict=True):
+        for reference, argument in zip(references, arguments, strict=True):
             found = [folder.stored(each, argument.skip) for each in argument.versions if each]
             if found:
                 tables[reference] = found if reference.is_many else found[0]
@@ -40,15 +47,22 @@ def run_sql(sql: str, arguments: tuple[Argument, ...], folder: Folder) -> pl.Laz
                     _version=pl.lit(None, pl.Int64),
                     _committed_at=pl.lit(None, pl.Datetime("us", "UTC")),
                 )
-            tables[reference] = empty
+            tables[reference] = encode(empty.collect()) if limits else empty
         return tables
 
     def run(unborn: pl.LazyFrame) -> pl.LazyFrame:
-        return run_query(query, tables_with(unborn), lazy=True, confined=data)
+        if limits:
+            answer = run_apart(sql, None, partial(tables_with, unborn), limits)
+            return answer.lazy() if isinstance(answer, Spooled) else answer.frame()
+        query = parse_query(sql)
+        return run_query(query, tables_with(unborn, query.references), lazy=True, confined=data)
 
     heads = [argument.head for argument in arguments]
+    if all(heads) and limits:
+        return run(pl.LazyFrame())
     if all(heads):
-        return run_in_worker(query, tables_with(pl.LazyFrame()), data)
+        query = parse_query(sql)
+        return run_in_worker(query, tables_with(pl.LazyFrame(), query.references), data)
 
     # The query reads its own output, which has no columns before its first run. `UNION BY NAME`
     # needs none; other queries are offered those of their first input.

@@ -67,7 +67,7 @@ def cancel(lab: Lab, plan: int) -> View:
     "interrupt", permission="trigger", on=f"{_ALL}, unless it is yours", effect="writes", serves=()
 )
 def interrupt(lab: Lab, plan: int) -> View:
-    """Stop a plan that this server runs, and drop nothing: it can be recovered."""
+    """Stop a plan, and drop nothing: it can be recovered."""
     found = lab.plan(plan)
     found.interrupt()
     return found.view()
