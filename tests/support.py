@@ -39,7 +39,8 @@ def marks():
     """What has run since the last call."""
     path = Path("marks")
     found = path.read_text().split() if path.exists() else []
-    path.unlink(missing_ok=True)
+    if found:
+        path.unlink()
     return found
 
 

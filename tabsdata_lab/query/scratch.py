@@ -18,17 +18,22 @@ class Scratch:
 
     def __init__(self) -> None:
         _sweep_once()
-        self.path = Path(tempfile.mkdtemp(prefix=f"{_prefix()}{os.getpid()}-"))
+        self.path = Path(tempfile.mkdtemp(prefix=own_prefix()))
         self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
+def own_prefix() -> str:
+    """A temporary file or folder whose name begins so is swept up once this process has ended."""
+    return f"{_prefix()}{os.getpid()}-"
+
+
 def sweep(*, own: bool = False) -> None:
-    """Remove the folders of processes that have ended, and with `own`, this one's too."""
-    with suppress(OSError):
-        for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
-            pid = folder.name.removeprefix(_prefix()).partition("-")[0]
-            if pid.isdecimal() and (own if int(pid) == os.getpid() else _has_ended(int(pid))):
-                shutil.rmtree(folder, ignore_errors=True)
+    """Remove what processes that have ended left, and with `own`, what this one has."""
+    for left in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
+        pid = left.name.removeprefix(_prefix()).partition("-")[0]
+        if pid.isdecimal() and (own if int(pid) == os.getpid() else _has_ended(int(pid))):
+            with suppress(OSError):  # it may be another user's
+                shutil.rmtree(left) if left.is_dir() else left.unlink()
 
 
 _sweep_once = cache(sweep)

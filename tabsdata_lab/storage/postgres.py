@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +14,7 @@ from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.storage.catalog import LOCK_WAIT_SECONDS, Catalog, LostTouch
 
 SCHEMA = "tabsdata_lab"
+MOST_READERS = 16  # of one process at a time, since PostgreSQL takes 100 connections by default
 
 # The server frees the locks of a machine that has gone silent within about half a minute.
 _SESSION = f"""
@@ -63,6 +65,18 @@ class PostgresCatalog(Catalog):
         )
         sa.event.listen(engine, "connect", _set_up_session, insert=True)
         super().__init__(shown.render_as_string(), engine)
+        self._readers = threading.Semaphore(MOST_READERS)
+
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        # The pool itself has no bound, so that readers can never hold up a commit.
+        if not self._readers.acquire(timeout=LOCK_WAIT_SECONDS):
+            raise StorageError(f"The catalog {self.label} is too busy to be read. Try again.")
+        try:
+            with super().read() as db:
+                yield db
+        finally:
+            self._readers.release()
 
     def hold(self, name: str) -> Callable[[], None]:
         try:

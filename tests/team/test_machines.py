@@ -149,3 +149,12 @@ def test_a_database_with_no_encoding_keeps_text(places):
     with td.Lab(".tdlab", catalog=catalog) as lab:
         lab.register(td.sql_transformer("SELECT 'Tromsø 市' AS city", "cities"))
         assert "Tromsø 市" in str(lab.code("cities"))
+
+
+def test_more_readers_than_postgresql_has_connections_take_turns(lab):
+    def read(_):
+        with lab._store.catalog.read() as db:
+            return db.exec_driver_sql("SELECT 1 FROM pg_sleep(0.2)").scalar()
+
+    with ThreadPoolExecutor(130) as threads:
+        assert list(threads.map(read, range(130))) == [1] * 130

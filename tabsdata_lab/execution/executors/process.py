@@ -37,7 +37,7 @@ _START = (
 class WorkerProcess:
     def __init__(self) -> None:
         # Output goes to a file, so that printing never waits for us and survives a crash.
-        descriptor, self._log_path = tempfile.mkstemp(prefix="tdlab-", suffix=".log")
+        descriptor, self._log_path = tempfile.mkstemp(prefix=scratch.own_prefix(), suffix=".log")
         os.close(descriptor)
         self._log = Path(self._log_path).open("r+b", buffering=0)  # noqa: SIM115
         self._log_lock = threading.Lock()
