@@ -62,7 +62,6 @@ class Coordinator:
         self._attempts: Attempts | None = None
         self._stop: str | None = None
         self.refusal: BaseException | None = None  # why there is no plan
-        self.waiting_for: int | None = None
         self.accepted = threading.Event()
         self.finished = threading.Event()
         # Not a daemon: a script that detaches a plan and ends still sees it through.
@@ -107,15 +106,13 @@ class Coordinator:
         plan.notices += self._first_notices
         return pin(self._store.catalog, db, graph, plan, self._resources.key)
 
-    def _on_wait(self, blocker: PlanRecord) -> None:
-        self.waiting_for = blocker.id
+    def _on_wait(self) -> None:
         self.accepted.set()
         if self._stop:
             raise Stopped
 
     def _drive(self, pinned: Pinned) -> None:
         assert self.plan is not None
-        self.waiting_for = None
         self._pinned = pinned
         self._planner = planner = Planner(self.plan, pinned.state, pinned.kept)
         self._recorder = recorder = Recorder(self._store, planner)

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.exceptions import StorageError, TabsdataError
 from tabsdata_lab.security import settings as stored
 from tabsdata_lab.security.settings import Settings
@@ -13,6 +14,7 @@ from tabsdata_lab.storage.folder import Folder, make_folder
 from tabsdata_lab.storage.store import Store
 
 CACHE = "cache"
+_DRIVERS = {"dask": "distributed", "kubernetes": "kubernetes"}
 
 
 def folder_of(path: str | os.PathLike[str] | None) -> Path:
@@ -36,6 +38,8 @@ def open_store(path: Path, **given: Any) -> tuple[Store, Settings]:
         from tabsdata_lab.execution.executors.choosing import choose_executor
 
         choose_executor(settings, folder, reuse=True).close()
+        if changed and settings.executor in _DRIVERS:  # those who only read need none
+            require(_DRIVERS[settings.executor], settings.executor)
     if settings.catalog and "://" not in settings.catalog:
         make_folder(Path(settings.catalog).parent)
     store = Store(path, settings.open_catalog(path), folder)

@@ -42,7 +42,7 @@ class Turn:
     def take(
         self,
         begin: Callable[[sa.Connection, Graph, PlanRecord], T],
-        on_wait: Callable[[PlanRecord], None] = lambda blocker: None,
+        on_wait: Callable[[], None] = lambda: None,
     ) -> T:
         """Wait for the turn, and call `begin` in the catalog transaction that takes it."""
         self._store.check_sole()
@@ -93,12 +93,10 @@ class Turn:
                 return other
         return None
 
-    def _wait_for(
-        self, plan: PlanRecord, blocker: PlanRecord, on_wait: Callable[[PlanRecord], None]
-    ) -> None:
+    def _wait_for(self, plan: PlanRecord, blocker: PlanRecord, on_wait: Callable[[], None]) -> None:
         pause = 0.002
         while is_alive(self._store.catalog, blocker):
-            on_wait(blocker)
+            on_wait()
             with self._store.catalog.read() as db:
                 if plans.stop_requested(db, plan.id):
                     raise Stopped

@@ -50,6 +50,7 @@ def submissions_from(text: str, collection: str, lab: Path, seconds: float) -> l
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         ) as process:
             try:
                 said = _output(process, seconds)

@@ -128,6 +128,7 @@ class _Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             env={name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
         )
         self._answers = messages(self._process.stdout.read)

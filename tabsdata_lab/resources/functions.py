@@ -291,6 +291,10 @@ def _triggers(kind: Kind, trigger_by: object) -> list[Reference] | None:
         return None
     schedule = _schedule(trigger_by)
     listed = trigger_by if isinstance(trigger_by, list) else [trigger_by] * (trigger_by is not None)
+    for mask in (item for item in listed if isinstance(item, str) and len(item.split()) == 5):
+        raise DecoratorConfigurationError(
+            f"The trigger {mask!r} is no table. For a schedule, write td.CronTrigger({mask!r})."
+        )
     references = _references([item for item in listed if not schedule or item is not schedule])
     for reference in references:
         if not reference.is_head:

@@ -105,3 +105,10 @@ def test_many_small_files_with_differing_columns_keep_their_rows_and_order(lab):
     lab.trigger("load")
     rows = [(id, "x" if id % 40 == 0 else None) for id in range(150)]
     assert lab.read("all").collect().rows() == rows
+
+
+def test_a_wildcards_list_that_is_taken_for_a_frame_says_what_to_do(lab):
+    Path("a.csv").write_text("id\n1\n")
+    lab.register(td.publisher("*.csv", "t", name="load")(lambda raw: raw.head(1)))
+    with pytest.raises(td.PlanFailed, match=r"A wildcard gives a list of frames.*td\.concat"):
+        lab.trigger("load")

@@ -209,3 +209,8 @@ def test_a_machine_whose_clock_is_wrong_goes_by_postgresqls(lab, monkeypatch):
         lab.trigger("tick")
     assert lab.versions("ticks")["committed_at"].max() < soon
     assert lab.vacuum(older_than="1d").versions == {}
+
+
+def test_a_bare_mask_is_pointed_to_cron_trigger():
+    with pytest.raises(DecoratorConfigurationError, match=r"td\.CronTrigger\('0 6 \* \* \*'\)"):
+        td.publisher("a.csv", "a", trigger_by="0 6 * * *")

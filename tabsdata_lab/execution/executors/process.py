@@ -50,6 +50,7 @@ class WorkerProcess:
                 stdout=subprocess.PIPE,
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is for the coordinator, which decides what stops
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
 
     def reply(self, answer: dict[str, Any]) -> None:

@@ -56,9 +56,20 @@ def _failure(task: Task, error: BaseException, traceback: str | None) -> dict[st
         reason = f"{type(error).__name__}: {reason}".partition("\n\n")[0].removesuffix(": ")
     if traceback and not _shows_user_code(traceback, error):
         traceback = None
-    if isinstance(task, RemoteTask) and (advice := task.advice(error, reason)):
+    advice = task.advice(error, reason) if isinstance(task, RemoteTask) else ""
+    if advice := advice or _advice_on_lists(task, error):
         reason, traceback = reason + advice, traceback and traceback.rstrip() + advice
     return {"reason": reason, "traceback": traceback or None, "final": isinstance(error, _FINAL)}
+
+
+def _advice_on_lists(task: Task, error: BaseException) -> str:
+    """For a frame's method that was called on a list of frames."""
+    if not isinstance(error, AttributeError) or not hasattr(pl.LazyFrame, error.name or ""):
+        return ""
+    if not isinstance(error.obj, list) or not any(isinstance(x, pl.LazyFrame) for x in error.obj):
+        return ""
+    giver = "A wildcard" if task.spec.kind == "publisher" else "A range of versions"
+    return f"\n{giver} gives a list of frames. Unite them first, with td.concat."
 
 
 def _shows_user_code(traceback: str, error: BaseException) -> bool:
