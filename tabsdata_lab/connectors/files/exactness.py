@@ -30,7 +30,7 @@ def refuse_types(
     schema: pl.Schema, format: str, advice_on: Callable[[pl.DataType], str | None]
 ) -> None:
     for name, dtype in schema.items():
-        for part in _nested(pl.Series(dtype=dtype)):
+        for part in series_within(pl.Series(dtype=dtype)):
             if advice := advice_on(part.dtype):
                 raise Unwritable(
                     f"column {name!r} is {dtype}, which {format} cannot hold. {advice}, or export "
@@ -42,7 +42,7 @@ def refuse_values(
     table: pl.DataFrame, format: str, limits_of: Callable[[pl.DataType], Iterable[Limit]]
 ) -> None:
     for column in table:
-        for values in _nested(column):
+        for values in series_within(column):
             for limit in limits_of(values.dtype):
                 if len(beyond := values.filter(limit.exceeded(values))):
                     text = beyond.head(1)
@@ -53,13 +53,13 @@ def refuse_values(
                     )
 
 
-def _nested(values: pl.Series) -> Iterator[pl.Series]:
+def series_within(values: pl.Series) -> Iterator[pl.Series]:
     """A series, and those inside it at any depth."""
     yield values
     if values.dtype == pl.Struct:
         for part in values.struct.unnest():
-            yield from _nested(part)
+            yield from series_within(part)
     elif values.dtype in (pl.List, pl.Array):
-        yield from _nested(values.explode())
+        yield from series_within(values.explode())
     elif values.dtype == pl.Map:
-        yield from _nested(values.map.entries())
+        yield from series_within(values.map.entries())

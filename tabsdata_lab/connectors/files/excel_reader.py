@@ -69,7 +69,7 @@ def read_excel(file: InputFile, format: ExcelFormat, staging: Staging) -> Draft:
         return f" It is in row {line}; if it means no value, give input_null_values=[{text!r}]."
 
     batch = Batch(len(kept), columns)
-    return draft_of_values(file.name, lambda: [batch], format.schema, staging, advice)
+    return draft_of_values(file.name, lambda _: [batch], format.schema, staging, advice)
 
 
 def _sheet_rows(file: InputFile, format: ExcelFormat, staging: Staging) -> list[list[Any]]:

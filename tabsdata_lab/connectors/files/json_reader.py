@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import polars as pl
+
 from tabsdata_lab.connectors.files.decoding import decoded
-from tabsdata_lab.connectors.files.draft import Draft
+from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft
 from tabsdata_lab.connectors.files.errors import listed, shown
 from tabsdata_lab.connectors.files.formats import JSONFormat, NDJSONFormat
+from tabsdata_lab.connectors.files.json_blocks import parse_block
 from tabsdata_lab.connectors.files.readings import float_survives
 from tabsdata_lab.connectors.files.staging import (
     BLOCK_BYTES,
@@ -21,12 +24,20 @@ from tabsdata_lab.connectors.files.staging import (
     empty_file,
     too_deep,
 )
-from tabsdata_lab.connectors.files.values import Batch, Digits, columns_of, draft_of_values
+from tabsdata_lab.connectors.files.values import (
+    Batch,
+    Digits,
+    TypeSoFar,
+    columns_of,
+    draft_of_values,
+)
 from tabsdata_lab.exceptions import SourceError
 
 _BATCH_CHARACTERS = 4 * BLOCK_BYTES
+_FIRST_CHARACTERS = BLOCK_BYTES // 4  # enough to learn the types, with which Arrow can go on
 _MARGIN = 4400  # longer than any number, so that the end of the buffer never cuts one short
 _SPACE = re.compile(r"[ \t\r\n]*")
+_SEAM = re.compile(r'[ \t\r\n]*(,?)[ \t\r\n]*\{[ \t\r\n]*"[^"]*"')  # up to a record's first key
 _ENVELOPE_KEYS = {"data", "records", "results", "rows", "value", "features"}
 
 
@@ -34,8 +45,11 @@ def read_json(file: InputFile, format: JSONFormat | NDJSONFormat, staging: Stagi
     document = isinstance(format, JSONFormat)
     path = decoded(file, format.input_encoding, staging, limit_lines=not document).path
 
-    def batches() -> Iterator[Batch]:
-        for records in _records(file.name, path, format, staging):
+    def batches(type_so_far: TypeSoFar) -> Iterator[Batch]:
+        for records in _records(file.name, path, format, staging, type_so_far):
+            if isinstance(records, pl.DataFrame):
+                yield Batch(records.height, records.to_dict())
+                continue
             if not all(type(record) is dict for record in records):
                 records = [_as_record(record) for record in records]
             yield Batch(len(records), columns_of(records, file.name))
@@ -48,22 +62,30 @@ def _as_record(value: Any) -> dict[str, Any]:
 
 
 def _records(
-    name: str, path: Path, format: JSONFormat | NDJSONFormat, staging: Staging
-) -> Iterator[list[Any]]:
+    name: str,
+    path: Path,
+    format: JSONFormat | NDJSONFormat,
+    staging: Staging,
+    type_so_far: TypeSoFar,
+) -> Iterator[list[Any] | pl.DataFrame]:
     with path.open(encoding="utf-8-sig") as file:
         stream = _Stream(name, file)
         if not stream.peek():
             raise empty_file(name)
         batch, started = [], 0
+        place = format.records if isinstance(format, JSONFormat) else None
         for count, (value, in_array) in enumerate(stream.values()):
-            if isinstance(format, JSONFormat) and format.records:
-                batch += _records_at(name, value, format.records)
+            if place:
+                batch += _records_at(name, value, place)
             elif isinstance(format, JSONFormat) and not (count or in_array or stream.peek()):
                 batch += _unwrapped(name, value, staging)
             else:
                 batch.append(value)
-            if stream.offset - started > _BATCH_CHARACTERS:
+            is_sample = not started and len(batch) >= SAMPLE_ROWS
+            if stream.offset - started > (_FIRST_CHARACTERS if is_sample else _BATCH_CHARACTERS):
                 yield batch
+                if not place:
+                    yield from stream.blocks(type_so_far(), in_array)
                 batch, started = [], stream.offset
         if batch:
             yield batch
@@ -98,6 +120,23 @@ class _Stream:
                 if self.peek() != "]":
                     raise self._invalid("Expecting ',' or ']'", self._at)
             self._at += 1
+
+    def blocks(self, record: Any, in_array: bool) -> Iterator[pl.DataFrame]:
+        """The records after the value just given, for as long as Arrow can read them exactly."""
+        while record.num_fields:
+            while len(self._text) - self._at < _BATCH_CHARACTERS and self._read_more():
+                pass
+            seam = _SEAM.match(self._text, self._at)
+            if not seam or bool(seam[1]) != in_array:
+                return
+            # The same seam is likely to lie between later records. If not, the block is invalid.
+            if (end := self._text.rfind(seam[0], seam.end())) < 0:
+                return
+            block = parse_block(self._text[self._at : end], seam[0], record)
+            if block is None:
+                return
+            self._at = end
+            yield block
 
     def peek(self) -> str:
         """The next character that is not a space, or nothing at the end."""

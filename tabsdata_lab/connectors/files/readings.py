@@ -60,7 +60,7 @@ def float_survives(text: str) -> bool:
     return digits < 40 and decimal.Decimal(f"{number:.{digits - 1}e}") == written
 
 
-def _exact_floats(text: pl.Series) -> pl.Series:
+def exact_floats(text: pl.Series) -> pl.Series:
     numbers = text.cast(pl.Float64, strict=False)
     short = (text.str.len_bytes() <= 15) & numbers.abs().is_between(1e-300, 1e300)
     unsure = (~short & (numbers.cast(pl.String) != text)).arg_true()
@@ -74,7 +74,7 @@ def _integer(text: pl.Expr) -> pl.Expr:
 
 
 def _float(text: pl.Expr) -> pl.Expr:
-    return text.map_batches(_exact_floats, pl.Float64, is_elementwise=True)
+    return text.map_batches(exact_floats, pl.Float64, is_elementwise=True)
 
 
 def unchanged(text: pl.Expr) -> pl.Expr:

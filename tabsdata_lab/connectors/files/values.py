@@ -23,7 +23,10 @@ from tabsdata_lab.exceptions import SourceError
 
 class Batch(NamedTuple):
     rows: int
-    columns: Mapping[str, Sequence[Any]]
+    columns: Mapping[str, Sequence[Any] | pl.Series]  # a series has the type found so far
+
+
+TypeSoFar = Callable[[], Any]  # gives Arrow's type for a record like those read until now
 
 
 class Digits(str):
@@ -74,6 +77,24 @@ class _Shape:
                 for key, column in columns_of(same, file).items():
                     self.fields.setdefault(key, _Shape()).absorb(column, file, depth + 1)
                 check_width(file, len(self.fields))
+
+    def absorb_typed(self, values: pl.Series) -> None:
+        """As `absorb`, for values that change no type."""
+        values = values.drop_nulls() if values.has_nulls() else values
+        if values.is_empty():
+            return
+        kind: Any = values.dtype.to_python()
+        if kind not in self.examples:
+            self.examples[kind] = values[0]
+        self.counts[kind] = self.counts.get(kind, 0) + len(values)
+        if kind is int:
+            ends: Any = values.min(), values.max()
+            self.largest = max(self.largest, *ends, key=_magnitude)
+        elif kind is list and self.item:
+            self.item.absorb_typed(values.explode())
+        elif kind is dict:
+            for part in values.struct.unnest():
+                self.fields[part.name].absorb_typed(part)
 
     def odd_one(self) -> Any:
         """A value that keeps the others from sharing a type, if there is one."""
@@ -148,12 +169,12 @@ def _fitted(value: Any, arrow_type: Any) -> Any:
 
 def draft_of_values(
     file: str,
-    batches: Callable[[], Iterable[Batch]],
+    batches: Callable[[TypeSoFar], Iterable[Batch]],
     schema: Schema | None,
     staging: Staging,
     advice: Callable[[str, Any], str] | None = None,
 ) -> Draft:
-    """Read the batches once, or twice if a late one changes a type."""
+    """Read the batches once, and again those before one that changes a type."""
     shapes: dict[str, _Shape] = {}
     samples: dict[str, list[str]] = {}
 
@@ -162,24 +183,40 @@ def draft_of_values(
         nested = isinstance(declared, pl.DataType) and declared.is_nested()
         return shapes[column].arrow_type() if declared is None or nested else pa.large_string()
 
+    def type_so_far() -> Any:
+        return pa.struct({name: type_of(name) for name in shapes})
+
     def convert(batch: Batch) -> pl.LazyFrame:
         columns = {}
         for position, name in enumerate(shapes):
-            values = batch.columns.get(name, [None] * batch.rows)
-            column = columns[str(position)] = to_series(values, type_of(name))
+            values = batch.columns[name] if name in batch.columns else [None] * batch.rows
+            column = values if isinstance(values, pl.Series) else to_series(values, type_of(name))
+            columns[str(position)] = column
             if column.dtype == pl.String and not samples.get(name):
                 samples[name] = column.drop_nulls().head(SAMPLE_ROWS).to_list()
         return staging.spill(pl.DataFrame(columns))
 
     try:
-        parts = []
-        for batch in batches():
+        parts: list[pl.LazyFrame] = []
+        count = outdated = 0
+        for batch in batches(type_so_far):
             for name, values in batch.columns.items():
-                shapes.setdefault(name, _Shape()).absorb(values, file)
+                if isinstance(values, pl.Series):
+                    shapes[name].absorb_typed(values)
+                else:
+                    shapes.setdefault(name, _Shape()).absorb(values, file)
             check_width(file, len(shapes))
-            parts.append(convert(batch))
-        if any(part.collect_schema() != parts[-1].collect_schema() for part in parts[:-1]):
-            parts = [convert(batch) for batch in batches()]
+            part = convert(batch)
+            if parts and part.collect_schema() != parts[-1].collect_schema():
+                parts, outdated = [], count
+            parts.append(part)
+            count += batch.rows
+        again = []
+        for batch in batches(type_so_far) if outdated else ():
+            again.append(convert(batch).head(outdated))
+            if (outdated := outdated - batch.rows) <= 0:
+                break
+        parts = again + parts
     except UnicodeEncodeError as error:
         raise SourceError(
             f"{file!r} holds half of a Unicode character, in {shown(error.object)}. Correct it."
