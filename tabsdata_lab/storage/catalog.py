@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import uuid
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -39,6 +40,8 @@ class Catalog(ABC):
         self.label = label
         self._engine = engine
         self._writer = threading.Lock()
+        # A notebook's lab is seldom closed. A forked child must not end its parent's connections.
+        weakref.finalize(self, engine.dispose).atexit = False
 
     def read(self) -> AbstractContextManager[sa.Connection]:
         """A connection that sees one consistent state."""

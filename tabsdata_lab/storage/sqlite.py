@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -27,7 +28,7 @@ class SQLiteCatalog(Catalog):
         self._path = path
         self._locks = path.with_name(f"{path.stem}.locks")
         engine = sa.create_engine(
-            "sqlite://", creator=self._connect, poolclass=sa.QueuePool, max_overflow=-1
+            "sqlite://", creator=partial(_connect, path), poolclass=sa.QueuePool, max_overflow=-1
         )
         super().__init__(str(path), engine)
 
@@ -83,34 +84,36 @@ class SQLiteCatalog(Catalog):
             "space, that you may write there, and that its file system supports locks."
         )
 
-    def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(
-            self._path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
-        )
-        try:
-            db.execute("PRAGMA synchronous=FULL")
-            db.execute("PRAGMA fullfsync=ON")  # on macOS, fsync alone leaves data in the drive
-            self._choose_journal(db)
-        except BaseException:
-            db.close()
-            raise
-        return db
 
-    def _choose_journal(self, db: sqlite3.Connection) -> None:
-        """WAL lets readers go on during a commit, but needs memory shared on one machine."""
-        local = is_on_local_disk(self._path)
-        if local and db.execute("PRAGMA page_count").fetchone()[0]:
-            return  # it may be shared with other machines, which have turned WAL off
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
-        while True:
-            try:
-                db.execute(f"PRAGMA journal_mode={'WAL' if local else 'DELETE'}")
-                return
-            except sqlite3.OperationalError as error:
-                # SQLite does not wait for this lock.
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
+def _connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(
+        path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False
+    )
+    try:
+        db.execute("PRAGMA synchronous=FULL")
+        db.execute("PRAGMA fullfsync=ON")  # on macOS, fsync alone leaves data in the drive
+        _choose_journal(db, path)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _choose_journal(db: sqlite3.Connection, path: Path) -> None:
+    """WAL lets readers go on during a commit, but needs memory shared on one machine."""
+    local = is_on_local_disk(path)
+    if local and db.execute("PRAGMA page_count").fetchone()[0]:
+        return  # it may be shared with other machines, which have turned WAL off
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while True:
+        try:
+            db.execute(f"PRAGMA journal_mode={'WAL' if local else 'DELETE'}")
+            return
+        except sqlite3.OperationalError as error:
+            # SQLite does not wait for this lock.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
 
 
 def is_on_local_disk(path: Path) -> bool:

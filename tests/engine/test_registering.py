@@ -1,5 +1,7 @@
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -280,3 +282,10 @@ def test_a_network_folder_gets_a_journal_that_is_safe_there(lab, orders, monkeyp
                 assert plan.wait().status == "committed"
     assert lab.versions("orders").height == 3
     assert journal() == "delete"
+
+
+def test_a_lab_that_is_never_closed_lets_go_of_its_catalog_quietly():
+    code = "import gc, tabsdata_lab as td; td.Lab('a').tables(); td.Lab('b').close(); gc.collect()"
+    check = "; import psutil; assert 'catalog' not in str(psutil.Process().open_files())"
+    done = subprocess.run([sys.executable, "-Werror", "-c", code + check], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
