@@ -24,7 +24,7 @@ from tabsdata_lab.storage import ledger, plans, registry, versions
 from tabsdata_lab.storage.folder import Folder, staging_path
 from tabsdata_lab.storage.parquet import digest_of, read_schema, write_parquet
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import Memory, Part, Version, now
+from tabsdata_lab.storage.records import Memory, Owed, Part, Version, now
 from tabsdata_lab.storage.schema import commits
 from tabsdata_lab.storage.store import Store
 
@@ -142,7 +142,7 @@ def _restore(
     commit, _ = versions.new_commit(db, plan.id)
     versions.add_versions(db, commit, made)
     ledger.remember(db, commit, memories)
-    owed_notices = _restore_owed(db, set(plan.functions), subscribers, target, commit)
+    owed_notices = _restore_owed(db, graph, set(plan.functions), subscribers, target, commit)
     plan.status, plan.open, plan.stopped_at = "committed", False, now()
     plan.note = f"to {label}"
     plan.notices = [
@@ -160,7 +160,12 @@ def _has_read(memory: Memory, heads: dict[str, Version]) -> bool:
 
 
 def _restore_owed(
-    db: sa.Connection, functions: set[str], subscribers: set[str], target: int, commit: int
+    db: sa.Connection,
+    graph: Graph,
+    functions: set[str],
+    subscribers: set[str],
+    target: int,
+    commit: int,
 ) -> list[str]:
     """Owe what was owed back then, except what a destination has been sent since."""
     sent = [pair for pair in ledger.done_since(db, target) if pair[0] in subscribers]
@@ -173,12 +178,32 @@ def _restore_owed(
     undone = [entry for entry in today if entry not in then]
     again = [replace(entry, since=commit) for entry in then if entry not in today]
     ledger.settle(db, undone, commit)
-    ledger.owe(db, again)
+    needy = graph.need_every_batch  # the others run on the newest data, whatever was pinned
+    ledger.owe(db, [_repinned(db, each) if each.function in needy else each for each in again])
     return [
         f"The work that plan {entry.plan} owed to {short(entry.function)} is {fate}."
         for entries, fate in ((undone, "canceled"), (again, "owed again; a refresh does it"))
         for entry in entries
     ]
+
+
+def _repinned(db: sa.Connection, entry: Owed) -> Owed:
+    """A vacuum may have removed a version that it is owed, whose rows a restored copy has."""
+    pins, heads = dict(entry.pins), versions.heads(db, entry.pins)
+    for table, number in entry.pins.items():
+        pinned = versions.numbered(db, table, [number]).get(number)
+        if pinned and pinned.removed:
+            if heads[table].identity != pinned.identity:
+                raise _gone(pinned)
+            pins[table] = heads[table].number
+    return replace(entry, pins=pins)
+
+
+def _gone(version: Version) -> NotFound:
+    return NotFound(
+        f"{short(version.table)}@{version.number} has been removed by a vacuum, so that state cannot "
+        "come back. Nothing changed. Restore to a later point, or only other tables."
+    )
 
 
 def _batches_skipped(
@@ -202,10 +227,7 @@ def _copy(folder: Folder, plan: PlanRecord, head: Version, old: Version | None) 
             head.table, head.number + 1, empty, head.columns, 0, f"{plan.id}", absent=True
         )
     if old.removed:
-        raise NotFound(
-            f"{short(old.table)}@{old.number} has been removed by a vacuum, so that state cannot "
-            "come back. Nothing changed. Restore to a later point, or only other tables."
-        )
+        raise _gone(old)
     folder.check_stored(old)
     return replace(old, number=head.number + 1, copy_of=old.number, run=None)
 

@@ -199,3 +199,38 @@ def test_a_partial_restore_names_the_batches_that_it_leaves_out(lab):
     for id in (1, 2, 3):
         publish(lab, id)
     assert "keep will count only its HEAD" in lab.restore(1, ["log"]).notices[1]
+
+
+@pytest.fixture
+def owing(lab):
+    """Plan 2 still owed its batch to b/mirror when it ended, and plan 3 has since made that up."""
+    lab.register(gated("main/log@NEW", appended("mirror"), "mirror"), collection="b")
+    publish(lab, 1)
+    Path("mirror").touch()
+    with pytest.raises(td.PlanFailed):
+        publish(lab, 2)
+
+
+def test_work_that_is_owed_again_reads_the_copy_of_a_version_that_is_gone(lab, owing):
+    Path("mirror").unlink()
+    publish(lab, 3)
+    back = lab.restore(2)
+    publish(lab, 4)
+    lab.vacuum(keep_last=3)
+    assert lab.versions("log")["removed"][1]
+    lab.restore(back)
+    publish(lab, 5)
+    assert ids(lab, "mirror") == ids(lab, "log") == [1, 2, 5]
+
+
+def test_a_state_whose_owed_batch_is_gone_cannot_come_back(lab, owing):
+    with pytest.raises(td.PlanFailed):
+        publish(lab, 3)
+    Path("mirror").unlink()
+    publish(lab, 4)
+    back = lab.restore(3)
+    publish(lab, 5)
+    lab.vacuum(keep_last=4)
+    with pytest.raises(NotFound, match=r"log@2 has been removed.*Nothing changed"):
+        lab.restore(back)
+    assert ids(lab, "mirror") == [1, 2, 3, 5]

@@ -240,6 +240,8 @@ class _Decision:
     def _argument(self, item: Input, bases: dict[str, Version | None], memory: Memory) -> Argument:
         table = item.table
         head = bases[table] if table in bases else self.heads.get(table)
+        if item.reference.is_head or item.reference.form == "new":
+            self._readable(head)
         if item.reference.form == "new":
             return Argument(item, (head,), self._consumed_rows(head, memory) if head else 0, head)
         number_at = partial(self.state.history.number_at, table)
