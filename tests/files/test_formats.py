@@ -83,6 +83,7 @@ def test_a_long_json_array_is_valid_and_its_last_record_counts(files):
         ("xlsx", [Decimal("0.1234567890123456")], "keeps only 15 digits"),
         ("xlsx", [float("inf")], "Excel has no such number"),
         ("xlsx", ["x" * 32_768], "at most 32,767 characters"),
+        ("xlsx", ["😀" * 16_384], "at most 32,767 characters"),
         ("xlsx", [date(1899, 1, 1)], "only from March 1900"),
         ("xlsx", [datetime(2024, 1, 1, 0, 0, 0, 1)], "only to the millisecond"),
         ("xlsx", [datetime(2024, 1, 1, tzinfo=UTC)], "Drop its zone"),
@@ -94,6 +95,13 @@ def test_what_a_format_cannot_hold_is_refused(files, kind, values, message):
     with pytest.raises(DestinationError, match=f"Cannot write 'out.{kind}': column 'v'.*{message}"):
         files.write(f"out.{kind}", {"v": values})
     assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "xlsx"])
+def test_no_name_is_taken_for_a_pattern(files, kind):
+    table = pl.DataFrame({"^n$": [0.5], "^t$": ["a"], "*": ["b"]})
+    files.write(f"out.{kind}", table)
+    assert files.read(f"out.{kind}").to_dicts() == table.to_dicts()
 
 
 def test_other_refusals(files):
@@ -115,6 +123,12 @@ def test_text_in_a_workbook_stays_text(files):
         sheet = book.read("xl/worksheets/sheet1.xml")
     assert b"<f" not in sheet
     assert b"hyperlink" not in sheet
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "xlsx", "avro"])
+def test_an_extension_type_is_written_as_what_stores_it(files, kind):
+    files.write(f"out.{kind}", {"n": pl.Series([1, 2]).ext.to(pl.Extension("a.b", pl.Int64))})
+    assert files.read(f"out.{kind}")["n"].to_list() == [1, 2]
 
 
 def test_csv_output_options(files):

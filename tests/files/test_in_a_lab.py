@@ -1,7 +1,10 @@
+import os
 from pathlib import Path
 
 import polars as pl
+import psutil
 import pytest
+from support import wait_for
 
 import tabsdata_lab as td
 
@@ -112,3 +115,25 @@ def test_a_wildcards_list_that_is_taken_for_a_frame_says_what_to_do(lab):
     lab.register(td.publisher("*.csv", "t", name="load")(lambda raw: raw.head(1)))
     with pytest.raises(td.PlanFailed, match=r"A wildcard gives a list of frames.*td\.concat"):
         lab.trigger("load")
+
+
+def test_a_worker_killed_while_it_writes_a_workbook_leaves_no_rows_behind(lab, monkeypatch):
+    monkeypatch.setenv("TMPDIR", os.getcwd())  # noqa: PTH109
+    pl.select(**{f"n{k}": pl.int_range(1_000_000) for k in range(8)}).write_parquet("in.parquet")
+
+    @td.subscriber("t", "out.xlsx")
+    def export(rows):
+        Path("pid").write_text(str(os.getpid()))
+        return rows
+
+    def sheets():
+        return [folder for folder, _, names in os.walk(".") if "sheet.xml" in names]
+
+    lab.register(td.publisher("in.parquet", "t", name="load")(lambda rows: rows))
+    lab.register(export)
+    plan = lab.trigger("load", wait=False)
+    wait_for(sheets)
+    psutil.Process(int(Path("pid").read_text())).kill()
+    with pytest.raises(td.PlanFailed):
+        plan.wait()
+    assert (sheets(), Path("out.xlsx").exists()) == ([], False)

@@ -203,6 +203,15 @@ def test_a_failure_in_one_slot_leaves_every_target_as_it_was(files):
     assert (listing(), Path("a.csv").read_text()) == (["a.csv"], "n\n1\n")
 
 
+def test_an_export_sweeps_up_drafts_that_were_abandoned(files):
+    recent, others = f".tdlab-{'1' * 16}.tmp", ".tdlab-notes.tmp"
+    put(f".tdlab-{'0' * 16}.tmp", 1, 2020)
+    put(others, 1, 2020)
+    Path(recent).touch()
+    files.write("a.csv", {"n": [1]})
+    assert listing() == [recent, others, "a.csv"]
+
+
 @posix_only
 def test_an_export_keeps_permissions_and_links(files):
     put("real.csv", 1)

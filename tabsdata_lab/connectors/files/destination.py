@@ -65,7 +65,7 @@ class FileDestination(FilePaths, DestinationPlugin):
                 try:
                     drafts.append((self._draft_path(target, working_dir), target))
                     format = format_of(target, self.format)
-                    if notice := write_file(frame, format, drafts[-1][0], name):
+                    if notice := write_file(frame, format, drafts[-1][0], name, working_dir):
                         self._context.notice(notice)
                 except OSError as error:
                     raise self._cannot_write(target, error) from None

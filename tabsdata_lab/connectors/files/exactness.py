@@ -55,7 +55,7 @@ def refuse_values(
 
 def series_within(values: pl.Series) -> Iterator[pl.Series]:
     """A series, and those inside it at any depth."""
-    yield values
+    yield (values := values.alias(""))  # polars would take a name such as ^a$ for a pattern
     if values.dtype == pl.Struct:
         for part in values.struct.unnest():
             yield from series_within(part)

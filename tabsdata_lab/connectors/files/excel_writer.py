@@ -1,15 +1,24 @@
-"""Writes a workbook in which text stays text and every value is exact."""
+"""Writes a workbook in which text stays text and every value is exact.
+
+XlsxWriter makes the workbook, and `excel_cells` the rows, which it would write a cell at a time.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
-from datetime import date, datetime, time, timedelta
+from datetime import date
+from io import BytesIO
+from itertools import chain
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import polars as pl
 from xlsxwriter import Workbook
 from xlsxwriter.exceptions import InvalidWorksheetName
+from xlsxwriter.utility import xl_rowcol_to_cell
 
 from tabsdata_lab.connectors.files.errors import first_line
 from tabsdata_lab.connectors.files.exactness import (
@@ -19,22 +28,18 @@ from tabsdata_lab.connectors.files.exactness import (
     refuse_types,
     refuse_values,
 )
+from tabsdata_lab.connectors.files.excel_cells import rows_as_xml
 from tabsdata_lab.connectors.files.formats import ExcelFormat
 
 _MAX_ROWS, _MAX_COLUMNS, _MAX_TEXT = 1_048_575, 16_384, 32_767
+_SHEET = "xl/worksheets/sheet1.xml"
+_COMPRESSION_LEVEL = 3  # the usual 6 takes longer than all the rest of the work
 _NUMBER_FORMATS = {
-    date: "yyyy-mm-dd",
-    datetime: "yyyy-mm-dd hh:mm:ss",
-    time: "hh:mm:ss",
-    timedelta: "[h]:mm:ss",
+    pl.Date: "yyyy-mm-dd",
+    pl.Datetime: "yyyy-mm-dd hh:mm:ss",
+    pl.Time: "hh:mm:ss",
+    pl.Duration: "[h]:mm:ss",
 }
-
-
-class _AllDigits(float):
-    """XlsxWriter formats numbers to 16 digits, and a float can need 17."""
-
-    def __format__(self, spec: str) -> str:
-        return repr(float(self)).upper()
 
 
 def _limits(dtype: pl.DataType) -> Iterable[Limit]:
@@ -48,7 +53,7 @@ def _limits(dtype: pl.DataType) -> Iterable[Limit]:
         )
     elif dtype in (pl.String, pl.Categorical, pl.Enum):
         yield Limit(
-            lambda v: v.cast(pl.String).str.len_chars() > _MAX_TEXT,
+            lambda v: _utf16_length(v.cast(pl.String)) > _MAX_TEXT,
             f"holds at most {_MAX_TEXT:,} characters in a cell",
             "Shorten it",
         )
@@ -67,13 +72,20 @@ def _limits(dtype: pl.DataType) -> Iterable[Limit]:
         )
 
 
+def _utf16_length(text: pl.Series) -> pl.Series:
+    """Excel counts an emoji as two characters."""
+    return text.str.len_chars() + text.str.count_matches(r"[\U00010000-\U0010FFFF]")
+
+
 def _unsupported(dtype: pl.DataType) -> str | None:
     if getattr(dtype, "time_zone", None):
         return "Drop its zone with .dt.replace_time_zone(None)"
     return "Turn it into text first" if dtype.is_nested() or dtype == pl.Binary else None
 
 
-def write_excel(frame: pl.LazyFrame, format: ExcelFormat, file: IO[bytes]) -> None:
+def write_excel(
+    frame: pl.LazyFrame, format: ExcelFormat, file: IO[bytes], working_dir: str
+) -> None:
     schema = frame.collect_schema()
     refuse_types(schema, "Excel", _unsupported)
     table = frame.head(_MAX_ROWS + 1).collect()
@@ -82,27 +94,45 @@ def write_excel(frame: pl.LazyFrame, format: ExcelFormat, file: IO[bytes]) -> No
             f"a sheet holds at most {_MAX_ROWS:,} rows and {_MAX_COLUMNS:,} columns. Split the "
             "table, or export it as Parquet or CSV"
         )
+    refuse_values(pl.Series("header", schema.names(), pl.String).to_frame(), "Excel", _limits)
     refuse_values(table, "Excel", _limits)
-    with TemporaryDirectory() as scratch:
-        book = Workbook(file, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
+    with (
+        TemporaryDirectory(dir=working_dir) as folder,
+        ZipFile(_empty_workbook(schema, format)) as empty,
+        ZipFile(file, "w", ZIP_DEFLATED, compresslevel=_COMPRESSION_LEVEL) as book,
+    ):
+        for member in empty.namelist():
+            if member != _SHEET:
+                book.writestr(member, empty.read(member))
+        # A file first: its size decides on ZIP64, which some spreadsheets take badly.
+        with Path(folder, "sheet.xml").open("wb") as sheet:
+            _fill_sheet(empty.read(_SHEET).decode(), table, sheet)
+        book.write(sheet.name, _SHEET)
+
+
+def _empty_workbook(schema: pl.Schema, format: ExcelFormat) -> BytesIO:
+    """Everything but the rows. Its sheet has a blank cell in each of `_NUMBER_FORMATS`."""
+    with Workbook(content := BytesIO(), {"in_memory": True}) as book:
         try:
             sheet = book.add_worksheet(format.sheet if isinstance(format.sheet, str) else None)
         except InvalidWorksheetName as error:
             raise Unwritable(f"{first_line(error)}. Give another sheet=") from None
-        styles = {kind: book.add_format({"num_format": f}) for kind, f in _NUMBER_FORMATS.items()}
+        for position, pattern in enumerate(_NUMBER_FORMATS.values()):
+            sheet.write_blank(0, position, None, book.add_format({"num_format": pattern}))
         for position, (name, dtype) in enumerate(schema.items()):
             # A date in too narrow a column shows as ####.
             least = 20 if dtype.is_temporal() else 10
             sheet.set_column(position, position, min(max(len(name) + 2, least), 60))
-            sheet.write_string(0, position, name)
-        for line, row in enumerate(table.iter_rows(), 1):
-            for position, value in enumerate(row):
-                if isinstance(value, str):
-                    sheet.write_string(line, position, value)  # never a formula or a link
-                elif isinstance(value, bool):
-                    sheet.write_boolean(line, position, value)
-                elif type(value) in styles:
-                    sheet.write_datetime(line, position, value, styles[type(value)])
-                elif value is not None:
-                    sheet.write_number(line, position, _AllDigits(value))
-        book.close()
+    return content
+
+
+def _fill_sheet(empty: str, table: pl.DataFrame, sheet: IO[bytes]) -> None:
+    start, blanks, end = re.split("</?sheetData>", empty)
+    styles = dict(zip(_NUMBER_FORMATS, re.findall(r' s="(\d+)"', blanks), strict=True))
+    last = xl_rowcol_to_cell(table.height, max(table.width - 1, 0))
+    start = re.sub('(?<=<dimension ref=")[^"]*', f"A1:{last}", start)
+    header = pl.DataFrame({name: [name] for name in table.columns})
+    sheet.write(f"{start}<sheetData>".encode())
+    for rows in chain(rows_as_xml(header, 1, styles), rows_as_xml(table, 2, styles)):
+        rows.write_csv(sheet, include_header=False, quote_style="never")
+    sheet.write(f"</sheetData>{end}".encode())

@@ -23,17 +23,22 @@ class Formulas:
             return frame
         schema = frame.collect_schema()
         texts = [n for n, t in schema.items() if t in (pl.String, pl.Categorical, pl.Enum)]
-        columns = pl.selectors.by_name(texts).cast(pl.String)
-        frame = frame.with_columns(columns.map_batches(self._mark, pl.String, is_elementwise=True))
-        header = self._mark(pl.Series("the header", schema.names(), pl.String))
-        return frame.rename({a: b for a, b in zip(schema, header, strict=True) if a != b})
+        frame = frame.with_columns(pl.selectors.by_name(texts).cast(pl.String))
+        frame = frame.map_batches(self._marked, streamable=True) if texts else frame
+        header = self._marked(pl.Series("the header", schema.names(), pl.String).to_frame())
+        return frame.rename(
+            {a: b for a, b in zip(schema, header.to_series(), strict=True) if a != b}
+        )
 
-    def _mark(self, values: pl.Series) -> pl.Series:
-        found = values.str.contains(_ANY_SIGN if self._choice else _FORMULA)
-        if not found.any():
-            return values
-        self._columns.add(values.name)
-        return ("'" + values).zip_with(found.fill_null(False), values).alias(values.name)
+    def _marked(self, batch: pl.DataFrame) -> pl.DataFrame:
+        pattern = _ANY_SIGN if self._choice else _FORMULA
+        found = batch.select(pl.col(pl.String).str.contains(pattern).any())
+        names = [column.name for column in found if column.item()]
+        if not names:
+            return batch
+        self._columns.update(names)
+        text = pl.selectors.by_name(names).as_expr()
+        return batch.with_columns(text.str.replace(pattern, "'$0"))
 
     def notice(self, file: str) -> str | None:
         """Ask once the frame is written."""

@@ -9,6 +9,7 @@ import re
 import shutil
 import stat
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tabsdata_lab.connectors.files.destination import FileDestination
@@ -17,6 +18,7 @@ from tabsdata_lab.connectors.files.source import Entry, FileSource
 from tabsdata_lab.exceptions import SourceError, did_you_mean
 from tabsdata_lab.storage.parquet import make_durable
 
+_ABANDONED_SECONDS = 24 * 3600
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _FILE_URL = re.compile(r"file://(?:localhost(?=/))?", re.IGNORECASE)
 
@@ -102,6 +104,11 @@ class LocalFileDestination(_LocalPaths, FileDestination):
         format: A format or its name. By default, each path's extension decides.
     """
 
+    def write(self, files: list[tuple[Path, str]]) -> None:
+        super().write(files)
+        for folder in {draft.parent for draft, _ in files}:
+            _sweep_drafts(folder)
+
     def _draft_path(self, target: str, working_dir: str) -> Path:
         place = _locate(target).resolve()  # a link stays a link, and its file is replaced
         if place.exists() and not place.is_file():
@@ -121,6 +128,14 @@ class LocalFileDestination(_LocalPaths, FileDestination):
             shutil.copymode(place, draft)
         draft.replace(place)
         make_durable(place.parent)
+
+
+def _sweep_drafts(folder: Path) -> None:
+    """Remove what killed exports left. Only age tells, since other machines may write here too."""
+    for draft in folder.glob(f".tdlab-{'[0-9a-f]' * 16}.tmp"):
+        with suppress(OSError):  # it may be another user's, or gone already
+            if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                draft.unlink()
 
 
 def _spelling(path: str) -> str:

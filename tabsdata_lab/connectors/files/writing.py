@@ -5,7 +5,9 @@ from __future__ import annotations
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 import polars as pl
@@ -26,6 +28,7 @@ from tabsdata_lab.connectors.files.formats import (
     JSONFormat,
     LogFormat,
     NDJSONFormat,
+    ParquetFormat,
     compression_of,
     extension_of,
     usual_separator,
@@ -45,18 +48,29 @@ def check_writable(name: str, format: FileFormat) -> None:
         )
 
 
-def write_file(frame: pl.LazyFrame, format: FileFormat, path: Path, name: str) -> str | None:
+def write_file(
+    frame: pl.LazyFrame, format: FileFormat, path: Path, name: str, working_dir: str
+) -> str | None:
     """Write to `path` what will be known as `name`, whose ending may ask for compression.
 
     Returns a notice, if the user should have one.
     """
     formulas = Formulas(isinstance(format, CSVFormat) and format.output_escape_formulas)
+    if not isinstance(format, ArrowFormat | ParquetFormat):
+        frame = _without_extensions(frame)
     try:
         with _opened(path, name) as file:
-            _write(formulas.escaped(frame), format, file, name)
+            _write(formulas.escaped(frame), format, file, name, working_dir)
     except Unwritable as reason:
         raise DestinationError(f"Cannot write {name!r}: {reason}.") from None
     return formulas.notice(name)
+
+
+def _without_extensions(frame: pl.LazyFrame) -> pl.LazyFrame:
+    """Each column of an Arrow extension type, as the type that stores it."""
+    schema = frame.collect_schema()
+    names = [name for name, dtype in schema.items() if isinstance(dtype, pl.BaseExtension)]
+    return frame.with_columns(pl.selectors.by_name(names).ext.storage())
 
 
 @contextmanager
@@ -66,8 +80,6 @@ def _opened(path: Path, name: str) -> Iterator[IO[bytes]]:
         with path.open("wb") as file:
             yield file
         return
-    from tempfile import TemporaryFile
-
     import pyarrow as pa
 
     with TemporaryFile(dir=path.parent) as plain:
@@ -77,7 +89,9 @@ def _opened(path: Path, name: str) -> Iterator[IO[bytes]]:
             shutil.copyfileobj(plain, packed, 1 << 20)
 
 
-def _write(frame: pl.LazyFrame, format: FileFormat, file: IO[bytes], name: str) -> None:
+def _write(
+    frame: pl.LazyFrame, format: FileFormat, file: IO[bytes], name: str, working_dir: str
+) -> None:
     if isinstance(format, CSVFormat):
         _write_csv(frame, format, file, format.separator or usual_separator(name))
     elif isinstance(format, NDJSONFormat | JSONFormat):
@@ -85,7 +99,7 @@ def _write(frame: pl.LazyFrame, format: FileFormat, file: IO[bytes], name: str) 
     elif isinstance(format, ExcelFormat):
         from tabsdata_lab.connectors.files.excel_writer import write_excel
 
-        write_excel(frame, format, file)
+        write_excel(frame, format, file, working_dir)
     elif isinstance(format, AvroFormat):
         from tabsdata_lab.connectors.files.avro import write_avro
 
@@ -132,10 +146,10 @@ def _write_csv(frame: pl.LazyFrame, format: CSVFormat, file: IO[bytes], separato
             )
 
     refuse_values(pl.DataFrame({"header": schema.names()}), "CSV", limits)
-    file.write(frame.clear().collect().write_csv(include_header=header, **options).encode())
+    frame.clear().collect().write_csv(file, include_header=header, **options)
     for batch in frame.collect_batches():
         refuse_values(batch, "CSV", limits)
-        file.write(batch.write_csv(include_header=False, **options).encode())
+        batch.write_csv(file, include_header=False, **options)
 
 
 def _unsupported_in_csv(dtype: pl.DataType) -> str | None:
@@ -146,12 +160,15 @@ def _unsupported_in_csv(dtype: pl.DataType) -> str | None:
 def _write_json(frame: pl.LazyFrame, file: IO[bytes], as_array: bool) -> None:
     advice = "Encode it with .bin.encode('base64')"
     refuse_types(frame.collect_schema(), "JSON", lambda t: advice if t == pl.Binary else None)
-    before = "[\n"
+    before = b"[\n"
     for batch in frame.collect_batches():
         refuse_values(batch, "JSON", only_finite)
-        lines = batch.write_ndjson()
-        if as_array and lines:
-            lines, before = before + lines[:-1].replace("\n", ",\n"), ",\n"
-        file.write(lines.encode())
+        if not as_array:
+            batch.write_ndjson(file)
+        elif batch.height:
+            batch.write_ndjson(lines := BytesIO())
+            lines.truncate(lines.tell() - 1)
+            file.writelines([before, lines.getvalue().replace(b"\n", b",\n")])
+            before = b",\n"
     if as_array:
-        file.write(b"[]\n" if before == "[\n" else b"\n]\n")
+        file.write(b"[]\n" if before == b"[\n" else b"\n]\n")
