@@ -159,24 +159,24 @@ class Export:
         if not int(self._session.run(f"SELECT COUNT(*) FROM {name}")[0][0]):
             self._session.run(f"DROP TABLE {name}")
 
-    def _frames(self, load: Load) -> Iterator[pl.DataFrame]:
+    def _frames(self, load: Load) -> Iterator[object]:
         """Each is made ready while the database takes the one before."""
 
-        def ready(file: str, start: int) -> pl.DataFrame:
+        def ready(file: str, start: int) -> tuple[int, object]:
             frame = storable(scan([file]).slice(start, CHUNK_ROWS).collect()).rename(load.names)
             for values in frame:
                 if values.name in load.columns:
                     check_fit(values, load.columns[values.name])
-            return self._session.prepared(frame)
+            return frame.height, self._session.prepared(frame)
 
         slices = [(f, start) for f in load.files for start in range(0, count_rows(f), CHUNK_ROWS)]
         with ThreadPoolExecutor(1) as reader:
             coming = [reader.submit(ready, *first) for first in slices[:1]]
             for at in range(len(slices)):
-                frame = coming.pop().result()
+                height, frame = coming.pop().result()
                 coming = [reader.submit(ready, *each) for each in slices[at + 1 : at + 2]]
                 yield frame
-                self._done += frame.height
+                self._done += height
                 self._progress(self._done, self._total, "rows written")
 
 

@@ -1,4 +1,4 @@
-"""PostgreSQL through ADBC, which moves Arrow batches by binary COPY."""
+"""PostgreSQL, by binary COPY: out of it through ADBC, and into it through psycopg."""
 
 from __future__ import annotations
 
@@ -6,45 +6,28 @@ import hashlib
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import polars as pl
 
+from tabsdata_lab.connectors.databases import postgres_reading, postgres_rows
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.postgres_binding import bind
 from tabsdata_lab.connectors.databases.queries import Query, Syntax
 from tabsdata_lab.connectors.databases.session import CONNECT_SECONDS, Column, Session, options_of
 from tabsdata_lab.connectors.databases.storable import as_json
-from tabsdata_lab.connectors.databases.values import Unfit, check_names, decimal_type, innermost
+from tabsdata_lab.connectors.databases.values import Unfit
 from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.security.connections import Resolved
 
-_TYPES: dict[Any, str] = {
-    pl.Boolean: "boolean",
-    pl.Int16: "smallint",
-    pl.Int32: "integer",
-    pl.Int64: "bigint",
-    pl.Float32: "real",
-    pl.Float64: "double precision",
-    pl.String: "text",
-    pl.Binary: "bytea",
-    pl.Date: "date",
-    pl.Time: "time without time zone",
-    pl.Duration: "interval",
-}
-# The driver reads these faithfully. The server turns any other type into text, or into one of these.
-_NATIVE = {
-    *("bool", "int2", "int4", "int8", "float4", "float8", "numeric", "bytea"),
-    *("text", "varchar", "bpchar", "name", "date", "time", "timestamp", "timestamptz"),
-}
-_CASTS = {"money": "numeric", "oid": "bigint"}
-# Infinity wraps around in the driver, to before the earliest value that the server can hold.
-_EARLIEST: dict[Any, int] = {pl.Date: -2_500_000, pl.Datetime: -(22 * 10**16)}
-_MICROSECONDS_A_DAY = 86_400 * 10**6
 _LONGEST_NAME = 63
-_BATCH_BYTES = 2 << 20
-_ROWS_A_MESSAGE = 2_048
+
+
+class _Rows(NamedTuple):
+    schema: pl.Schema
+    data: memoryview
 
 
 class PostgresSession(Session):
@@ -55,7 +38,6 @@ class PostgresSession(Session):
     )
 
     def connect(self, address: Resolved, writes: bool) -> None:
-        driver = require("adbc_driver_postgresql.dbapi", "postgres")
         url = "postgresql://" + address.url.partition("://")[2]
         place, _, given = url.partition("?")
         defaults = {"connect_timeout": str(CONNECT_SECONDS), "application_name": "tabsdata-lab"}
@@ -65,7 +47,15 @@ class PostgresSession(Session):
             f"{name}={quote(value, safe='')}" for name, value in (defaults | options).items()
         ]
         query = "&".join(filter(None, [*settings, given, "client_encoding=UTF8"]))
-        self.connection = driver.connect(f"{place}?{query}")
+        if writes:
+            driver = require("psycopg", "postgres")
+            # A raw cursor binds $1, as ADBC does, and leaves a % in a name alone.
+            self.connection = driver.connect(
+                f"{place}?{query}", cursor_factory=driver.RawCursor, prepare_threshold=None
+            )
+        else:
+            driver = require("adbc_driver_postgresql.dbapi", "postgres")
+            self.connection = driver.connect(f"{place}?{query}")
 
     def run(self, sql: str, *values: str) -> list[Any]:
         with self.connection.cursor() as cursor:
@@ -84,81 +74,7 @@ class PostgresSession(Session):
         self.run("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
 
     def read(self, query: Query) -> Iterator[pl.DataFrame]:
-        sql = bind(self.run, query)
-        with self.connection.cursor() as cursor:
-            fields = list(cursor.adbc_execute_schema(sql))
-            names = [field.name for field in fields]
-            check_names(names)
-            selected = [self._selected(field) for field in fields]
-            guards = [guard for field in fields for guard in self._guards(field)]
-            if guards or selected != list(map(self.quote, names)):
-                listed = ", ".join([*selected, *(condition for condition, _ in guards)])
-                sql = f"SELECT {listed} FROM ({sql}) q"
-            cursor.adbc_statement.set_options(
-                **{"adbc.postgresql.batch_size_hint_bytes": str(_BATCH_BYTES)}
-            )
-            cursor.execute(sql)
-            reader = cursor.fetch_record_batch()
-            for batch in _at_least_one(reader):
-                for at, (_, reason) in enumerate(guards, len(fields)):
-                    if batch.column(at).true_count:
-                        raise Unfit(reason)
-                columns = zip(fields, batch.columns, strict=False)
-                yield pl.DataFrame({f.name: self._series(f, array) for f, array in columns})
-
-    def _selected(self, field: Any) -> str:
-        (type, is_array), name = _type_of(field), self.quote(field.name)
-        if type == "interval" and not is_array:
-            return f"CAST(extract(epoch FROM {name}) * 1000000 AS bigint)"
-        if type in _NATIVE:
-            return name
-        return f"CAST({name} AS {_CASTS.get(type, 'text')}{'[]' * is_array})"
-
-    def _guards(self, field: Any) -> Iterator[tuple[str, str]]:
-        """Conditions on values that would arrive changed, each with what to say of it."""
-        (type, is_array), name = _type_of(field), self.quote(field.name)
-        if is_array:
-            yield (
-                f"array_ndims({name}) > 1",
-                f"column {field.name!r} holds an array of several dimensions. Select "
-                f"to_json({name}) instead",
-            )
-        elif type == "interval":
-            yield (
-                f"date_trunc('month', {name}) <> interval '0'",
-                f"column {field.name!r} holds an interval with months, which have no fixed length. "
-                f"Select {name}::text or extract(epoch FROM {name}) instead",
-            )
-
-    def _series(self, field: Any, array: Any) -> pl.Series:
-        import pyarrow as pa
-
-        type, is_array = _type_of(field)
-        if type in ("numeric", "money"):
-            text = pl.Series(
-                field.name, array.cast(pa.list_(pa.string())) if is_array else array.storage
-            )
-            modifier = int(field.metadata.get(b"POSTGRESQL:typmod", -1)) - 4
-            declared = decimal_type(*divmod(max(modifier, 0), 1 << 16))
-            if not is_array:
-                return self.exact(text, declared)
-            return text.cast(pl.List(self.exact(text.explode(), declared).dtype))
-        if type == "time":
-            clock = (array.flatten() if is_array else array).view(pa.int64())
-            if (pl.Series(clock) >= _MICROSECONDS_A_DAY).any():
-                raise Unfit(f"column {field.name!r} holds the time 24:00. Select it as text")
-        values = pl.Series(field.name, array)
-        if type == "interval" and not is_array:
-            return values.cast(pl.Duration("us"))
-        if earliest := _EARLIEST.get(innermost(values.dtype).base_type()):
-            least: Any = (values.explode() if is_array else values).to_physical().min()
-            if least is not None and least < earliest:
-                name = self.quote(field.name)
-                raise Unfit(
-                    f"column {field.name!r} holds infinity, which is no date. Select it as text, "
-                    f"or as CASE WHEN isfinite({name}) THEN {name} END"
-                )
-        return values
+        return postgres_reading.read(self, bind(self.run, query))
 
     def begin_write(self) -> None:
         self.run("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
@@ -172,9 +88,7 @@ class PostgresSession(Session):
         return self.run(
             "SELECT attname::text, format_type(atttypid, atttypmod), format_type(atttypid, -1), "
             "format_type(coalesce(nullif(typbasetype, 0), atttypid), greatest(atttypmod, typtypmod)), "
-            "typcategory = 'S', (SELECT nspname::text FROM pg_class c JOIN pg_namespace n "
-            "ON n.oid = relnamespace WHERE c.oid = attrelid) "
-            "FROM pg_attribute JOIN pg_type t ON t.oid = atttypid "
+            "typcategory = 'S' FROM pg_attribute JOIN pg_type t ON t.oid = atttypid "
             "WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
             self.spell(table),
         )
@@ -189,40 +103,44 @@ class PostgresSession(Session):
             return f"{self.column_type(dtype.inner, 0)}[]"
         if isinstance(dtype, pl.Decimal):
             return f"numeric({dtype.precision},{dtype.scale})"
-        if isinstance(dtype, pl.Datetime):
-            return f"timestamp {'with' if dtype.time_zone else 'without'} time zone"
-        return _TYPES[dtype.base_type()]
+        return postgres_rows.type_of(dtype)[0]
 
-    def prepared(self, frame: pl.DataFrame) -> pl.DataFrame:
-        return frame.with_columns(as_json(each) for each in frame if _is_document(each.dtype))
+    def prepared(self, frame: pl.DataFrame) -> _Rows:
+        frame = frame.with_columns(as_json(each) for each in frame if _is_document(each.dtype))
+        return _Rows(frame.schema, postgres_rows.encoded(frame))
 
-    def insert(self, table: TableName, frames: Iterable[pl.DataFrame]) -> None:
+    def insert(self, table: TableName, frames: Iterable[_Rows]) -> None:
+        chunks = iter(frames)
+        if (first := next(chunks, None)) is None:
+            return
         attributes = {row[0]: row for row in self._attributes(table)}
-        schema = next(iter(attributes.values()))[5]
-        landing, casts = TableName(schema, table.name), None
-        for frame in frames:
-            if casts is None:
-                sent = {name: self.column_type(dtype, 0) for name, dtype in frame.schema.items()}
-                casts = {n: _cast(self.quote(n), t, *attributes[n][2:5:2]) for n, t in sent.items()}
-                # Binary COPY does not convert: it would take a bigint's bytes for a float's.
-                if any(casts.values()):
-                    landing = TableName("pg_temp", f"tdlab_{uuid.uuid4().hex}")
-                    self.run(self.create_statement(landing, sent, ()))
-            rows = frame.to_arrow(compat_level=pl.CompatLevel.oldest())
-            with self.connection.cursor() as cursor:
-                cursor.adbc_ingest(
-                    landing.name,
-                    rows.to_reader(_ROWS_A_MESSAGE),
-                    mode="append",
-                    db_schema_name=landing.schema,
-                )
-        if casts and any(casts.values()):
-            selected = ", ".join(cast or self.quote(name) for name, cast in casts.items())
-            self.run(
-                f"INSERT INTO {self.spell(table)} ({self.listed(casts)}) OVERRIDING SYSTEM VALUE "
-                f"SELECT {selected} FROM {self.spell(landing)}"
-            )
-            self.run(f"DROP TABLE {self.spell(landing)}")
+        sent = {name: self.column_type(dtype, 0) for name, dtype in first.schema.items()}
+        casts = {
+            n: _cast(self.quote(n), t, attributes[n][2], attributes[n][4]) for n, t in sent.items()
+        }
+        chunks = chain([first], chunks)
+        if not any(casts.values()):
+            self._copy(table, sent, chunks)
+            return
+        # Binary COPY does not convert: it would take a bigint's bytes for a float's.
+        landing = TableName("pg_temp", f"tdlab_{uuid.uuid4().hex}")
+        self.run(self.create_statement(landing, sent, ()))
+        self._copy(landing, sent, chunks)
+        selected = ", ".join(cast or self.quote(name) for name, cast in casts.items())
+        self.run(
+            f"INSERT INTO {self.spell(table)} ({self.listed(casts)}) OVERRIDING SYSTEM VALUE "
+            f"SELECT {selected} FROM {self.spell(landing)}"
+        )
+        self.run(f"DROP TABLE {self.spell(landing)}")
+
+    def _copy(self, table: TableName, columns: Iterable[str], chunks: Iterable[_Rows]) -> None:
+        """One statement for all, so that a row may refer to a later one."""
+        sql = f"COPY {self.spell(table)} ({self.listed(columns)}) FROM STDIN (FORMAT binary)"
+        with self.connection.cursor() as cursor, cursor.copy(sql) as copy:
+            copy.write(postgres_rows.HEADER)
+            for chunk in chunks:
+                copy.write(chunk.data)
+            copy.write(postgres_rows.TRAILER)
 
     def cascades(self, table: TableName) -> list[str]:
         rows = self.run(
@@ -246,22 +164,6 @@ class PostgresSession(Session):
     ) -> None:
         self.run(f"ANALYZE {self.spell(stage)}")
         super().merge(table, stage, columns, key)
-
-
-def _at_least_one(reader: Any) -> Iterator[Any]:
-    import pyarrow as pa
-
-    batch = None
-    for batch in reader:
-        yield batch
-    if batch is None:
-        yield pa.record_batch([pa.nulls(0, each.type) for each in reader.schema], reader.schema)
-
-
-def _type_of(field: Any) -> tuple[str, bool]:
-    """The name of its type, or of its items' type if it is an array."""
-    name = field.metadata[b"POSTGRESQL:type"].decode()
-    return name.removeprefix("_"), name.startswith("_")
 
 
 def _is_document(dtype: Any) -> bool:

@@ -126,10 +126,10 @@ class Session(ABC):
         }
 
     @abstractmethod
-    def insert(self, table: TableName, frames: Iterable[pl.DataFrame]) -> None: ...
+    def insert(self, table: TableName, frames: Iterable[Any]) -> None: ...
 
-    def prepared(self, frame: pl.DataFrame) -> pl.DataFrame:
-        """Storable rows, in the types that `insert` takes."""
+    def prepared(self, frame: pl.DataFrame) -> Any:
+        """Storable rows, in the form that `insert` takes."""
         return plain(frame)
 
     def cascades(self, table: TableName) -> list[str]:
