@@ -14,6 +14,7 @@ from tabsdata_lab.connectors.databases import values
 from tabsdata_lab.connectors.databases.alchemy import AlchemySession
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.queries import Query
+from tabsdata_lab.connectors.databases.storable import plain
 from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.security.connections import Resolved
 
@@ -109,7 +110,7 @@ class OracleSession(AlchemySession):
         return types | {each.name: "CLOB" for each in longest if (each[0] or 0) > _LONGEST_VARCHAR}
 
     def prepared(self, frame: pl.DataFrame) -> pl.DataFrame:
-        return super().prepared(frame).with_columns(pl.col(pl.Time).dt.to_string("%H:%M:%S%.f"))
+        return plain(frame).with_columns(pl.col(pl.Time).dt.to_string("%H:%M:%S%.f"))
 
     def merge(
         self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]

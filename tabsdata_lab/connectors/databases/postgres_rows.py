@@ -101,7 +101,7 @@ def _numeric(unscaled: pl.Series, precision: int, scale: int) -> list[Piece]:
     def digit(power: int) -> pl.Expr:
         size = pl.first().abs()
         if power < 0:
-            return size % 10 ** (4 + power) * 10**-power
+            return size % pl.lit(10 ** (4 + power)) * pl.lit(10**-power)
         return size // pl.lit(10**power, pl.Int128) % 10_000
 
     weight = (precision - scale - 1) // 4
