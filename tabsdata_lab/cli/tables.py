@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 
 from rich.cells import cell_len, set_cell_size
 
@@ -26,29 +27,25 @@ def table_lines(rows: Rows, room: int | None, null: str = "null") -> Iterator[st
     ]
     widths: list[int] | None = None
 
-    def lines(columns: Sequence[list[str]], widths: list[int]) -> str:
-        fitted = map(_fitted, columns, widths, numeric, cuttable)
-        return "".join(f"{GAP.join(cells).rstrip()}\n" for cells in zip(*fitted, strict=True))
+    def lines(columns: Iterable[_Column], widths: list[int]) -> str:
+        fitted = map(_Column.fitted, columns, widths, numeric, cuttable)
+        return "".join([f"{GAP.join(cells).rstrip()}\n" for cells in zip(*fitted, strict=True)])
 
     def header(widths: list[int]) -> str:
-        return lines([[name, "-" * n] for name, n in zip(names, widths, strict=True)], widths)
+        return lines(map(lambda name, n: _Column([name, "-" * n]), names, widths), widths)
 
     for batch in rows.batches:
-        columns = [list(map(one_line, column.fill_null(null))) for column in as_text(batch)]
+        columns = [_Column(column.to_list()) for column in as_text(batch).fill_null(null)]
         if widths is None and batch.height:
-            widths = _widths(names, columns, cuttable, room)
+            wanted = [max(cell_len(n), c.width) for n, c in zip(names, columns, strict=True)]
+            widths = _widths(wanted, cuttable, room)
             yield header(widths)
         yield lines(columns, widths) if widths else ""
     if widths is None:
         yield header(list(map(cell_len, names)))
 
 
-def _widths(
-    names: list[str], columns: list[list[str]], cuttable: list[bool], room: int | None
-) -> list[int]:
-    wanted = [
-        max(map(cell_len, [name, *cells])) for name, cells in zip(names, columns, strict=True)
-    ]
+def _widths(wanted: list[int], cuttable: list[bool], room: int | None) -> list[int]:
     if room is None:
         return [min(width, WIDEST_PADDING) for width in wanted]
     for most in range(max(room, NARROWEST), NARROWEST - 1, -1):
@@ -58,10 +55,22 @@ def _widths(
     return widths
 
 
-def _fitted(cells: list[str], width: int, to_the_right: bool, cuttable: bool) -> Iterator[str]:
-    for cell in cells:
-        spare = width - (len(cell) if cell.isascii() else cell_len(cell))
-        if spare < 0 and cuttable:
-            yield f"{set_cell_size(cell, width - 1)}…"
-        else:
-            yield " " * spare + cell if to_the_right else cell + " " * spare
+class _Column:
+    """Most hold only plain ASCII, which needs no escapes and is as wide as it is long."""
+
+    def __init__(self, cells: list[str]) -> None:
+        self._is_plain = (whole := "".join(cells)).isascii() and whole.isprintable()
+        self._cells = cells if self._is_plain else list(map(one_line, cells))
+
+    @property
+    def width(self) -> int:
+        return max(map(len if self._is_plain else cell_len, self._cells), default=0)
+
+    def fitted(self, width: int, to_the_right: bool, cuttable: bool) -> list[str]:
+        cells = self._cells
+        if cuttable and self.width > width:
+            cells = [
+                c if cell_len(c) <= width else f"{set_cell_size(c, width - 1)}…" for c in cells
+            ]
+        lengths = repeat(width) if self._is_plain else (width + len(c) - cell_len(c) for c in cells)
+        return list(map(str.rjust if to_the_right else str.ljust, cells, lengths))

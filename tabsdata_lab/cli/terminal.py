@@ -13,11 +13,11 @@ _IN_TEXT, _IN_LINE = re.compile(f"[{_UNSAFE}]"), re.compile(f"[\t\n{_UNSAFE}]")
 
 def printable(text: str) -> str:
     """Control characters become JSON's escapes, so JSON stays valid. Tabs and newlines stay."""
-    return _IN_TEXT.sub(_escaped, text)
+    return text if text.replace("\n", "").isprintable() else _IN_TEXT.sub(_escaped, text)
 
 
 def one_line(text: str) -> str:
-    return _IN_LINE.sub(_escaped, text)
+    return text if text.isprintable() else _IN_LINE.sub(_escaped, text)
 
 
 def _escaped(found: re.Match[str]) -> str:

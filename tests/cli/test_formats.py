@@ -80,5 +80,16 @@ def test_a_narrow_terminal_cuts_text_and_never_numbers():
     assert last == f"{'x' * 18}…  {2**62}"
 
 
+def test_wide_and_escaped_characters_keep_columns_aligned():
+    frame = pl.DataFrame({"a": ["日本語", "x\ty", None], "b": ["abc", "", "d"], "n": [1, 22, None]})
+    assert "".join(table_lines(Rows.of(frame), room=None)).splitlines() == [
+        "a       b       n",
+        "------  ---  ----",
+        "日本語  abc     1",
+        "x\\ty           22",
+        "null    d    null",
+    ]
+
+
 def test_progress_with_no_end_is_valid_json():
     assert "".join(to_json({"total": [float("inf")]})) == '{"total": ["inf"]}'
