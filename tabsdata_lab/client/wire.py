@@ -13,7 +13,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from types import UnionType
+from itertools import repeat
+from types import NoneType, UnionType
 from typing import Any
 from uuid import UUID
 
@@ -25,6 +26,7 @@ from tabsdata_lab.query.batches import BATCH, File, Rows, message
 MEDIA_TYPE = "application/vnd.tabsdata-lab.v1"
 VALUE, FRAME_END, END, ERROR = b"V", b"F", b"E", b"X"
 
+_PLAIN = (str, int, NoneType)
 _MICROSECOND = timedelta(microseconds=1)
 # A datetime is a date too, so it comes first.
 _KINDS: dict[str, tuple[type | UnionType, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -47,15 +49,17 @@ def dumps(value: Any, frames: list[Rows | File] | None = None) -> bytes:
     """Each frame or file is put in `frames`, and its place there is written."""
 
     def plain(item: Any) -> Any:
-        if isinstance(item, str | int | None) or (isinstance(item, float) and math.isfinite(item)):
+        if isinstance(item, _PLAIN) or (isinstance(item, float) and math.isfinite(item)):
             return item
+        if isinstance(item, list):
+            return list(map(plain, item))
+        if isinstance(item, Mapping):
+            if "$" in item or not all(map(isinstance, item, repeat(str))):
+                return {"$": "pairs", "value": plain(list(item.items()))}
+            return {name: it if isinstance(it, _PLAIN) else plain(it) for name, it in item.items()}
         for kind, (python_type, write, _) in _KINDS.items():
             if isinstance(item, python_type):
                 return {"$": kind, "value": write(item)}
-        if isinstance(item, Mapping):
-            if "$" in item or not all(isinstance(name, str) for name in item):
-                return {"$": "pairs", "value": plain(list(item.items()))}
-            return {name: plain(each) for name, each in item.items()}
         if isinstance(item, Sequence | set | frozenset | pl.Series):
             return list(map(plain, item))
         if frames is not None and isinstance(item, pl.DataFrame | Rows | File):

@@ -18,6 +18,8 @@ from tabsdata_lab.query.diff import Kind
 LONGEST_WAIT_SECONDS = 10
 MOST_RUNS = 1_000
 
+Wait = Annotated[float, Field(ge=0, le=LONGEST_WAIT_SECONDS)]
+
 _NAMED = "the named functions' collections, and with `reset` on all that the plan holds"
 _ALL = "every collection of the plan"
 _ONE = "one of the plan's collections"
@@ -74,11 +76,7 @@ def interrupt(lab: Lab, plan: int) -> View:
 
 
 @call("plan", permission="any", on=_ONE, effect="reads")
-def plan(
-    lab: Lab,
-    id: int | None = None,
-    wait: Annotated[float, Field(ge=0, le=LONGEST_WAIT_SECONDS)] = 0,
-) -> View:
+def plan(lab: Lab, id: int | None = None, wait: Wait = 0) -> View:
     """A plan, the newest by default, with its runs and their logs.
 
     It answers once the plan has stopped, or after `wait` seconds. The details of a run take `read`
@@ -88,6 +86,13 @@ def plan(
     if wait:
         lab._engine.has_stopped(found.id, wait)
     return found.view()
+
+
+@call("wait", permission="any", on=_ONE, effect="reads", serves=())
+def wait(lab: Lab, id: int | None = None, seconds: Wait = 0) -> dict[str, Any]:
+    """The `id` of a plan, the newest by default, and whether it has `stopped` within `seconds`."""
+    found = lab.plan(id)
+    return {"id": found.id, "stopped": lab._engine.has_stopped(found.id, seconds)}
 
 
 @call("plans", permission="any", on=_ONE, effect="reads")
