@@ -18,6 +18,7 @@ from tabsdata_lab.operations.encoding import as_text, to_csv, to_json
 from tabsdata_lab.operations.listings import tidied
 from tabsdata_lab.operations.parsing import UsageError
 from tabsdata_lab.operations.results import Code, Done, Inputs, Lineage, Text
+from tabsdata_lab.operations.waiting import has_diffs
 from tabsdata_lab.query.batches import Rows
 from tabsdata_lab.security.users import Token
 
@@ -155,8 +156,7 @@ def _flow(lineage: Lineage) -> pl.DataFrame:
 
 
 def _diffs(plan: Plan) -> dict[str, Diff]:
-    view = plan.view()
-    return plan.diffs if view["status"] == "previewed" and view["open"] else {}
+    return plan.diffs if has_diffs(plan.view()) else {}
 
 
 def _diff_summary(diff: Diff) -> dict[str, Any]:

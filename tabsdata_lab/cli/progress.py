@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tabsdata_lab.cli.terminal import one_line, say
 from tabsdata_lab.execution.plan import Plan, View
 from tabsdata_lab.history.vacuuming import size_text
-from tabsdata_lab.operations.waiting import stopping_on_interrupt
+from tabsdata_lab.operations.waiting import stopping_on_interrupt, until_stopped
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -28,8 +28,7 @@ def follow(plan: Plan, started_here: bool) -> None:
     with stopping_on_interrupt(plan, started_here):
         with suppress(OSError):  # the plan goes on when nobody is left to watch it
             (_draw if sys.stderr.isatty() else _narrate)(plan.watch())
-        for _ in plan.watch():
-            pass
+        until_stopped(plan)
 
 
 def _narrate(views: Iterable[View]) -> None:

@@ -18,13 +18,15 @@ from tabsdata_lab.operations.opening import check_reach
 from tabsdata_lab.operations.overview import overview
 from tabsdata_lab.operations.parsing import Invocation, UsageError, parse
 from tabsdata_lab.operations.results import Done, Text
-from tabsdata_lab.operations.waiting import require_success, stopping_on_interrupt
+from tabsdata_lab.operations.waiting import require_success, stopping_on_interrupt, until_stopped
 
 if TYPE_CHECKING:
     from tabsdata_lab.execution.plan import Plan
+    from tabsdata_lab.execution.registration.registering import Registration
     from tabsdata_lab.lab import Lab
 
 PREFIX = "%td_"
+MOST_CARDS = 10
 
 _OWN_MAGICS = """\
 Define a function:
@@ -62,7 +64,7 @@ def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]
     if command.effect == "reads":
         return workspace.shown_as(result, view)
     # What a command changed is shown even where it is not the cell's last line.
-    for each in result if isinstance(result, list) else [result]:
+    for each in _briefly(result) if isinstance(result, list) else [result]:
         workspace.display(view(each))
     return workspace.shown_as(result, None)
 
@@ -72,6 +74,14 @@ def _parse(command: Operation, rest: list[str], variables: Mapping[str, Any]) ->
         return parse(command, rest, PREFIX, expand=partial(words.expand, variables))
     except UsageError as error:
         raise UsageError(words.as_written(str(error))) from None
+
+
+def _briefly(registrations: list[Registration]) -> list[Any]:
+    """Many make one listing. Those with a notice keep their cards, where it is shown in full."""
+    if len(registrations) <= MOST_CARDS:
+        return registrations
+    listing = pl.DataFrame(list(map(vars, registrations)), infer_schema_length=None)
+    return [listing.drop("notices"), *(each for each in registrations if each.notices)]
 
 
 def _view(workspace: Workspace, result: Any) -> object:
@@ -94,9 +104,7 @@ def follow(workspace: Workspace, plan: Plan, started_here: bool = True) -> Plan:
         with stopping_on_interrupt(plan, started_here):
             view = widgets.plan(workspace.lab, plan)
             workspace.display(view)
-            # Short waits, because on Windows an interrupt cannot break into one.
-            for _ in plan.watch(every=0.5):
-                pass
+            until_stopped(plan)
     finally:
         if view is not None:
             view.finish()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from tabsdata_lab.exceptions import PlanFailed
 
 if TYPE_CHECKING:
-    from tabsdata_lab.execution.plan import Plan
+    from tabsdata_lab.execution.plan import Plan, View
 
 
 @contextmanager
@@ -23,6 +23,15 @@ def stopping_on_interrupt(plan: Plan, started_here: bool = True) -> Iterator[Non
         view = plan.view()
         interrupt.args = (view["error"] or f"Plan {plan.id} is {view['status']}.",)
         raise
+
+
+def until_stopped(plan: Plan) -> None:
+    with suppress(PlanFailed):
+        plan.wait()
+
+
+def has_diffs(view: View) -> bool:
+    return bool(view["status"] == "previewed" and view["open"])
 
 
 def require_success(plan: Plan) -> None:

@@ -196,3 +196,13 @@ def test_a_listing_is_shown_tidy_and_given_whole(orders):
     assert "schedule" in listing.value.columns and "schedule" not in listing.text
     assert listing.value["outputs"].to_list() == [["orders"]] and '["orders"]' not in listing.text
     assert "collection" in orders.run('%td_sql "SELECT NULL AS collection"').text
+
+
+def test_many_registrations_make_one_listing_and_keep_their_notices(shell):
+    queries = [f"q{n} = td.sql_transformer('SELECT 1 AS one', 't{n}')" for n in range(11)]
+    lost = "lost = td.sql_transformer('FROM nowhere', 'lost')"
+    Path("many.py").write_text("\n".join(["import tabsdata_lab as td", *queries, lost]))
+    cell = shell.run("%td_register many.py")
+    listing, card = cell.shown
+    assert len(cell.value) == 12 and "shape: (12," in listing
+    assert "Notice:" in card and "nowhere" in card

@@ -29,6 +29,8 @@ MARKUP = "<img src=x onerror=alert(1)>"
         ("", pl.String, ""),
         (None, pl.Null, None),
         ("x" * 10_000, pl.String, "x" * 300 + "…"),
+        ([0] * 100, pl.List(pl.Int64), str([0] * 100)),
+        ([0] * 10_000, pl.List(pl.Int64), str([0] * 10_000)[:300] + "…"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -26,6 +26,7 @@ from tabsdata_lab.ai.tools.results import (
 from tabsdata_lab.exceptions import Conflict, Forbidden, NotFound, QueryError
 from tabsdata_lab.execution import plan as execution
 from tabsdata_lab.execution.plan import View
+from tabsdata_lab.operations.waiting import has_diffs
 from tabsdata_lab.resources.names import short
 
 # Under the minute after which Codex gives up on a call, and so would stop its plan.
@@ -197,7 +198,7 @@ def _fields(job: Job, view: View, offset: int = 0) -> dict[str, Any]:
 
 
 def _changes(job: Job, view: View) -> list[dict[str, Any]]:
-    if view["status"] != "previewed" or not view["open"] or job.stop.is_set():
+    if not has_diffs(view) or job.stop.is_set():
         return []
     job.doing = f"Plan {view['id']}: comparing its results"
     try:

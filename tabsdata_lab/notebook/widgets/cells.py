@@ -29,6 +29,15 @@ def texts(column: pl.Series) -> list[str | None]:
     return [None if value is None else _composite(value) for value in column.to_list()]
 
 
+def clipped_texts(column: pl.Series) -> list[str | None]:
+    """What would be clipped from a long text or list is never converted."""
+    if column.dtype == pl.List:
+        column = column.list.head(MOST_CHARACTERS // len("0, ") + 1)
+    elif column.dtype == pl.String and column.estimated_size() > len(column) * MOST_CHARACTERS:
+        column = column.str.head(MOST_CHARACTERS + 1)
+    return list(map(clip, texts(column)))
+
+
 def _time_format(dtype: pl.DataType) -> str:
     if isinstance(dtype, pl.Datetime):
         return "%F %T%.f" + ("%:z" if dtype.time_zone else "")
@@ -66,7 +75,7 @@ def grid(rows: pl.DataFrame, total: int, offset: int = 0) -> Grid:
     columns = rows.get_columns()[:MOST_COLUMNS]
     return {
         "columns": [heading(column.name, column.dtype) for column in columns],
-        "rows": list(zip(*(map(clip, texts(column)) for column in columns), strict=True)),
+        "rows": list(zip(*map(clipped_texts, columns), strict=True)),
         "offset": offset,
         "total": total,
         "width": rows.width,

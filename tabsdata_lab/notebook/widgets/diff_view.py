@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from os.path import commonprefix
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -31,8 +32,8 @@ class DiffView(View):
         parts, changes = [cells.paragraph(self.text())], self.diff.schema_changes
         if changes.height:
             parts.append(cells.static_table(changes.columns, changes.fill_null("").rows()))
-        for kind in self._kinds():
-            parts += [cells.paragraph("", kind.title()), cells.static_grid(self.on_page(kind))]
+        for kind, page in self._first_pages.items():
+            parts += [cells.paragraph("", kind.title()), cells.static_grid(page)]
         return "".join(parts)
 
     def state(self) -> State:
@@ -42,15 +43,16 @@ class DiffView(View):
             "key": self.diff.key or [],
             "counts": self.diff.counts,
             "schema": self.diff.schema_changes.to_dicts(),
-            "pages": {kind: self.on_page(kind) for kind in self._kinds()},
+            "pages": self._first_pages,
         }
 
     def on_page(self, kind: Kind, offset: int = 0) -> cells.Grid:
         rows, total = self.diff.page(kind, offset, cells.PAGE_ROWS), self.diff.counts[kind]
         return (self._changed if kind == "changed" else cells.grid)(rows, total, offset)
 
-    def _kinds(self) -> list[Kind]:
-        return [kind for kind in _KINDS if self.diff.counts[kind]]
+    @cached_property
+    def _first_pages(self) -> dict[Kind, cells.Grid]:
+        return {kind: self.on_page(kind) for kind in _KINDS if self.diff.counts[kind]}
 
     def _changed(self, rows: pl.DataFrame, total: int, offset: int) -> cells.Grid:
         """The key, the columns that changed in any row, and then the others."""
@@ -63,10 +65,16 @@ class DiffView(View):
         for name in ordered[: cells.MOST_COLUMNS]:
             old, new = (rows[side] for side in self.diff.pairs[name])
             page["columns"].append(cells.heading(name, new.dtype) | {"changes": changes.get(name)})
-            values = zip(page["rows"], flags, cells.texts(old), cells.texts(new), strict=True)
-            for row, changed, before, after in values:
-                row.append(_pair(before, after) if name in changed else cells.clip(after))
+            shown = _marked(name, flags, old, new) if name in changes else cells.clipped_texts(new)
+            for row, cell in zip(page["rows"], shown, strict=True):
+                row.append(cell)
         return page
+
+
+def _marked(name: str, flags: list[set[str]], old: pl.Series, new: pl.Series) -> list[Any]:
+    """A column's cells, with both values in each row where it changed."""
+    rows = zip(flags, cells.texts(old), cells.texts(new), strict=True)
+    return [_pair(was, now) if name in changed else cells.clip(now) for changed, was, now in rows]
 
 
 def _pair(old: str | None, new: str | None) -> tuple[str | None, str | None]:

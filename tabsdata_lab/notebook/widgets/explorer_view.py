@@ -29,6 +29,7 @@ class ExplorerView(View):
         self._lab = lab
         self.table, _, point = table.partition("@")
         self._versions = lab.versions(self.table)
+        self._first_pages: dict[int, cells.Grid] = {}  # of one version, for both forms
         self.version: int | None = lab.provenance(table)["version"][0] if point else self._newest()
 
     @property
@@ -93,7 +94,7 @@ class ExplorerView(View):
 
     def on_reload(self) -> State:
         at_newest = self.version == self._newest()
-        self._versions = self._lab.versions(self.table)
+        self._versions, self._first_pages = self._lab.versions(self.table), {}
         if at_newest:
             self.version = self._newest()
         return self.state()
@@ -161,10 +162,12 @@ class ExplorerView(View):
         return self._versions.tail(cells.STATIC_ROWS).reverse().to_dicts()
 
     def _first_page(self) -> cells.Grid | None:
-        if self.version is None:
+        version = self.version
+        if version is None or self._versions.filter(version=version)["removed"].any():
             return None
-        removed = self._versions.filter(version=self.version)["removed"].any()
-        return None if removed else self.on_page(self.version)
+        if version not in self._first_pages:
+            self._first_pages = {version: self.on_page(version)}
+        return self._first_pages[version]
 
 
 def _marks(version: State) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -10,7 +9,8 @@ import polars as pl
 from tabsdata_lab.notebook.widgets import cells, picture
 from tabsdata_lab.notebook.widgets.explorer_view import ExplorerView
 from tabsdata_lab.notebook.widgets.layout import Edge, Node, arrange
-from tabsdata_lab.notebook.widgets.plan_view import Launcher, log_tail
+from tabsdata_lab.notebook.widgets.plan_state import log_tail
+from tabsdata_lab.notebook.widgets.plan_view import Launcher
 from tabsdata_lab.notebook.widgets.view import State
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class GraphView(Launcher):
         self._graph = graph = self._lab.graph(self._name)
         nodes = [*map(_function_node, graph["functions"]), *map(_table_node, graph["tables"])]
         self._layout = arrange(nodes, list(map(_edge, graph["edges"])))
+        self._picture = picture.svg(self._layout)
 
     def text(self) -> str:
         if not self._layout.nodes:
@@ -50,14 +51,14 @@ class GraphView(Launcher):
     def html(self) -> str:
         if not self._layout.nodes:
             return cells.paragraph(_EMPTY)
-        return picture.image(self._layout, self.text())
+        return picture.image(self._picture, self.text())
 
     def state(self) -> State:
         return {
             "name": self._name,
             "summary": self._summary(),
-            "layout": asdict(self._layout),
-            "picture": picture.svg(self._layout),
+            "layout": self._layout.plain(),
+            "picture": self._picture,
             "functions": self._graph["functions"],
         }
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from statistics import fmean
+from typing import Any
 
 NODE_HEIGHT = 42
 TEXT_INSET = 32  # from a node's left edge, past its icon
@@ -73,6 +75,11 @@ class Layout:
     boxes: list[Box]
     width: float
     height: float
+
+    def plain(self) -> dict[str, Any]:
+        """`asdict` would copy every number, which takes longer than arranging them."""
+        parts = ("nodes", "edges", "boxes")
+        return vars(self) | {part: list(map(vars, getattr(self, part))) for part in parts}
 
 
 def arrange(nodes: list[Node], edges: list[Edge]) -> Layout:
@@ -309,10 +316,11 @@ def _spread(layer: list[Node], wanted: dict[Node, float]) -> None:
 
 def _text_width(text: str, size: float) -> float:
     """An estimate that is wide enough for the common interface fonts."""
+    return size * sum(map(_ems, text))
 
-    def ems(letter: str) -> float:
-        if letter in "ijlftr ,·":
-            return 0.38
-        return 1.0 if letter in "mwMW@" or letter > "\u2e7f" else 0.76 if letter.isupper() else 0.65
 
-    return size * sum(map(ems, text))
+@cache
+def _ems(letter: str) -> float:
+    if letter in "ijlftr ,·":
+        return 0.38
+    return 1.0 if letter in "mwMW@" or letter > "\u2e7f" else 0.76 if letter.isupper() else 0.65

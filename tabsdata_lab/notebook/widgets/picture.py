@@ -34,9 +34,9 @@ def svg(layout: Layout) -> str:
     )
 
 
-def image(layout: Layout, description: str) -> str:
+def image(drawn: str, description: str) -> str:
     """As an image, it outlives the cleaning of HTML that strips inline SVG."""
-    data = b64encode(svg(layout).encode()).decode()
+    data = b64encode(drawn.encode()).decode()
     return f'<img src="data:image/svg+xml;base64,{data}" alt="{escape(description)}">'
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import polars as pl
 
@@ -23,10 +24,14 @@ class TableView(View):
         return repr(self.frame)
 
     def html(self) -> str:
-        return static_grid(self.on_page())
+        return static_grid(self._first_page)
 
     def state(self) -> State:
-        return {"page": self.on_page(), "listing": self._listing}
+        return {"page": self._first_page, "listing": self._listing}
+
+    @cached_property
+    def _first_page(self) -> Grid:
+        return self.on_page()
 
     def on_page(self, offset: int = 0, sort: Sequence[tuple[str, bool]] = ()) -> Grid:
         rows = self.frame.lazy()
