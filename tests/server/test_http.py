@@ -149,7 +149,7 @@ def test_a_fault_part_of_the_way_through_is_an_error(team, large, monkeypatch):
 
     frame = team.user("ann", main="read").read("t")
     with monkeypatch.context() as patch:
-        patch.setattr("tabsdata_lab.operations.calls.data._batches", failing)
+        patch.setattr("tabsdata_lab.operations.calls.stored._batches", failing)
         patch.setattr(File, "encoded", lambda _: (bytes(300_000) for _ in failing()))
         for wanted in (frame, frame.head(75_000)):
             with pytest.raises(ServerError, match="fault of its own"):

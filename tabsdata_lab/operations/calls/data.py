@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -11,22 +9,20 @@ from typing import Annotated, Any, get_args
 import polars as pl
 from pydantic import Field
 
-from tabsdata_lab.client.conditions import MOST_CONDITIONS, Condition, expression
-from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.client.conditions import MOST_CONDITIONS, Condition
 from tabsdata_lab.history import reading
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.lab.about_data import all_stored, one_stored
 from tabsdata_lab.operations.calls.definition import LARGE_BYTES, call
+from tabsdata_lab.operations.calls.stored import content_of, pinned, rows_of
 from tabsdata_lab.query.batches import File, Rows
 from tabsdata_lab.query.diff import MOST_ROWS_AT_ONCE, Diff, Kind
 from tabsdata_lab.query.filters import Filter
 from tabsdata_lab.query.limits import Limits, in_force
-from tabsdata_lab.query.parts import label_of, position_of, schema_of
+from tabsdata_lab.query.parts import label_of, schema_of
 from tabsdata_lab.query.sandbox import run_apart
 from tabsdata_lab.resources.references import Reference
-from tabsdata_lab.storage.parquet import PARQUET_OPTIONS
 from tabsdata_lab.storage.stored import Stored
-from tabsdata_lab.tableframe.frame import scan
 
 MOST_PAGE_ROWS = 10_000
 MOST_SQL_CHARACTERS = 100_000
@@ -77,7 +73,7 @@ def read(lab: Lab, ref: Ref) -> list[dict[str, Any]]:
         columns, size = schema_of(stored), sum(Path(path).stat().st_size for path in stored.paths)
         cells, room = cells - stored.rows * len(columns), room - size
         frame = stored.frame().collect() if min(cells, room) >= 0 else columns.to_frame()
-        facts = {"ref": label_of(stored), "content": _content(stored), "rows": stored.rows}
+        facts = {"ref": label_of(stored), "content": content_of(stored), "rows": stored.rows}
         found.append(facts | {"size": size, "frame": frame})
     return found
 
@@ -96,50 +92,13 @@ def rows(
     A condition is a column, a test such as `<` or `in`, and a list of values. Times are given as
     the integers that polars stores.
     """
-    return _rows(_pinned(lab, ref, content), columns, limit, where)
+    return rows_of(pinned(lab, ref, content), columns, limit, where)
 
 
 @call("parts", permission="read", on=_ITS, effect="reads", serves=("read",))
 def parts(lab: Lab, ref: Ref, content: str | None = None) -> list[File]:
     """The Parquet files of a version, in order and as they are. In JSON, each is in Base64."""
-    return list(map(File, _pinned(lab, ref, content).paths))
-
-
-def _pinned(lab: Lab, ref: str, content: str | None) -> Stored:
-    stored = one_stored(lab, ref)
-    if content not in (None, _content(stored)):
-        raise NotFound(f"The table of {ref} has been dropped and made anew. Read it again.")
-    return stored
-
-
-def _rows(
-    stored: Stored, columns: list[str] | None, limit: int | None, where: Sequence[Condition] = ()
-) -> Rows:
-    names = list(dict.fromkeys(columns or ()))
-    wanted = pl.nth([position_of(name, stored) for name in names]) if names else None
-    schema = schema_of(stored)
-    chosen = pl.Schema({name: schema[name] for name in names}) if names else schema
-    keep = [expression(c, pl.nth(position_of(c[0], stored)), schema[c[0]]) for c in where]
-    return Rows(chosen, _batches(stored, keep, wanted, stored.rows if limit is None else limit))
-
-
-def _batches(
-    stored: Stored, keep: list[pl.Expr], wanted: pl.Expr | None, left: int
-) -> Iterator[pl.DataFrame]:
-    """A row group at a time. polars' own stream would read on after its client had gone."""
-    step = PARQUET_OPTIONS["row_group_size"]
-    for path, height in zip(stored.paths, stored.part_rows, strict=True):
-        rows = min(height, left)
-        for start in range(0, rows, step):
-            piece = scan([path]).slice(start, min(step, rows - start))
-            piece = piece.filter(keep) if keep else piece
-            yield (piece if wanted is None else piece.select(wanted)).collect()
-        left -= rows
-
-
-def _content(stored: Stored) -> str:
-    names = " ".join(Path(path).name for path in stored.paths)
-    return hashlib.sha256(names.encode()).hexdigest()[:16]
+    return list(map(File, pinned(lab, ref, content).paths))
 
 
 @call(
@@ -166,7 +125,7 @@ def sql(
         return reading.relations(lab._store, lab._user, references, (frames or {}).get)
 
     answer = run_apart(query, params, tables_for, in_force.get() or Limits(), limit)
-    return _rows(answer, None, limit) if isinstance(answer, Stored) else answer.rows()
+    return rows_of(answer, None, limit) if isinstance(answer, Stored) else answer.rows()
 
 
 @call("page", permission="read", on=_ITS, effect="reads")
@@ -207,7 +166,7 @@ def diff(
     Rows are matched by `key`, or else by the table's declared key. With `key=[]` whole rows are.
     """
     found = described(lab.diff(old_ref, new_ref, key, tolerance))
-    return found | {"contents": [_content(one_stored(lab, found[end])) for end in ("old", "new")]}
+    return found | {"contents": [content_of(one_stored(lab, found[end])) for end in ("old", "new")]}
 
 
 @call("diff_rows", permission="read", on=_BOTH, effect="reads", serves=("diff",))
@@ -224,7 +183,7 @@ def diff_rows(
 ) -> pl.DataFrame:
     """More of a diff's rows. With the `contents` that `diff` gave, they are of the same tables."""
     for ref, content in zip((old_ref, new_ref), contents, strict=True):
-        _pinned(lab, ref, content)
+        pinned(lab, ref, content)
     return lab.diff(old_ref, new_ref, key, tolerance).page(kind, offset, limit)
 
 
