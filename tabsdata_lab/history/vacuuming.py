@@ -19,13 +19,14 @@ from tabsdata_lab.resources.references import in_utc
 from tabsdata_lab.storage import plans, versions
 from tabsdata_lab.storage.catalog import clock
 from tabsdata_lab.storage.folder import PART_NAME, PARTS, digest_in
+from tabsdata_lab.storage.objects import in_parallel
 from tabsdata_lab.storage.plans import PlanRecord
 from tabsdata_lab.storage.store import Store
 
 _AGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) *(s|min|h|d|w|second|minute|hour|day|week)s?")
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _PART = re.compile(f"{PARTS}/{PART_NAME.pattern}")
-_SPELL_SECONDS, _BATCH = 10, 32
+_SPELL_SECONDS, _BATCH, _LANES = 10, 256, 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -153,7 +154,9 @@ def _delete_garbage(store: Store, paths: list[str]) -> None:
             deadline = time.monotonic() + _SPELL_SECONDS
             while paths and time.monotonic() < deadline:
                 versions.last_commit(db)  # fails if the connection, and so the lock, has been lost
-                store.folder.delete(paths[-_BATCH:])
+                batch = paths[-_BATCH:]
+                # Side by side, since a disk may make each removal wait while it frees the blocks.
+                in_parallel(store.folder.delete, (batch[lane::_LANES] for lane in range(_LANES)))
                 del paths[-_BATCH:]
         if paths:
             time.sleep(0.2)  # longer than SQLite's pause between tries for its lock
