@@ -11,7 +11,7 @@ from functools import lru_cache
 import duckdb
 
 from tabsdata_lab.query.interrupts import interrupted_after, using
-from tabsdata_lab.query.limits import Limits, in_force
+from tabsdata_lab.query.limits import Limits, abandoned, in_force, nobody_waits
 from tabsdata_lab.query.scratch import Scratch
 
 Cursor = duckdb.DuckDBPyConnection
@@ -101,7 +101,8 @@ def _within_limits(cursor: Cursor, limits: Limits | None) -> Iterator[None]:
     except (duckdb.Error, OSError) as error:
         # An Arrow reader turns DuckDB's errors into OSError. These two quote its settings.
         if isinstance(error, duckdb.InterruptException) or str(error).startswith("INTERRUPT"):
-            raise limits.too_slow() from None
+            gone = abandoned.get()
+            raise (nobody_waits() if gone and gone.is_set() else limits.too_slow()) from None
         if "Out of Memory Error" in str(error):
             raise limits.too_large() from None
         raise

@@ -15,7 +15,7 @@ from tabsdata_lab.query.dtypes import DType
 from tabsdata_lab.query.interrupts import interruptible
 from tabsdata_lab.query.keys import check_unique
 from tabsdata_lab.query.limits import in_force
-from tabsdata_lab.query.parts import check_window, label_of, position_of, reading, schema_of
+from tabsdata_lab.query.parts import check_window, label_of, positions_of, reading, schema_of
 from tabsdata_lab.query.results import distinct_names
 from tabsdata_lab.query.spool import Spool, WholeVersion
 from tabsdata_lab.storage.stored import Stored
@@ -173,8 +173,7 @@ def _compared(
     versions = [stored for stored in (old, new) if stored]
     with reading(versions, "The diff"):
         for stored in versions:
-            for name in key:
-                position_of(name, stored)
+            positions_of(key, stored)
         for stored in versions if key and not unique else ():
             check_unique(stored, key)
         return Diff(old, new, key, tolerance)

@@ -7,6 +7,7 @@ their SQL type, and `from_raw` their polars type.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,13 +83,12 @@ def map_leaves(dtype: DType, change: Callable[[DType], DType]) -> DType:
 
 def sql_names(names: list[str]) -> list[str]:
     """Names that DuckDB can tell apart. One that it could not gets `#` and its position."""
-    folded = [fold(name) for name in names]
-    taken = set(folded)
+    taken = Counter(map(fold, names))
     if len(taken) == len(names) and all(name and "\0" not in name for name in names):
         return names
     usable = []
     for position, name in enumerate(names, start=1):
-        if not name or "\0" in name or folded.count(fold(name)) > 1:
+        if not name or "\0" in name or taken[fold(name)] > 1:
             name = name.replace("\0", "")
             while fold(name := f"{name}#{position}") in taken:
                 pass

@@ -15,7 +15,7 @@ from tabsdata_lab.query.parts import (
     check_window,
     label_of,
     numbered_rows,
-    position_of,
+    positions_of,
     reading,
     schema_of,
 )
@@ -53,10 +53,10 @@ def page(
         schema = schema_of(stored)
         if not (sort or filters or search):
             return Page(stored.frame().slice(offset, limit).collect(), stored.rows)
+        sorted_by = positions_of([name for name, _ in sort], stored)
         order = [
-            f"{_sortable(f'c{position_of(name, stored)}', schema[name])} "
-            f"{'DESC' if descending else 'ASC'} NULLS LAST"
-            for name, descending in sort
+            f"{_sortable(f'c{position}', schema[name])} {'DESC' if descends else 'ASC'} NULLS LAST"
+            for (name, descends), position in zip(sort, sorted_by, strict=True)
         ]
         where = Condition(stored, filters, search)
         matching = f"FROM {numbered_rows(stored)} WHERE {where.sql}"

@@ -12,7 +12,7 @@ import polars as pl
 
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.dtypes import DType, meaning, sql_type, storage
-from tabsdata_lab.query.parts import position_of, schema_of
+from tabsdata_lab.query.parts import positions_of, schema_of
 from tabsdata_lab.storage.stored import Stored
 
 _COMPARISONS = {"=": "=", "!=": "IS DISTINCT FROM", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
@@ -55,7 +55,7 @@ class Condition:
         return f"{test}(lower(({value})::VARCHAR), lower({needle}))"
 
     def _filter(self, test: Filter) -> str:
-        position = position_of(test.column, self._stored)
+        (position,) = positions_of([test.column], self._stored)
         if test.operator not in OPERATORS:
             known = ", ".join(OPERATORS)
             raise QueryError(f"{test.operator!r} is not a filter's operator. Use one of {known}.")

@@ -1,4 +1,4 @@
-"""Makes Ctrl-C stop a query. Left to itself, DuckDB sometimes goes on without looking for it."""
+"""Stopping a query: on Ctrl-C, which DuckDB does not always look for, or for a server."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -16,6 +16,8 @@ from typing import ParamSpec, TypeVar
 
 import duckdb
 
+from tabsdata_lab.query.limits import WATCH_SECONDS, abandoned
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -23,6 +25,12 @@ _HEARTBEAT_SECONDS = 0.1
 _RETRY_SECONDS = 0.005
 _thread = threading.local()
 _in_use: set[duckdb.DuckDBPyConnection] = set()
+
+
+def _interrupt(cursors: Iterable[duckdb.DuckDBPyConnection]) -> None:
+    for cursor in list(cursors):
+        with suppress(duckdb.ConnectionException):  # It may be closed already.
+            cursor.interrupt()
 
 
 @contextmanager
@@ -45,15 +53,17 @@ def using(cursor: duckdb.DuckDBPyConnection) -> Iterator[duckdb.DuckDBPyConnecti
 
 @contextmanager
 def interrupted_after(seconds: float, cursor: duckdb.DuckDBPyConnection) -> Iterator[None]:
-    done = threading.Event()
+    """Stop the cursor's queries once the time is up, or as soon as the caller has gone."""
+    done, gone, deadline = threading.Event(), abandoned.get(), time.monotonic() + seconds
 
     def watch() -> None:
+        while (left := deadline - time.monotonic()) > 0 and not (gone and gone.is_set()):
+            if done.wait(min(left, WATCH_SECONDS)):
+                return
         # Again and again, since an interrupt that lands between two statements is lost.
-        pause = seconds
-        while not done.wait(pause):
-            with suppress(duckdb.ConnectionException):
-                cursor.interrupt()
-            pause = _RETRY_SECONDS
+        while not done.is_set():
+            _interrupt([cursor])
+            done.wait(_RETRY_SECONDS)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -87,9 +97,7 @@ def interruptible(work: Callable[P, T]) -> Callable[P, T]:
                 pass
         finally:
             while not outcome.done():
-                for cursor in cursors:
-                    with suppress(duckdb.ConnectionException):  # It may be closed already.
-                        cursor.interrupt()
+                _interrupt(cursors)
                 wait([outcome], _RETRY_SECONDS)
         return outcome.result()
 
@@ -128,7 +136,5 @@ def with_heartbeat(batches: Iterator[T], nothing: T) -> Generator[T, None, None]
 @atexit.register
 def _stop_abandoned_queries() -> None:
     if _in_use:
-        for cursor in list(_in_use):
-            with suppress(duckdb.ConnectionException):
-                cursor.interrupt()
+        _interrupt(_in_use)
         time.sleep(_HEARTBEAT_SECONDS)  # for their threads to leave DuckDB

@@ -9,7 +9,7 @@ import polars as pl
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.database import open_cursor
 from tabsdata_lab.query.dtypes import from_raw, storage
-from tabsdata_lab.query.parts import label_of, numbered_rows, schema_of
+from tabsdata_lab.query.parts import label_of, numbered_rows, positions_of, schema_of
 from tabsdata_lab.query.results import columns_of
 from tabsdata_lab.storage.stored import Stored
 
@@ -17,8 +17,7 @@ _EXAMPLES = 3
 
 
 def check_unique(stored: Stored, key: Sequence[str]) -> None:
-    schema = schema_of(stored)
-    positions = [schema.names().index(name) for name in key]
+    schema, positions = schema_of(stored), positions_of(key, stored)
     if _is_plainly_unique(stored.frame().select(pl.nth(positions))):
         return
     columns = ", ".join(f"c{position}" for position in positions)

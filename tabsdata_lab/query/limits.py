@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from tabsdata_lab.exceptions import QueryError, TabsdataError
 
+WATCH_SECONDS = 0.02  # between two looks at a query that may have to be stopped
+
 _WHO_SETS_THEM = "An admin sets the limits, with the options of `tdlab serve`."
 
 
@@ -41,6 +43,10 @@ class Limits:
         return _past(
             f"needs more than {self.memory_mb:,} MB of memory or {self.spill_mb:,} MB of disk"
         )
+
+
+def nobody_waits() -> QueryError:
+    return QueryError("The query was stopped, since nobody waits for it.")
 
 
 def _past(what: str) -> QueryError:

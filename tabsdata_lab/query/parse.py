@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -25,11 +24,11 @@ from tabsdata_lab.query.syntax import (
 )
 from tabsdata_lab.query.tokens import Edit, Tokens
 from tabsdata_lab.resources.references import Reference, Time, parse_reference
+from tabsdata_lab.storage.records import from_microseconds
 
 Params = Mapping[str, Any] | Sequence[Any] | None
 
 _SYSTEM_SCHEMAS = {"information_schema", "pg_catalog"}
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +185,7 @@ class Outline:
             if found is None:
                 raise QueryError(f"{clause} names no version. Give it a number, a tag or a time.")
             if by_time:
-                moment = Time(_EPOCH + timedelta(microseconds=found))
+                moment = Time(from_microseconds(found))
                 return replace(mention.reference, points=(moment,))
         except (duckdb.Error, OverflowError) as error:
             reason = str(error).partition("\n")[0]

@@ -19,6 +19,7 @@ from tabsdata_lab.storage.stored import Stored
 from tabsdata_lab.tableframe.frame import scan
 
 POLARS_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+PARTS_REMEMBERED = 65_536  # a part never changes, so what is learned of it stays true
 
 _OWN_REFUSAL = "Invalid Input Error: Column "
 _FAULTS_OF_THE_QUERY = (
@@ -38,13 +39,15 @@ def label_of(stored: Stored) -> str:
     return short(str(stored))
 
 
-def position_of(column: object, stored: Stored) -> int:
-    """Where a column that a user named is in a version."""
+def positions_of(columns: Sequence[str], stored: Stored) -> list[int]:
+    """Where the columns that a user named are in a version."""
     names = schema_of(stored).names()
-    if column not in names:
-        hint = did_you_mean(str(column), names) or f"Its columns are {', '.join(names[:20])}."
-        raise QueryError(f"{label_of(stored)} has no column {column!r}. {hint}")
-    return names.index(column)
+    known = {name: position for position, name in enumerate(names)}
+    for column in columns:
+        if not isinstance(column, str) or column not in known:
+            hint = did_you_mean(str(column), names) or f"Its columns are {', '.join(names[:20])}."
+            raise QueryError(f"{label_of(stored)} has no column {column!r}. {hint}")
+    return [known[column] for column in columns]
 
 
 def check_window(offset: object, limit: object) -> None:
@@ -61,7 +64,7 @@ def schema_of(stored: Stored) -> pl.Schema:
         raise _damage(stored, stored.paths[0], error) from None
 
 
-@lru_cache(maxsize=65_536)
+@lru_cache(maxsize=PARTS_REMEMBERED)
 def _schema_of_part(path: str) -> pl.Schema:
     # The footer's encoded schema is quicker to fetch than to decode, and most parts share one.
     with Path(path).open("rb") as file:
@@ -89,6 +92,11 @@ def per_file(values: Sequence[object], sql_type: str) -> str:
         return f"({values[0]})::{sql_type}"
     # One text constant is much quicker to parse than a list of thousands.
     return f"('[{','.join(map(str, values))}]'::{sql_type}[])[file_index::BIGINT + 1]"
+
+
+def raw_rows(stored: Stored) -> str:
+    """A version's raw columns. Unlike `numbered_rows`, it is no slower to plan when it is wide."""
+    return numbered_rows(stored) if stored.skip else raw_scan(stored.paths, len(schema_of(stored)))
 
 
 def numbered_rows(stored: Stored, parts: Sequence[int] | None = None) -> str:

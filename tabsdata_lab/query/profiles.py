@@ -13,7 +13,7 @@ import polars as pl
 from tabsdata_lab.query.database import Cursor, literal, open_cursor
 from tabsdata_lab.query.dtypes import DType, meaning, storage
 from tabsdata_lab.query.interrupts import interruptible
-from tabsdata_lab.query.parts import label_of, numbered_rows, position_of, reading, schema_of
+from tabsdata_lab.query.parts import label_of, positions_of, raw_rows, reading, schema_of
 from tabsdata_lab.storage.stored import Stored
 
 BINS = 20
@@ -53,9 +53,10 @@ def profile(stored: Stored, columns: Sequence[str] | None = None) -> list[Column
     """Profiles of the named columns, or of all, from two passes over them."""
     with reading([stored], f"Profiling {label_of(stored)}"), open_cursor() as cursor:
         schema = schema_of(stored)
-        names = schema.names() if columns is None else columns
-        wanted = [_Column(name, f"c{position_of(name, stored)}", schema[name]) for name in names]
-        rows = numbered_rows(stored)
+        names = list(schema if columns is None else columns)
+        placed = zip(names, positions_of(names, stored), strict=True)
+        wanted = [_Column(name, f"c{position}", schema[name]) for name, position in placed]
+        rows = raw_rows(stored)
         profiles = []
         for start in range(0, len(wanted), _COLUMNS_AT_ONCE):
             group = wanted[start : start + _COLUMNS_AT_ONCE]

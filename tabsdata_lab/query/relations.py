@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
 from functools import lru_cache, reduce
 from itertools import groupby
 
@@ -13,17 +12,17 @@ import polars as pl
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.database import Cursor, fold, identifier
 from tabsdata_lab.query.dtypes import DType, meaning, sql_names, within
-from tabsdata_lab.query.parts import per_file, raw_scan, reading, schema_of
+from tabsdata_lab.query.parts import PARTS_REMEMBERED, per_file, raw_scan, reading, schema_of
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.query.unify import common_type, widen
 from tabsdata_lab.storage.parquet import write_parquet
+from tabsdata_lab.storage.records import to_microseconds
 from tabsdata_lab.storage.stored import Stored
 from tabsdata_lab.tableframe.frame import scan
 
 Source = Stored | list[Stored] | pl.DataFrame | pl.LazyFrame
 
 _HISTORY = {"_version": pl.Int64(), "_committed_at": pl.Datetime("us", "UTC")}
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _NEEDS_CONVERTING = (
     pl.Int128,
     pl.UInt128,
@@ -73,7 +72,7 @@ def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
             "Read it with lab.read instead."
         )
     if isinstance(source, Stored):
-        columns = _columns(schema, schema, [source])
+        columns = _columns(schema, schema, _coarse_times(schema, [source]))
         return Relation(label, dict(schema), [source], _select(columns, [source]))
     return _framed(label, source, schema, streaming)
 
@@ -117,14 +116,14 @@ def _united(label: str, versions: list[Stored]) -> Relation:
         for name, dtype in schema.items():
             found.setdefault(name, []).append(dtype)
     united = {name: reduce(common_type, dtypes) for name, dtypes in found.items()}
-    selects = []
+    selects, coarse = [], _coarse_times(united, versions)
     for run, schema in zip(runs, schemas, strict=True):
         files = [stored for stored in run for _ in stored.paths]
         history = [
             per_file([stored.number for stored in files], "BIGINT"),
             f"make_timestamptz({per_file([_microseconds(stored) for stored in files], 'BIGINT')})",
         ]
-        selects.append(_select([*_columns(schema, united, versions), *history], run))
+        selects.append(_select([*_columns(schema, united, coarse), *history], run))
     taken = set(map(fold, united))
     for name, dtype in _HISTORY.items():
         while name in taken:  # A table's own column keeps its name.
@@ -134,11 +133,10 @@ def _united(label: str, versions: list[Stored]) -> Relation:
 
 
 def _microseconds(stored: Stored) -> int | str:
-    at = stored.committed_at
-    return "NULL" if at is None else (at - _EPOCH) // timedelta(microseconds=1)
+    return "NULL" if stored.committed_at is None else to_microseconds(stored.committed_at)
 
 
-def _columns(schema: pl.Schema, wanted: dict[str, DType], versions: list[Stored]) -> list[str]:
+def _columns(schema: pl.Schema, wanted: dict[str, DType], coarse: set[str]) -> list[str]:
     """SQL for each wanted column, from the raw columns of files that have `schema`."""
     positions = {name: position for position, name in enumerate(schema)}
     columns = []
@@ -146,21 +144,24 @@ def _columns(schema: pl.Schema, wanted: dict[str, DType], versions: list[Stored]
         source = schema.get(name, pl.Null())
         value = meaning(f"c{positions[name]}", source, name) if name in schema else "NULL"
         value = widen(value, source, target, name)
-        # DuckDB does no arithmetic on nanosecond times, nor compares them with ordinary ones.
-        if target == pl.Time and not any(_has_nanoseconds(s.paths, name) for s in versions):
-            value = f"({value})::TIME"
-        columns.append(value)
+        columns.append(f"({value})::TIME" if name in coarse else value)
     return columns
 
 
-@lru_cache(maxsize=4096)
-def _has_nanoseconds(paths: tuple[str, ...], column: str) -> bool:
-    frame = scan(paths)
-    schema = frame.collect_schema()
-    if schema.get(column) != pl.Time:
-        return False
-    finer = pl.nth(schema.names().index(column)).to_physical() % 1000 != 0
-    return bool(frame.select(finer.any()).collect().item())
+def _coarse_times(schema: dict[str, DType], versions: list[Stored]) -> set[str]:
+    """The Time columns that hold no nanoseconds, and so can be ordinary ones.
+
+    DuckDB does no arithmetic on nanosecond times, nor compares them with ordinary ones.
+    """
+    times = {name for name, dtype in schema.items() if dtype == pl.Time}
+    paths = {path for stored in versions for path in stored.paths} if times else ()
+    return times.difference(*map(_fine_times, paths))
+
+
+@lru_cache(maxsize=PARTS_REMEMBERED)
+def _fine_times(path: str) -> tuple[str, ...]:
+    found = scan([path]).select((pl.col(pl.Time).to_physical() % 1000 != 0).any()).collect()
+    return tuple(column.name for column in found if column.item())
 
 
 def _select(columns: list[str], run: list[Stored]) -> str:

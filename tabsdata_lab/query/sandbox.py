@@ -25,14 +25,13 @@ import psutil
 from tabsdata_lab.exceptions import QueryError, TabsdataError, error_named
 from tabsdata_lab.query.batches import BATCH, Spooled, messages
 from tabsdata_lab.query.guards import check_reach
-from tabsdata_lab.query.limits import Limits, abandoned
+from tabsdata_lab.query.limits import WATCH_SECONDS, Limits, abandoned, nobody_waits
 from tabsdata_lab.query.parse import Params, Query, outline_of
 from tabsdata_lab.query.run import whole_version
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.resources.references import Reference, parse_reference
 from tabsdata_lab.storage.stored import Stored
 
-WATCH_SECONDS = 0.02
 # For what DuckDB does not count: the libraries, and the batch that is being sent.
 ALLOWANCE_BYTES = 400 * 10**6
 
@@ -172,7 +171,7 @@ class _Process:
             if time.monotonic() > deadline:
                 self._killed_for = limits.too_slow()
             elif gone and gone.is_set():
-                self._killed_for = QueryError("The query was stopped, since nobody waits for it.")
+                self._killed_for = nobody_waits()
             elif self._memory() > limits.memory_mb * 10**6 + ALLOWANCE_BYTES:
                 self._killed_for = limits.too_large()
         if self._killed_for:

@@ -274,3 +274,14 @@ def test_types_of_sql_alone_convert(sql, value, expected):
 def test_values_that_polars_cannot_hold_are_refused(sql, value, reason):
     with pytest.raises(QueryError, match=f"'x'.*{reason}"):
         sql(f"SELECT {value} AS x")
+
+
+def test_times_across_versions_keep_the_nanoseconds_that_any_has(store, sql):
+    def at(nanoseconds):
+        return pl.Series([nanoseconds]).cast(pl.Time)
+
+    versions = [store({"fine": at(n), "coarse": at(5_000)}) for n in (1_000, 1_001)]
+    versions.append(store({"other": [1]}))
+    found = sql("SELECT fine, coarse + INTERVAL 1 SECOND AS later FROM t@1..3", t=versions)
+    assert found["fine"].to_physical().to_list() == [1_000, 1_001, None]
+    assert found["later"].to_physical().to_list() == [1_000_005_000, 1_000_005_000, None]
