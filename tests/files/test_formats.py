@@ -16,6 +16,7 @@ import xlsxwriter
 from polars.testing import assert_frame_equal
 
 import tabsdata_lab as td
+from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import DestinationError, SourceConfigurationError, SourceError
 
 PLAIN = pl.DataFrame(
@@ -299,8 +300,18 @@ def test_avro_keeps_the_sign_of_every_decimal(files):
 
 
 def test_an_arrow_stream(files):
-    RICH.write_ipc_stream("in.arrows")
-    assert_frame_equal(files.read("in.arrows"), RICH)
+    table = RICH.with_columns(level=pl.col("code").cast(pl.Enum(["NA", "1", "007"])))
+    table.write_ipc_stream("in.arrows")
+    assert_frame_equal(files.read("in.arrows"), table)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("kind", ["avro", "arrow"])
+def test_a_full_disk_is_not_blamed_on_the_file(files, kind, monkeypatch):
+    files.write(f"in.{kind}", PLAIN)
+    monkeypatch.setattr(Staging, "new_path", lambda _: Path("/dev/full"))
+    with pytest.raises(SourceError, match=r"No space left on device\. Put that right"):
+        files.read(f"in.{kind}")
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])

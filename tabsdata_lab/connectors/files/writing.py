@@ -101,7 +101,7 @@ def _write(
 
         write_excel(frame, format, file, working_dir)
     elif isinstance(format, AvroFormat):
-        from tabsdata_lab.connectors.files.avro import write_avro
+        from tabsdata_lab.connectors.files.avro_writer import write_avro
 
         write_avro(frame, format, file)
     elif isinstance(format, ArrowFormat):

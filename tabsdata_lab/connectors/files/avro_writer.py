@@ -1,4 +1,4 @@
-"""Reads and writes Avro, a batch at a time."""
+"""Writes Avro, a batch at a time."""
 
 from __future__ import annotations
 
@@ -6,40 +6,17 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from io import BytesIO
-from itertools import count, islice
+from itertools import count
 from typing import IO, Any
 
 import fastavro
 import polars as pl
-import pyarrow as pa
 from fastavro.write import Writer
 
-from tabsdata_lab.connectors.files.errors import first_line
 from tabsdata_lab.connectors.files.exactness import Limit, Unwritable, refuse_types, refuse_values
 from tabsdata_lab.connectors.files.formats import AvroFormat
-from tabsdata_lab.connectors.files.staging import MAX_NESTING, InputFile, Staging, too_deep
-from tabsdata_lab.connectors.files.values import to_series
-from tabsdata_lab.exceptions import SourceError
 
 _BLOCK_BYTES = 4 << 20
-_TEXT = pa.large_string()
-_ARROW_TYPES = {
-    "null": pa.null(),
-    "boolean": pa.bool_(),
-    "int": pa.int32(),
-    "long": pa.int64(),
-    "float": pa.float32(),
-    "double": pa.float64(),
-    **dict.fromkeys(["bytes", "fixed"], pa.large_binary()),
-    **dict.fromkeys(["string", "enum", "uuid"], _TEXT),
-    "date": pa.date32(),
-    **dict.fromkeys(["time-millis", "time-micros"], pa.time64("us")),
-    **{
-        f"{local}timestamp-{word}": pa.timestamp(unit, None if local else "UTC")
-        for word, unit in {"millis": "ms", "micros": "us", "nanos": "ns"}.items()
-        for local in ("", "local-")
-    },
-}
 _AVRO_TYPES: dict[Any, Any] = {
     pl.Null: "null",
     pl.Boolean: "boolean",
@@ -52,75 +29,6 @@ _AVRO_TYPES: dict[Any, Any] = {
     pl.Date: {"type": "int", "logicalType": "date"},
     pl.Time: {"type": "long", "logicalType": "time-micros"},
 }
-
-
-def read_avro(file: InputFile, format: AvroFormat, staging: Staging) -> Iterator[pl.DataFrame]:
-    """At least one frame, so that a file without rows still has its columns."""
-    with file.path.open("rb") as stream:
-        try:
-            reader = fastavro.reader(stream)
-            whole = _Types(file.name, staging).of(reader.writer_schema, "")
-            records: Iterator[Any] = reader
-            if not pa.types.is_struct(whole):
-                whole, records = pa.struct({"value": whole}), ({"value": r} for r in reader)
-            while True:
-                batch = list(islice(records, format.chunk_size))
-                yield pl.DataFrame(
-                    {f.name: to_series([record[f.name] for record in batch], f.type) for f in whole}
-                )
-                if len(batch) < format.chunk_size:
-                    return
-        except SourceError:
-            raise
-        except Exception as error:  # damage shows as whatever the decoder then trips on
-            raise SourceError(
-                f"{file.name!r} cannot be read as Avro ({first_line(error)}). Fetch it again, or "
-                "give its true format=."
-            ) from None
-
-
-class _Types:
-    def __init__(self, file: str, staging: Staging) -> None:
-        self._file, self._staging = file, staging
-        self._named: dict[str, Any] = {}
-
-    def of(self, avro: Any, place: str, depth: int = 0) -> Any:
-        if depth > 2 * MAX_NESTING:
-            raise too_deep(self._file)
-        if isinstance(avro, list):
-            types = {self.of(one, place, depth + 1) for one in avro if one != "null"} or {pa.null()}
-            return types.pop() if len(types) == 1 else self._as_text(place, "has several types")
-        if isinstance(avro, str):
-            known = (_ARROW_TYPES | self._named).get(avro)
-            return self._as_text(place, "contains itself") if known is None else known
-        found = self._of_definition(avro, place, depth + 1)
-        if "name" in avro:
-            self._named[avro["name"]] = found
-        return found
-
-    def _of_definition(self, avro: dict[str, Any], place: str, depth: int) -> Any:
-        if avro.get("logicalType") == "decimal":
-            if avro["precision"] > 38:
-                return self._as_text(place, "has more than 38 digits")
-            return pa.decimal128(avro["precision"], avro.get("scale", 0))
-        if avro.get("logicalType") in _ARROW_TYPES:
-            return _ARROW_TYPES[avro["logicalType"]]
-        match avro["type"]:
-            case "record":
-                inside = f"{place}." if place else ""
-                parts = {
-                    f["name"]: self.of(f["type"], inside + f["name"], depth) for f in avro["fields"]
-                }
-                return pa.struct(parts) if parts else _TEXT
-            case "array":
-                return pa.large_list(self.of(avro["items"], place, depth))
-            case "map":
-                return pa.map_(_TEXT, self.of(avro["values"], place, depth))
-        return self.of(avro["type"], place, depth)
-
-    def _as_text(self, place: str, reason: str) -> Any:
-        self._staging.notice(f"Column {place!r} of {self._file!r} {reason}, and is read as text.")
-        return _TEXT
 
 
 def write_avro(frame: pl.LazyFrame, format: AvroFormat, file: IO[bytes]) -> None:
