@@ -136,7 +136,7 @@ def test_a_table_has_its_schema_and_versions(ask):
         ("GET", "table", {"table": "--help"}, 404, "There is no table '--help'"),
         ("GET", "table", {}, 400, "Missing argument"),
         ("GET", "plan", {"plan": 99}, 404, "Plans run from 1 to 3"),
-        ("GET", "plan", {"plan": "x"}, 400, "takes a whole number"),
+        ("GET", "plan", {"plan": "x"}, 400, "by its number"),
         ("GET", "plan", {"plan": 1, "opened": "x" * 5000}, 400, "too long"),
         ("POST", "cancel", {"plan": 1}, 409, "nothing to cancel"),
         ("GET", "cancel", {"plan": 3}, 405, "Method Not Allowed"),
@@ -279,7 +279,7 @@ def test_an_unchanged_lab_is_not_opened_again(server, home, monkeypatch):
     place = answers.Place(Root(server.root), f"{home.name}/a.ipynb", None)
     revision = answers.overview(place, None)["revision"]
     with monkeypatch.context() as patch:
-        patch.setattr(answers, "open_lab", None)
+        patch.setattr(answers, "open_under", None)
         assert answers.overview(place, revision) == {"state": "unchanged"}
     with td.Lab(home / ".tdlab") as lab:
         lab.tag("later")
