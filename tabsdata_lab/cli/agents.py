@@ -25,11 +25,11 @@ def serve_tools(lab: Lab, asked: ServingTools) -> None:
 
 
 def ask(lab: Lab, asked: Asking, format: str) -> None:
-    require("pydantic_ai", "ai")  # before any word of a model, which would be of no use without it
     from tabsdata_lab.ai.tabby import conversation
     from tabsdata_lab.ai.tabby.console import Console, has_person
     from tabsdata_lab.operations.encoding import to_json
 
+    conversation.require_extra()
     if format == "csv":
         raise UsageError("An answer is no table. Use --format json, or none.")
     if asked.question is None:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
-from tabsdata_lab.cli.program import terminate
+from tabsdata_lab.cli.signals import heed_termination
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.operations import OPERATIONS
-from tabsdata_lab.operations.opening import open_lab
+from tabsdata_lab.operations.opening import locate_lab, open_lab
 from tabsdata_lab.operations.parsing import Invocation
 from tabsdata_lab.operations.waiting import stopping_on_interrupt
 
@@ -23,6 +22,9 @@ _START = f"import sys; sys.path.append(sys.argv.pop()); from {__name__} import s
 
 def start_detached(invocation: Invocation, address: str | None) -> int:
     """Returns the plan's number once the lab has accepted it."""
+    if isinstance(locate_lab(address), str):  # its server runs the plan
+        with open_lab(address, create=False) as lab:
+            return int(invocation.run(lab).id)
     request = {"lab": address, "operation": invocation.operation.name, "values": invocation.values}
     # It holds none of our streams, or `$(tdlab trigger --detach ...)` would wait for it.
     process = subprocess.Popen(
@@ -52,7 +54,7 @@ def start_detached(invocation: Invocation, address: str | None) -> int:
 
 
 def serve() -> None:
-    signal.signal(signal.SIGTERM, terminate)
+    heed_termination()
     request = json.load(sys.stdin)
     try:
         with redirect_stdout(sys.stderr):

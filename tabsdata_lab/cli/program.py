@@ -8,19 +8,16 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from typing import NoReturn
 
+from tabsdata_lab.cli.running import run
+from tabsdata_lab.cli.signals import Terminated
 from tabsdata_lab.cli.terminal import say
 from tabsdata_lab.exceptions import TabsdataError
-from tabsdata_lab.operations.agents import Asking, ServingTools
 from tabsdata_lab.operations.commands import asks_for_help, find_command, help_for
 from tabsdata_lab.operations.definition import Argument, flag
-from tabsdata_lab.operations.opening import check_reach, locate_lab, open_lab
 from tabsdata_lab.operations.overview import overview
 from tabsdata_lab.operations.parsing import Invocation, Parser, UsageError, parse
-from tabsdata_lab.operations.sharing import Serving
-from tabsdata_lab.operations.waiting import require_success
+from tabsdata_lab.operations.prompting import hidden, piped
 
 FAILED, MISUSED, SIGNALED, INTERRUPTED, PIPE_CLOSED = 1, 2, 128, 130, 141
 FORMATS = ("table", "csv", "json")
@@ -32,22 +29,14 @@ _OPTIONS = (
 )
 
 
-class Terminated(KeyboardInterrupt):
-    """A request to end, which stops a plan as cleanly as Ctrl-C does."""
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, by default this process's own, and return its exit code."""
-    return _exit_code(list(sys.argv[1:] if arguments is None else arguments))
-
-
-def _exit_code(arguments: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", newline="")
     earlier = signal.getsignal(signal.SIGTERM)
     try:
         try:
-            _dispatch(arguments)
+            _dispatch(list(sys.argv[1:] if arguments is None else arguments))
         finally:
             sys.stdout.flush()
     except TabsdataError as error:
@@ -66,10 +55,6 @@ def _exit_code(arguments: list[str]) -> int:
     finally:
         signal.signal(signal.SIGTERM, earlier)
     return 0
-
-
-def terminate(*_: object) -> NoReturn:
-    raise Terminated
 
 
 def _dispatch(arguments: list[str]) -> None:
@@ -92,7 +77,7 @@ def _dispatch(arguments: list[str]) -> None:
         if format not in FORMATS:
             raise UsageError(f"There is no format {format!r}. Choose table, csv or json.")
         _read_input(invocation)
-        _run(invocation, invocation.options["lab"] or leading.lab, format)
+        run(invocation, invocation.options["lab"] or leading.lab, format)
 
 
 def _top_parser() -> Parser:
@@ -111,71 +96,5 @@ def _top_parser() -> Parser:
 def _read_input(invocation: Invocation) -> None:
     for argument in invocation.operation.arguments:
         if argument.from_stdin and invocation.values[argument.name] == "-":
-            invocation.values[argument.name] = _piped_text()
-    invocation.ask_secrets(_ask)
-
-
-def _ask(prompt: str) -> str:
-    from getpass import getpass
-
-    return getpass(prompt) if sys.stdin.isatty() else _piped_text().removesuffix("\n")
-
-
-def _piped_text() -> str:
-    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
-        # Windows would read a pipe in its code page, and its tools write a byte order mark.
-        sys.stdin.reconfigure(encoding="utf-8-sig")
-    try:
-        return sys.stdin.read()
-    except UnicodeDecodeError:
-        raise UsageError("Standard input is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def _run(invocation: Invocation, address: str | None, format: str) -> None:
-    operation = invocation.operation
-    if operation.plan:
-        signal.signal(signal.SIGTERM, terminate)
-    check_reach(operation, address)
-    if invocation.options.get("detach"):
-        from tabsdata_lab.cli.detaching import start_detached
-
-        if isinstance(locate_lab(address), str):  # its server runs the plan
-            with open_lab(address, create=False) as lab:
-                number = invocation.run(lab).id
-        else:
-            number = start_detached(invocation, address)
-        print({"table": "{}", "csv": "id\n{}", "json": '{{"id": {}}}'}[format].format(number))
-        return
-    from tabsdata_lab.cli.output import write_result
-
-    if not operation.needs_lab:
-        write_result(invocation.run(None), format)
-        return
-    settings = operation.settings(**invocation.values)
-    # An agent that may write may start from nothing, as `register` does.
-    create = operation.creates_lab or invocation.values.get("allow_write", False)
-    with open_lab(address, create=create, **settings) as lab:
-        with redirect_stdout(sys.stderr):  # a file that is being registered may print
-            result = invocation.run(lab)
-        if isinstance(result, Serving):
-            from tabsdata_lab.cli.serving import serve
-
-            serve(lab, result)
-            return
-        if isinstance(result, ServingTools | Asking):
-            from tabsdata_lab.cli import agents
-
-            signal.signal(signal.SIGTERM, terminate)
-            if isinstance(result, Asking):
-                agents.ask(lab, result, format)
-            else:
-                agents.serve_tools(lab, result)
-            return
-        if operation.plan is None:
-            write_result(result, format)
-            return
-        from tabsdata_lab.cli.progress import follow
-
-        follow(result, started_here=operation.plan == "starts")
-        write_result(result, format)
-        require_success(result)
+            invocation.values[argument.name] = piped()
+    invocation.ask_secrets(hidden)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import signal
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -39,7 +38,6 @@ def serve(lab: Lab, asked: Serving) -> None:
     address = Address(asked.host, asked.port, asked.tls_certificate, asked.tls_key)
     server = Server(lab, address, asked.limits, mounts(lab, asked.limits, asked.allow_write))
     # The server raises the signal again once it has stopped, and that is an ordinary end.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         if not asked.tls_certificate and not is_loopback(asked.host):
             say("Tokens and data travel unencrypted. Give --tls-certificate, or put TLS in front.")

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.exceptions import TabsdataError
 
 if TYPE_CHECKING:
@@ -46,7 +45,6 @@ def ask(
         approve: Decides in your place. It is given each action's `tool` and `arguments`, and
             returns True to allow it.
     """
-    require("pydantic_ai", "ai")  # before any word of a model, which would be of no use without it
     from tabsdata_lab.ai.tabby.conversation import ask as ask_on
 
     reach = {"model": model, "base_url": base_url, "api_key": api_key}

@@ -61,7 +61,7 @@ def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]
     if isinstance(result, pl.LazyFrame):  # a query's rows, and not a listing
         return workspace.shown_as(result.collect(), widgets.table)
     view = partial(_view, workspace)
-    if command.effect == "reads":
+    if command.only_reads:
         return workspace.shown_as(result, view)
     # What a command changed is shown even where it is not the cell's last line.
     for each in _briefly(result) if isinstance(result, list) else [result]:
@@ -132,7 +132,7 @@ _SPECIAL: dict[str, Callable[[Workspace, Invocation], Any]] = {
 @operation(
     "open",
     Argument("path", "a lab's folder, or its server's address", "optional", names=("path",)),
-    effect="reads",
+    only_reads=True,
 )
 def _open(workspace: Workspace, path: str | None) -> Lab:
     return workspace.lab if path is None else workspace.open(path)

@@ -35,7 +35,7 @@ class Asking:
     options: dict[str, Any]
 
 
-@operation("mcp", ALLOW_WRITE, effect="writes", examples=("", "--allow-write"), needs_terminal=True)
+@operation("mcp", ALLOW_WRITE, examples=("", "--allow-write"), needs_terminal=True)
 def mcp(lab: Lab, allow_write: bool) -> ServingTools:
     """Give an agent the lab's tools, by MCP over standard input and output. By default they only read."""
     return ServingTools(allow_write)
@@ -53,7 +53,6 @@ def mcp(lab: Lab, allow_write: bool) -> ServingTools:
     Argument("base_url", "of an OpenAI-compatible server; by default $TDLAB_BASE_URL", "option"),
     Argument("steps", "the most turns of the model for a question; 20 by default", "option", int),
     Argument("conversation", "a file that keeps it between commands", "option", names=("path",)),
-    effect="writes",
     examples=(
         '"why did revenue drop yesterday?" --model anthropic:claude-sonnet-5-6',
         '"which tables are stale?" --model qwen3:8b --base-url http://127.0.0.1:11434/v1',
@@ -64,7 +63,7 @@ def ask(lab: Lab, question: str | None, **options: Any) -> Asking:
     return Asking(question, options)
 
 
-@operation("guides list", effect="reads", needs_lab=False)
+@operation("guides list", only_reads=True, needs_lab=False)
 def list_guides(_: None) -> Any:
     """List the task guides."""
     import polars as pl
@@ -78,7 +77,7 @@ def list_guides(_: None) -> Any:
 @operation(
     "guides show",
     Argument("name", "as `guides` lists it"),
-    effect="reads",
+    only_reads=True,
     examples=("load-incrementally",),
     needs_lab=False,
 )
@@ -89,7 +88,7 @@ def show_guide(_: None, name: str) -> Text:
     return Text(guides.read_guide(name).text)
 
 
-@operation("guides prepare", effect="reads", needs_lab=False)
+@operation("guides prepare", only_reads=True, needs_lab=False)
 def prepare_guides(_: None) -> Done:
     """Download the search's model and index the guides now, so that no search has to."""
     from tabsdata_lab import guides

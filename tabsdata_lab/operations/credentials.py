@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import getpass
-import sys
 from typing import TYPE_CHECKING, Any
 
 from tabsdata_lab.operations.definition import Argument, Group, operation
-from tabsdata_lab.operations.parsing import UsageError
+from tabsdata_lab.operations.parsing import UsageError, pairs_of
+from tabsdata_lab.operations.prompting import hidden
 from tabsdata_lab.operations.results import Done
 
 if TYPE_CHECKING:
@@ -27,7 +26,6 @@ _COLLECTION = Argument("collection", "the collection")
     "secret set",
     _SECRET_NAME,
     Argument("value", "value", "secret"),
-    effect="writes",
     examples=("api_token",),
     creates_lab=True,
 )
@@ -37,38 +35,34 @@ def set_secret(lab: Lab, name: str, value: str) -> Done:
     return Done(f"Stored the secret {name}. Use it as td.Secret({name!r}).")
 
 
-@operation("secret list", effect="reads")
+@operation("secret list", only_reads=True)
 def list_secrets(lab: Lab) -> pl.DataFrame:
     """List the names of the secrets."""
     return lab.secrets.list()
 
 
-@operation("secret remove", _SECRET_NAME, effect="destroys", examples=("api_token",))
+@operation("secret remove", _SECRET_NAME, examples=("api_token",))
 def remove_secret(lab: Lab, name: str) -> Done:
     """Delete a secret for good."""
     lab.secrets.remove(name)
     return Done(f"Removed the secret {name}.")
 
 
-@operation(
-    "secret allow", _SECRET_NAME, _COLLECTION, effect="writes", examples=("api_token sales",)
-)
+@operation("secret allow", _SECRET_NAME, _COLLECTION, examples=("api_token sales",))
 def allow_secret(lab: Lab, name: str, collection: str) -> Done:
     """Let the functions that a collection's developers register read a secret."""
     lab.secrets.allow(name, collection)
     return Done(f"Whoever develops {collection} can now read the secret {name}, in a function.")
 
 
-@operation(
-    "secret disallow", _SECRET_NAME, _COLLECTION, effect="destroys", examples=("api_token sales",)
-)
+@operation("secret disallow", _SECRET_NAME, _COLLECTION, examples=("api_token sales",))
 def disallow_secret(lab: Lab, name: str, collection: str) -> Done:
     """Take back what `secret allow` gave."""
     lab.secrets.disallow(name, collection)
     return Done(f"The secret {name} is no longer allowed to {collection}.")
 
 
-@operation("secret rotate", effect="writes")
+@operation("secret rotate")
 def rotate(lab: Lab) -> Rotation:
     """Encrypt secrets, connections and saved code with a new key."""
     return lab.secrets.rotate()
@@ -81,7 +75,6 @@ def rotate(lab: Lab) -> Rotation:
     Argument("ask", "a field to ask for without echo, such as password", "option", many=True),
     Argument("option", "FIELD=VALUE, such as user=ann or region=eu-west-1", "option", many=True),
     Argument("secret", "FIELD=NAME, to read a field from a stored secret", "option", many=True),
-    effect="writes",
     examples=(
         "shop postgresql://ann@db.example.com/shop --ask password",
         "lake s3://lake --option region=eu-west-1 --ask aws_access_key_id "
@@ -97,9 +90,9 @@ def add_connection(
     from tabsdata_lab.security.secrets import InlineSecret, Secret, check_name
 
     check_name("connection", name)
-    written = fields_of("--option", "VALUE", option)
+    written = pairs_of("--option", "FIELD=VALUE", option)
     stored = {
-        field: Secret(given) for field, given in fields_of("--secret", "NAME", secret).items()
+        field: Secret(given) for field, given in pairs_of("--secret", "FIELD=NAME", secret).items()
     }
     named = [*written, *stored, *ask]
     reserved = {"self", "name", "url", "credentials"}
@@ -121,28 +114,26 @@ def add_connection(
     return Done(done)
 
 
-@operation("connection list", effect="reads")
+@operation("connection list", only_reads=True)
 def list_connections(lab: Lab) -> pl.DataFrame:
     """List the connections, without their credentials."""
     return lab.connections.list()
 
 
-@operation("connection test", _CONNECTION_NAME, effect="reads", examples=("shop",))
+@operation("connection test", _CONNECTION_NAME, only_reads=True, examples=("shop",))
 def try_connection(lab: Lab, name: str) -> Done:
     """Connect, and say what answered."""
     return Done(lab.connections.test(name))
 
 
-@operation("connection remove", _CONNECTION_NAME, effect="destroys", examples=("shop",))
+@operation("connection remove", _CONNECTION_NAME, examples=("shop",))
 def remove_connection(lab: Lab, name: str) -> Done:
     """Delete a connection for good."""
     lab.connections.remove(name)
     return Done(f"Removed the connection {name}.")
 
 
-@operation(
-    "connection allow", _CONNECTION_NAME, _COLLECTION, effect="writes", examples=("shop sales",)
-)
+@operation("connection allow", _CONNECTION_NAME, _COLLECTION, examples=("shop sales",))
 def allow_connection(lab: Lab, name: str, collection: str) -> Done:
     """Let the functions that a collection's developers register use a connection."""
     lab.connections.allow(name, collection)
@@ -153,7 +144,6 @@ def allow_connection(lab: Lab, name: str, collection: str) -> Done:
     "connection disallow",
     _CONNECTION_NAME,
     _COLLECTION,
-    effect="destroys",
     examples=("shop sales",),
 )
 def disallow_connection(lab: Lab, name: str, collection: str) -> Done:
@@ -162,18 +152,8 @@ def disallow_connection(lab: Lab, name: str, collection: str) -> Done:
     return Done(f"The connection {name} is no longer allowed to {collection}.")
 
 
-def fields_of(flag: str, what: str, pairs: list[str]) -> dict[str, str]:
-    if not all("=" in pair for pair in pairs):
-        # The word is not quoted: it may be a password.
-        raise UsageError(f"{flag} takes FIELD={what}, with an equals sign.")
-    return dict(pair.split("=", 1) for pair in pairs)
-
-
 def _ask(field: str) -> str:
-    # A kernel replaces getpass while a cell runs, with one that asks in the browser.
-    can_prompt = sys.stdin.isatty() or getpass.getpass.__module__ != getpass.__name__
-    value = getpass.getpass(f"{field}: ") if can_prompt else sys.stdin.readline().rstrip("\r\n")
-    if not value:
+    if not (value := hidden(f"{field}: ", one_line=True)):
         raise UsageError(
             f"No {field} was given, so nothing was stored. Type it when asked, or pipe in one line "
             "for each field."

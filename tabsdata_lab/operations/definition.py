@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Effect = Literal["reads", "writes", "destroys"]
 Noun = Literal["table", "reference", "function", "tag", "plan", "path"]
 
 
@@ -55,6 +54,7 @@ class Operation:
     Attributes:
         name: One word, or a group's word and one more.
         examples: Each is what follows the name.
+        only_reads: A notebook shows its result only as a cell's last line, and any other at once.
         plan: `call` returns a plan that it `starts`, or one that it only `follows`. The interface
             waits for it, and shows its progress.
         creates_lab: It may be the first command in a folder.
@@ -67,9 +67,9 @@ class Operation:
     name: str
     help: str
     arguments: tuple[Argument, ...]
-    effect: Effect
     examples: tuple[str, ...]
     call: Callable[..., Any]
+    only_reads: bool = False
     plan: Literal["starts", "follows"] | None = None
     creates_lab: bool = False
     needs_lab: bool = True
@@ -98,16 +98,12 @@ class Group:
 
 
 def operation(
-    name: str,
-    *arguments: Argument,
-    effect: Effect,
-    examples: tuple[str, ...] = ("",),
-    **traits: Any,
+    name: str, *arguments: Argument, examples: tuple[str, ...] = ("",), **traits: Any
 ) -> Callable[[Callable[..., Any]], Operation]:
     """Make a command of a function, whose docstring is its help."""
 
     def define(call: Callable[..., Any]) -> Operation:
         help = inspect.getdoc(call) or ""
-        return Operation(name, help, arguments, effect, examples, call, **traits)
+        return Operation(name, help, arguments, examples, call, **traits)
 
     return define

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     Argument("file", "a Python file, or FILE::NAME for one of its functions", names=("path",)),
     Argument("collection", "the collection to put them in", "option", default="main"),
     flag("replace", "take tables over from their present writers, and keep their history"),
-    effect="writes",
     examples=("pipeline.py", "pipeline.py::load_orders --collection sales"),
     creates_lab=True,
 )
@@ -38,7 +37,7 @@ def register(lab: Lab, file: str, collection: str, replace: bool) -> list[Regist
     "functions",
     Argument("name", "a function whose code to show", "optional", names=("function",)),
     Argument("version", "the code version to show; the current one by default", "option", int),
-    effect="reads",
+    only_reads=True,
     examples=("", "big_orders --version 1"),
 )
 def functions(lab: Lab, name: str | None, version: int | None) -> pl.DataFrame | FunctionCode:
@@ -57,7 +56,7 @@ def functions(lab: Lab, name: str | None, version: int | None) -> pl.DataFrame |
 @operation(
     "dag",
     Argument("name", "show only its lineage", "optional", names=("table", "function")),
-    effect="reads",
+    only_reads=True,
     examples=("", "revenue"),
 )
 def dag(lab: Lab, name: str | None) -> Lineage:
@@ -68,7 +67,6 @@ def dag(lab: Lab, name: str | None) -> Lineage:
 @operation(
     "delete",
     Argument("function", "the function to delete", names=("function",)),
-    effect="destroys",
     examples=("big_orders",),
 )
 def delete(lab: Lab, function: str) -> Done:
@@ -77,7 +75,7 @@ def delete(lab: Lab, function: str) -> Done:
     return Done(f"Deleted the function {function}. Any tables that it wrote are kept.")
 
 
-@operation("export", effect="reads")
+@operation("export", only_reads=True)
 def export(lab: Lab) -> Code:
     """Write the functions as a Python module that `register` takes back."""
     return Code(lab.export())

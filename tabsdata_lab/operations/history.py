@@ -20,13 +20,13 @@ TAG = Group("tag", "Name the state of the whole lab.", alone="list", otherwise="
 _NAME = Argument("name", "the tag", names=("tag",))
 
 
-@operation("tag list", effect="reads")
+@operation("tag list", only_reads=True)
 def list_tags(lab: Lab) -> pl.DataFrame:
     """List the tags."""
     return lab.tags()
 
 
-@operation("tag set", _NAME, effect="writes", examples=("month_end",))
+@operation("tag set", _NAME, examples=("month_end",))
 def set_tag(lab: Lab, name: str) -> Done:
     """Name the present state of the whole lab. A vacuum keeps it."""
     try:
@@ -36,14 +36,14 @@ def set_tag(lab: Lab, name: str) -> Done:
     return Done(f"The tag {name} names the present state.")
 
 
-@operation("tag move", _NAME, effect="destroys", examples=("last_good",))
+@operation("tag move", _NAME, examples=("last_good",))
 def move_tag(lab: Lab, name: str) -> Done:
     """Point a tag at the present state, whatever it named before."""
     lab.tag(name, replace=True)
     return Done(f"The tag {name} now names the present state.")
 
 
-@operation("tag remove", _NAME, effect="destroys", examples=("month_end",))
+@operation("tag remove", _NAME, examples=("month_end",))
 def remove_tag(lab: Lab, name: str) -> Done:
     """Remove a tag. The versions that it named stay."""
     lab.untag(name)
@@ -60,7 +60,6 @@ def remove_tag(lab: Lab, name: str) -> Done:
         many=True,
         names=("table",),
     ),
-    effect="writes",
     examples=("month_end", "7 orders", "2026-03-01T06:00"),
 )
 def restore(lab: Lab, to: str, tables: list[str]) -> Plan:
@@ -73,7 +72,6 @@ def restore(lab: Lab, to: str, tables: list[str]) -> Plan:
     Argument("keep_last", "keep this many of each table's newest versions", "option", int),
     Argument("older_than", "remove only versions older than an age (30d) or a time", "option"),
     flag("dry_run", "only say what would be removed"),
-    effect="destroys",
     examples=("--keep-last 10 --dry-run", "--older-than 30d"),
 )
 def vacuum(lab: Lab, keep_last: int | None, older_than: str | None, dry_run: bool) -> Vacuumed:
@@ -81,7 +79,7 @@ def vacuum(lab: Lab, keep_last: int | None, older_than: str | None, dry_run: boo
     return lab.vacuum(keep_last, older_than, dry_run)
 
 
-@operation("verify", effect="reads")
+@operation("verify", only_reads=True)
 def verify(lab: Lab) -> Verified:
     """Check every stored file against the catalog, and fail on damage."""
     return lab.verify()

@@ -105,6 +105,13 @@ def parse(
     return Invocation(operation, values(operation.arguments), values(options))
 
 
+def pairs_of(option: str, form: str, words: Sequence[str]) -> dict[str, str]:
+    if not all("=" in word for word in words):
+        # The word is not quoted: it may be a password.
+        raise UsageError(f"{option} takes {form}, with an equals sign.")
+    return dict(word.split("=", 1) for word in words)
+
+
 def _value(argument: Argument, given: Any, expand: Expand, parser: Parser) -> Any:
     if argument.type is bool:
         return given

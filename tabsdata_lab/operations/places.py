@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.operations.credentials import fields_of
 from tabsdata_lab.operations.definition import Argument, operation
+from tabsdata_lab.operations.parsing import pairs_of
 from tabsdata_lab.operations.results import Done
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _PLACES = (
 def _settings(**values: Any) -> dict[str, Any]:
     for kind in ("storage", "executor"):
         if pairs := values.pop(f"{kind}_option", None):
-            values[f"{kind}_options"] = fields_of(f"--{kind}-option", "VALUE", pairs)
+            values[f"{kind}_options"] = pairs_of(f"--{kind}-option", "NAME=VALUE", pairs)
     return values
 
 
@@ -33,7 +33,6 @@ def _settings(**values: Any) -> dict[str, Any]:
     *_PLACES,
     Argument("executor", "where functions run: local, dask or kubernetes", "option"),
     Argument("executor_option", "NAME=VALUE, such as address=tcp://host:8786", "option", many=True),
-    effect="writes",
     examples=(
         "--storage s3://lake/lab --catalog postgresql://ann@db.example.com/lab",
         "--executor dask --executor-option address=tcp://10.0.0.5:8786",
@@ -55,7 +54,6 @@ def init(lab: Lab, **_: Any) -> Done:
     "copy",
     Argument("to", "the folder of the copy", names=("path",)),
     *_PLACES,
-    effect="writes",
     examples=("/backups/lab", "team --storage s3://lake/lab --catalog postgresql://db/lab"),
 )
 def copy(lab: Lab, to: str, **places: Any) -> Copied:
@@ -63,7 +61,7 @@ def copy(lab: Lab, to: str, **places: Any) -> Copied:
     return lab.copy(to, **_settings(**places))
 
 
-@operation("schedules", effect="reads")
+@operation("schedules", only_reads=True)
 def schedules(lab: Lab) -> pl.DataFrame:
     """List the scheduled functions, with their next runs and any that were missed."""
     return lab.schedules()

@@ -32,7 +32,6 @@ def _plan(default: str) -> Argument:
     "trigger",
     _FUNCTIONS,
     _RESET,
-    effect="writes",
     examples=("load_orders", "load_orders load_customers --detach"),
     plan="starts",
 )
@@ -45,7 +44,6 @@ def trigger(lab: Lab, functions: list[str], reset: bool) -> Plan:
     "preview",
     _FUNCTIONS,
     _RESET,
-    effect="writes",
     examples=("load_orders",),
     plan="starts",
 )
@@ -57,7 +55,6 @@ def preview(lab: Lab, functions: list[str], reset: bool) -> Plan:
 @operation(
     "commit",
     _plan("the newest open preview by default"),
-    effect="writes",
     examples=("", "7"),
     plan="starts",
 )
@@ -66,7 +63,7 @@ def commit(lab: Lab, plan: int | None) -> Plan:
     return lab.commit(plan, wait=False)
 
 
-@operation("refresh", effect="writes", plan="starts")
+@operation("refresh", plan="starts")
 def refresh(lab: Lab) -> Plan:
     """Run exactly what is stale. A source with unchanged code is not read again."""
     return lab.refresh(wait=False)
@@ -75,7 +72,6 @@ def refresh(lab: Lab) -> Plan:
 @operation(
     "recover",
     _plan("the newest that failed by default"),
-    effect="writes",
     examples=("", "7"),
     plan="starts",
 )
@@ -87,7 +83,6 @@ def recover(lab: Lab, plan: int | None) -> Plan:
 @operation(
     "cancel",
     Argument("plan", "a plan's number", type=int, names=("plan",)),
-    effect="destroys",
     examples=("7",),
 )
 def cancel(lab: Lab, plan: int) -> Plan:
@@ -98,7 +93,7 @@ def cancel(lab: Lab, plan: int) -> Plan:
 @operation(
     "wait",
     _plan("the newest by default"),
-    effect="reads",
+    only_reads=True,
     examples=("", "7"),
     plan="follows",
 )
@@ -111,7 +106,7 @@ def wait(lab: Lab, plan: int | None) -> Plan:
     "plans",
     _plan("all are listed by default"),
     Argument("last", "list only this many of the newest", "option", int),
-    effect="reads",
+    only_reads=True,
     examples=("--last 10", "7"),
 )
 def plans(lab: Lab, plan: int | None, last: int | None) -> pl.DataFrame | Plan:
@@ -119,7 +114,7 @@ def plans(lab: Lab, plan: int | None, last: int | None) -> pl.DataFrame | Plan:
     return lab.plans(last) if plan is None else lab.plan(plan)
 
 
-@operation("logs", *_RUN, effect="reads", examples=("", "7 big_orders", "big_orders"))
+@operation("logs", *_RUN, only_reads=True, examples=("", "7 big_orders", "big_orders"))
 def logs(lab: Lab, plan: str | None, function: str | None) -> Text:
     """Show what a plan's functions printed, and their tracebacks.
 
@@ -136,7 +131,7 @@ def logs(lab: Lab, plan: str | None, function: str | None) -> Text:
     return Text(text) if text else Done(f"Nothing was printed in plan {found.id}.")
 
 
-@operation("debug", *_RUN, effect="reads", examples=("", "7 big_orders"))
+@operation("debug", *_RUN, only_reads=True, examples=("", "7 big_orders"))
 def debug(lab: Lab, plan: str | None, function: str | None) -> Inputs:
     """Load the exact inputs of a failed run, the newest by default.
 

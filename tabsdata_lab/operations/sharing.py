@@ -42,7 +42,6 @@ class Serving:
     Argument("query_spill_mb", "the disk space of each query; 10000 by default", "option", int),
     Argument("query_at_once", "how many run side by side; 4 by default", "option", int),
     ALLOW_WRITE,
-    effect="writes",
     examples=("", "--host 0.0.0.0 --tls-certificate lab.crt --tls-key lab.key"),
     creates_lab=True,
     needs_terminal=True,
@@ -71,7 +70,6 @@ def serve(
     _URL,
     Argument("token", "token", "secret"),
     flag("allow_http", "send the token unencrypted, on a network that you trust"),
-    effect="writes",
     examples=("https://lab.example.com",),
     needs_lab=False,
 )
@@ -87,9 +85,7 @@ def login(_: None, url: str, token: str, allow_http: bool) -> Done:
     return Done(f"You are {user} at {found.url}. Open it with %td_open or `tdlab --lab`.")
 
 
-@operation(
-    "logout", _URL, effect="destroys", examples=("https://lab.example.com",), needs_lab=False
-)
+@operation("logout", _URL, examples=("https://lab.example.com",), needs_lab=False)
 def logout(_: None, url: str) -> Done:
     """Forget the token that `login` kept. It stays valid until an admin revokes it."""
     from tabsdata_lab.client.logins import forget_login, normal_url

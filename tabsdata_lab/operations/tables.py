@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tabsdata_lab.operations.definition import Argument, flag, operation
-from tabsdata_lab.operations.parsing import UsageError
+from tabsdata_lab.operations.parsing import UsageError, pairs_of
 from tabsdata_lab.operations.results import Done, Text
 
 if TYPE_CHECKING:
@@ -19,17 +19,15 @@ if TYPE_CHECKING:
     "sql",
     Argument("query", "DuckDB SQL, or - to read it from standard input", from_stdin=True),
     Argument("param", "NAME=VALUE, bound to $NAME as text", "option", many=True),
-    effect="reads",
+    only_reads=True,
     examples=('"SELECT * FROM orders@HEAD^"', "'FROM orders WHERE city = $city' --param city=Oslo"),
 )
 def sql(lab: Lab, query: str, param: list[str]) -> pl.LazyFrame:
     """Query any versions of any tables."""
-    if malformed := [text for text in param if "=" not in text]:
-        raise UsageError(f"--param {malformed[0]} has no value. Write --param NAME=VALUE.")
-    return lab.sql(query, dict(text.split("=", 1) for text in param) or None, lazy=True)
+    return lab.sql(query, pairs_of("--param", "NAME=VALUE", param) or None, lazy=True)
 
 
-@operation("tables", effect="reads")
+@operation("tables", only_reads=True)
 def tables(lab: Lab) -> pl.DataFrame:
     """List the tables, each with its newest version."""
     return lab.tables()
@@ -38,7 +36,7 @@ def tables(lab: Lab) -> pl.DataFrame:
 @operation(
     "versions",
     Argument("table", "a table's name", names=("table",)),
-    effect="reads",
+    only_reads=True,
     examples=("orders",),
 )
 def versions(lab: Lab, table: str) -> pl.DataFrame:
@@ -54,7 +52,7 @@ def versions(lab: Lab, table: str) -> pl.DataFrame:
     flag("keyless", "compare whole rows, even if the table declares a key"),
     Argument("tolerance", "floats that differ by no more count as equal", "option", float),
     flag("code", "compare versions of a function's code"),
-    effect="reads",
+    only_reads=True,
     examples=("orders", "orders@3 orders@HEAD --key id", "--code big_orders@1 big_orders@2"),
 )
 def diff(
@@ -98,7 +96,7 @@ def _diff_code(lab: Lab, old: str, new: str) -> Text:
     "provenance",
     Argument("reference", "one version of a table", names=("reference",)),
     flag("code", "add the code that made each version"),
-    effect="reads",
+    only_reads=True,
     examples=("revenue", "revenue@3 --code"),
 )
 def provenance(lab: Lab, reference: str, code: bool) -> pl.DataFrame:
@@ -110,7 +108,6 @@ def provenance(lab: Lab, reference: str, code: bool) -> pl.DataFrame:
 @operation(
     "drop",
     Argument("table", "a table that no function writes or reads", names=("table",)),
-    effect="destroys",
     examples=("old_orders",),
 )
 def drop(lab: Lab, table: str) -> Done:

@@ -31,7 +31,6 @@ _PERMISSIONS = (
     _USER,
     flag("admin", "let them do anything"),
     *_LIFETIME,
-    effect="writes",
     examples=("ann", "boss --admin --days 30"),
     creates_lab=True,
 )
@@ -40,7 +39,7 @@ def add_user(lab: Lab, user: str, admin: bool, days: float | None, forever: bool
     return lab.users.add(user, admin, **_lifetime(days, forever))
 
 
-@operation("user list", effect="reads")
+@operation("user list", only_reads=True)
 def list_users(lab: Lab) -> pl.DataFrame:
     """List the users, with their permissions."""
     return lab.users.list()
@@ -50,7 +49,6 @@ def list_users(lab: Lab) -> pl.DataFrame:
     "user grant",
     _USER,
     *_PERMISSIONS,
-    effect="writes",
     examples=("ann read,trigger sales", "ann admin"),
 )
 def grant(lab: Lab, user: str, permissions: str, collection: str | None) -> Done:
@@ -59,14 +57,14 @@ def grant(lab: Lab, user: str, permissions: str, collection: str | None) -> Done
     return Done(f"{user} has {_words(permissions, collection)}.")
 
 
-@operation("user revoke", _USER, *_PERMISSIONS, effect="destroys", examples=("ann trigger sales",))
+@operation("user revoke", _USER, *_PERMISSIONS, examples=("ann trigger sales",))
 def revoke(lab: Lab, user: str, permissions: str, collection: str | None) -> Done:
     """Take permissions back."""
     lab.users.revoke(user, permissions.split(","), collection)
     return Done(f"{user} no longer has {_words(permissions, collection)}.")
 
 
-@operation("user remove", _USER, effect="destroys", examples=("ann",))
+@operation("user remove", _USER, examples=("ann",))
 def remove_user(lab: Lab, user: str) -> Done:
     """Remove a user, with their permissions and tokens."""
     lab.users.remove(user)
@@ -76,13 +74,13 @@ def remove_user(lab: Lab, user: str) -> Done:
     )
 
 
-@operation("user token", _USER, *_LIFETIME, effect="writes", examples=("ann", "cron --forever"))
+@operation("user token", _USER, *_LIFETIME, examples=("ann", "cron --forever"))
 def issue_token(lab: Lab, user: str, days: float | None, forever: bool) -> Token:
     """Issue one more token to a user."""
     return lab.users.token(user, **_lifetime(days, forever))
 
 
-@operation("user tokens", effect="reads")
+@operation("user tokens", only_reads=True)
 def list_tokens(lab: Lab) -> pl.DataFrame:
     """List the tokens by number, with when they expire."""
     return lab.users.tokens()
@@ -92,7 +90,6 @@ def list_tokens(lab: Lab) -> pl.DataFrame:
     "user revoke-tokens",
     _USER,
     Argument("number", "one token's number; all by default", "optional", int),
-    effect="destroys",
     examples=("ann", "ann 3"),
 )
 def revoke_tokens(lab: Lab, user: str, number: int | None) -> Done:
@@ -101,7 +98,7 @@ def revoke_tokens(lab: Lab, user: str, number: int | None) -> Done:
     return Done(f"Revoked {'every token' if number is None else f'token {number}'} of {user}.")
 
 
-@operation("whoami", effect="reads")
+@operation("whoami", only_reads=True)
 def whoami(lab: Lab) -> Text:
     """Say who the lab takes you for, and what you may do."""
     me = lab.whoami()
@@ -113,7 +110,7 @@ def whoami(lab: Lab) -> Text:
 @operation(
     "audit",
     Argument("last", "list only this many of the newest", "option", int),
-    effect="reads",
+    only_reads=True,
     examples=("", "--last 20"),
 )
 def audit(lab: Lab, last: int | None) -> pl.DataFrame:

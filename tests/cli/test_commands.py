@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import tabsdata_lab as td
 from tabsdata_lab.operations import OPERATIONS
 from tabsdata_lab.operations.commands import find_command, first_words
 from tabsdata_lab.operations.definition import Argument, operation
@@ -52,7 +53,7 @@ def test_choosing_the_lab(pipeline, tdlab, tmp_path, monkeypatch):
         ("cancel seven", "PLAN takes a whole number, not 'seven'"),
         ("plans 99999999999999999999", "PLAN takes a whole number"),
         ("logs big load", "'big' is not a plan's number"),
-        ("sql 1 --param a", "Write --param NAME=VALUE"),
+        ("sql 1 --param a", "--param takes NAME=VALUE"),
         ("diff orders --key id --keyless", "contradict"),
         ("diff --code big@1 load@2", "versions of one function"),
         ("functions --version 1", "Name that function"),
@@ -141,7 +142,7 @@ def test_damage_fails_verify(pipeline, tdlab, lab):
 def test_a_secret_is_never_a_word_of_the_command(pipeline, tdlab, monkeypatch):
     arguments = Argument("name", "its name"), Argument("value", "its value", "secret")
 
-    @operation("vault set", *arguments, effect="writes")
+    @operation("vault set", *arguments)
     def measure(lab, name, value):
         return Text(f"{name} {len(value)}")
 
@@ -178,3 +179,17 @@ def test_a_pipe_is_read_as_utf8_whatever_the_code_page(pipeline, tdlab, monkeypa
 def test_asking_without_the_extra_says_how_to_install_it(pipeline, tdlab, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic_ai", None)
     assert 'pip install ".[ai]"' in tdlab("ask", "why?", code=1).err
+
+
+def test_credentials_piped_from_windows_lose_their_mark_and_line_ends(tdlab, monkeypatch):
+    def pipe(data):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "cp1252", newline="\n"))
+
+    pipe("\ufeffpässword\r\n".encode())
+    tdlab("secret", "set", "api")
+    pipe("\ufeffpässword\r\nreader\r\n".encode())
+    tdlab("connection", "add", "shop", "pg://ann@db/shop", "--ask", "password", "--ask", "role")
+    with td.Lab():
+        shop = td.Connection("shop").resolve()
+        assert td.Secret("api").secret_value == shop.password == "pässword"
+        assert shop.options == {"role": "reader"}

@@ -27,6 +27,11 @@ LONGEST_QUESTION = 100_000
 _conversations: WeakKeyDictionary[Lab, Conversation] = WeakKeyDictionary()
 
 
+def require_extra() -> None:
+    """Before any word of a model, which would be of no use without it."""
+    require("pydantic_ai", "ai")
+
+
 def ask(
     lab: Lab,
     question: str,
@@ -41,6 +46,7 @@ def ask(
     approve: Callable[[Action], bool] | None = None,
 ) -> Answer:
     """`td.ask` explains the arguments."""
+    require_extra()
     if not isinstance(lab, Lab):
         raise TabsdataError(
             "Tabby needs a lab first, and then the question: td.ask(lab, question)."
@@ -53,7 +59,6 @@ def ask(
         raise Conflict("Tabby is answering another question about this lab. Wait for that answer.")
     try:
         choice = kept.named.choose(model, base_url, api_key)
-        require("pydantic_ai", "ai")
         from tabsdata_lab.ai.tabby.exchange import Exchange
 
         file = None if conversation is None else Path(conversation).expanduser()

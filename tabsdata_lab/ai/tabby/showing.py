@@ -9,6 +9,8 @@ from typing import Any, Literal, Protocol
 
 import regex  # type: ignore[import-untyped]
 
+from tabsdata_lab.operations.wording import counted
+
 Status = Literal["running", "asking", "done", "failed", "refused", "interrupted"]
 
 # All that has no shape of its own, or that a screen may obey: controls, marks of direction, fillers.
@@ -96,7 +98,7 @@ class Action:
             if isinstance(value, str):
                 lines += _folded(f"│ {name} = ", value, width)
             else:
-                lines.append(f"│ {name}, {len(value):,} line{'s' * (len(value) != 1)}:")
+                lines.append(f"│ {name}, {counted(len(value), 'line')}:")
                 for number, line in enumerate(value, 1):
                     lines += _folded(f"│ {number:>4} │ ", line, width)
         for fact in self.facts:

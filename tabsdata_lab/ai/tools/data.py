@@ -16,9 +16,9 @@ from tabsdata_lab.ai.tools.results import (
     Offset,
     Result,
     Rows,
-    counted,
     listing,
 )
+from tabsdata_lab.operations.wording import counted
 from tabsdata_lab.query.batches import decode, joined
 
 FIRST_ROWS = 10

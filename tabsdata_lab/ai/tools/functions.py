@@ -14,11 +14,11 @@ from tabsdata_lab.ai.tools.results import (
     Passage,
     Result,
     Rows,
-    counted,
     frame_of,
     listing,
     passage,
 )
+from tabsdata_lab.operations.wording import counted
 
 
 class Function(Result):

@@ -18,7 +18,6 @@ from tabsdata_lab.ai.tools.results import (
     Passage,
     Result,
     Rows,
-    counted,
     frame_of,
     listing,
     passage,
@@ -27,6 +26,7 @@ from tabsdata_lab.exceptions import Conflict, Forbidden, NotFound, QueryError
 from tabsdata_lab.execution import plan as execution
 from tabsdata_lab.execution.plan import View
 from tabsdata_lab.operations.waiting import has_diffs
+from tabsdata_lab.operations.wording import counted
 from tabsdata_lab.resources.names import short
 
 # Under the minute after which Codex gives up on a call, and so would stop its plan.

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, WithJsonSchema
 
 from tabsdata_lab.exceptions import TabsdataError, error_named, name_of_error
 from tabsdata_lab.operations.encoding import to_json
+from tabsdata_lab.operations.wording import counted
 
 # Claude Code passes on no more than 25,000 tokens of a result, and digits take one for every two.
 MOST_CHARACTERS = 40_000
@@ -177,10 +178,6 @@ def passage(excerpt: Excerpt, summary: str) -> Passage:
 
 def frame_of(records: Sequence[dict[str, Any]], *columns: str) -> pl.DataFrame:
     return pl.DataFrame({name: [record[name] for record in records] for name in columns})
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def shortened_error(error: TabsdataError) -> TabsdataError:

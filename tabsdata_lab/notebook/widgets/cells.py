@@ -9,6 +9,8 @@ from typing import Any
 
 import polars as pl
 
+from tabsdata_lab.operations.wording import counted
+
 PAGE_ROWS = 50
 STATIC_ROWS = 10
 MOST_COLUMNS = 200
@@ -81,10 +83,6 @@ def grid(rows: pl.DataFrame, total: int, offset: int = 0) -> Grid:
         "width": rows.width,
         "size": PAGE_ROWS,
     }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def paragraph(text: str, lead: str = "") -> str:

@@ -11,6 +11,7 @@ from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.notebook.widgets import cells
 from tabsdata_lab.notebook.widgets.diff_view import DiffView
 from tabsdata_lab.notebook.widgets.view import State, View
+from tabsdata_lab.operations.wording import counted
 
 if TYPE_CHECKING:
     from tabsdata_lab.lab import Lab
@@ -50,9 +51,9 @@ class ExplorerView(View):
     def text(self) -> str:
         if self.version is None:
             return f"{self.table} has no versions yet."
-        lines = [f"{self.table}: {cells.counted(self._versions.height, 'version')}"]
+        lines = [f"{self.table}: {counted(self._versions.height, 'version')}"]
         for version in self._recent():
-            facts = [cells.counted(version["rows"], "row"), *_marks(version)]
+            facts = [counted(version["rows"], "row"), *_marks(version)]
             lines.append(f"  @{version['version']}  {', '.join(facts)}")
         return "\n".join(lines)
 
@@ -69,7 +70,7 @@ class ExplorerView(View):
             for version in self._recent()
         ]
         parts = [
-            cells.paragraph(cells.counted(self._versions.height, "version"), self.table),
+            cells.paragraph(counted(self._versions.height, "version"), self.table),
             cells.static_table(("version", "committed", "rows", "notes"), history),
         ]
         if page := self._first_page():

@@ -12,6 +12,7 @@ from tabsdata_lab.notebook.widgets.layout import Edge, Node, arrange
 from tabsdata_lab.notebook.widgets.plan_state import log_tail
 from tabsdata_lab.notebook.widgets.plan_view import Launcher
 from tabsdata_lab.notebook.widgets.view import State
+from tabsdata_lab.operations.wording import counted
 
 if TYPE_CHECKING:
     from tabsdata_lab.lab import Lab
@@ -88,7 +89,7 @@ class GraphView(Launcher):
 
     def _summary(self) -> str:
         functions, tables = (len(self._graph[part]) for part in ("functions", "tables"))
-        return f"{cells.counted(functions, 'function')}, {cells.counted(tables, 'table')}"
+        return f"{counted(functions, 'function')}, {counted(tables, 'table')}"
 
 
 def _function_node(function: State) -> Node:
@@ -101,7 +102,7 @@ def _function_node(function: State) -> Node:
 def _table_node(table: State) -> Node:
     status = table["status"]
     if table["version"]:
-        facts = [cells.counted(table["rows"], "row"), f"@{table['version']}"]
+        facts = [counted(table["rows"], "row"), f"@{table['version']}"]
         if status != "fresh":
             # A table whose writer failed is intact, and only behind.
             status = "stale" if status == "failed" else status

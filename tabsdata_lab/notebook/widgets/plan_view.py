@@ -16,6 +16,7 @@ from tabsdata_lab.notebook.widgets.plan_picture import PlanPicture, status_words
 from tabsdata_lab.notebook.widgets.plan_state import changes, plain, readable
 from tabsdata_lab.notebook.widgets.view import State, View, current_shell
 from tabsdata_lab.operations.waiting import has_diffs
+from tabsdata_lab.operations.wording import counted
 
 if TYPE_CHECKING:
     from tabsdata_lab.execution.plan import Plan
@@ -200,4 +201,4 @@ def _display(bundle: dict[str, Any], **options: Any) -> None:
 
 def _outcome(run: State) -> str:
     written = zip(run["wrote"], run["rows"], strict=True)
-    return ", ".join(f"{name} ({cells.counted(rows, 'row')})" for name, rows in written)
+    return ", ".join(f"{name} ({counted(rows, 'row')})" for name, rows in written)

@@ -23,12 +23,12 @@ from tabsdata_lab.exceptions import (
     name_of_error,
 )
 from tabsdata_lab.lab import Lab
-from tabsdata_lab.operations.definition import Effect
 from tabsdata_lab.query.limits import Limits, limited
 from tabsdata_lab.security.access import Permission, User
 
 # `any` is any one of the permissions on a collection, and `token` is only to be a user.
 Needs = Literal[Permission, "any", "token"]
+Effect = Literal["reads", "writes", "destroys"]
 
 ORDINARY_BYTES, LARGE_BYTES = 1 << 20, 128 << 20
 
