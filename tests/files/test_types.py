@@ -288,6 +288,27 @@ def test_codes_that_would_become_one_number_stay_text(files, pair):
     assert column(files, codes, schema={"v": pl.Float64}).to_list() == list(map(float, codes))
 
 
+@pytest.mark.parametrize("filler", ["2", "2.5"])
+@pytest.mark.parametrize(
+    ("early", "late"), [([], ["1.1", "1.10"]), (["1.1"], ["1.10"]), (["1.10"], ["1.1", "9.9"])]
+)
+def test_such_codes_stay_text_wherever_they_are(files, early, filler, late):
+    codes = [*early, *[filler] * LATE, *late]
+    assert column(files, codes).to_list() == codes
+    assert "as a number, '1.10' would equal another" in files.said
+    for last in ["-2.5", "1.05"]:
+        assert column(files, [*codes, last]).to_list() == list(map(float, [*codes, last]))
+    lone = [code for code in codes if code != "1.1"]
+    assert column(files, lone).to_list() == list(map(float, lone))
+
+
+def test_such_codes_stay_text_when_each_is_late_in_a_file_of_its_own(files):
+    for name, code in [("a", "1.1"), ("b", "1.10")]:
+        Path(f"{name}.csv").write_text("v,w\n" + "2.5,3.50\n" * LATE + f"{code},1.5\n")
+    rows = files.read("*.csv").filter(w=1.5)
+    assert rows.rows() == [("1.1", 1.5), ("1.10", 1.5)]
+
+
 @pytest.mark.parametrize("before", [0, LATE])
 @pytest.mark.parametrize("amount", ["1.05", "-2.5", "3.00"])
 def test_amounts_written_two_ways_are_numbers(files, amount, before):

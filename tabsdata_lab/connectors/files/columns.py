@@ -22,6 +22,7 @@ from tabsdata_lab.connectors.files.readings import (
     INTEGER,
     POINT_TWO_WAYS,
     Reading,
+    could_have_twins,
     number_readings,
 )
 from tabsdata_lab.exceptions import SourceError
@@ -87,6 +88,12 @@ class Column:
         self.witness(misfits, file)
         if self.padded == was_padded and self.reading is not EMPTY:
             self.refused[self.reading] = misfits[0].strip(PADDING)
+
+    @property
+    def may_hide_twins(self) -> bool:
+        """Whether two of its values may be one number, as sections 1.1 and 1.10 are."""
+        is_guess = self.declared is None and self.conventions.decimal_comma is None
+        return is_guess and self.dtype == pl.Float64 and could_have_twins(self.evidence)
 
     @property
     def dtype(self) -> pl.DataType:

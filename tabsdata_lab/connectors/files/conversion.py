@@ -14,11 +14,11 @@ from typing import TypeVar
 
 import polars as pl
 
-from tabsdata_lab.connectors.files.columns import Column
+from tabsdata_lab.connectors.files.columns import PADDING, Column
 from tabsdata_lab.connectors.files.declared import type_declared
 from tabsdata_lab.connectors.files.draft import Draft, declared_type
 from tabsdata_lab.connectors.files.errors import first_line
-from tabsdata_lab.connectors.files.readings import EMPTY
+from tabsdata_lab.connectors.files.readings import EMPTY, SPARE_ZERO
 from tabsdata_lab.connectors.files.staging import BLOCK_BYTES, Staging
 from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, read_schema
 from tabsdata_lab.tableframe.frame import scan
@@ -198,3 +198,27 @@ def _survey(rows: pl.LazyFrame, text: Text) -> dict[str, list[str]]:
     rows = rows.with_columns(values).select(unfit)
     row = rows.select(pl.all().min(), pl.all().max().name.suffix("'")).collect().row(0, named=True)
     return {key: [row[key], row[f"{key}'"]] for key in text if row[key] is not None}
+
+
+def twins(groups: list[list[Job]], suspects: set[int]) -> dict[int, str]:
+    """For each column, by its `id`, a value that it also holds with a zero added, in any file."""
+    parts = [part for group in groups for part in _distinct_values(group, suspects)]
+    values = pl.concat(parts).lazy()
+    padded = values.filter(pl.col("value").str.contains(SPARE_ZERO))
+    shorter = padded.with_columns(pl.col("value").str.head(-1))
+    found = values.join(shorter, on=["column", "value"], how="semi").group_by("column").min()
+    return dict(found.collect().iter_rows())
+
+
+def _distinct_values(group: list[Job], suspects: set[int]) -> list[pl.DataFrame]:
+    asked = {key: id(column) for key, column in group[0].text.items() if id(column) in suspects}
+
+    def distinct(rows: pl.LazyFrame) -> pl.DataFrame:
+        cells = rows.select(list(asked)).unpivot().unique().collect(engine="streaming")
+        column = pl.col("variable").replace_strict(asked, return_dtype=pl.Int64)
+        return cells.select(column=column, value=pl.col("value").str.strip_chars(PADDING))
+
+    with suppress(pl.exceptions.PolarsError):
+        if asked and len(group) > 1:
+            return [distinct(_united(group).lazy())]
+    return [_parsing(job.draft, distinct) for job in group if asked]

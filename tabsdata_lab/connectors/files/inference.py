@@ -6,11 +6,19 @@ value against it. If one objects, the columns at fault are widened and the pass 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from tabsdata_lab.connectors.files.columns import Column
-from tabsdata_lab.connectors.files.conversion import Job, Text, all_fit, grouped, misfits, write
+from tabsdata_lab.connectors.files.conversion import (
+    Job,
+    Text,
+    all_fit,
+    grouped,
+    misfits,
+    twins,
+    write,
+)
 from tabsdata_lab.connectors.files.draft import Draft, declared_type
 from tabsdata_lab.connectors.files.errors import listed
 from tabsdata_lab.connectors.files.staging import Staging
@@ -36,8 +44,11 @@ def write_typed(
     guesses = [column.dtype for column in columns.values()]
 
     groups = grouped(jobs)
+    _seek_twins(groups, columns.values())
     if _objection(groups, staging, advance):
         _widen(groups)
+        if _seek_twins(groups, columns.values()):
+            _widen(groups)
         if objection := _objection(groups, staging, advance):
             raise SourceError(f"{objection} Correct schema=, or cast the column in the function.")
 
@@ -76,6 +87,17 @@ def _objection(
                 return f"{job.draft.name!r} does not fit its schema ({objection})."
             advance(job.draft.name)
     return None
+
+
+def _seek_twins(groups: list[list[Job]], columns: Iterable[Column]) -> bool:
+    """No check of one value at a time can find two that would become the same number."""
+    suspects = {id(column): column for column in columns if column.may_hide_twins}
+    found = twins(groups, set(suspects)) if suspects else {}
+    for key, value in found.items():
+        column = suspects[key]
+        column.witness([value, f"{value}0"], next(iter(column.evidence.values())))
+        column.choose()
+    return bool(found)
 
 
 def _widen(groups: list[list[Job]]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import decimal
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -137,6 +137,7 @@ def _truths(true: str, false: str) -> Reading:
 _SPACES = " \u00a0\u202f'\u2019"
 _WHOLE = "(?:0|[1-9][0-9]*)"
 _LEAD = "[1-9][0-9]{0,2}"
+SPARE_ZERO = r"\.[0-9]+0$"
 _EXPONENT = "(?:[eE][+-]?[0-9]+)"
 
 
@@ -159,6 +160,16 @@ def _twin(values: Sequence[str]) -> str | None:
     """A value such as 1.10, where 1.1 is there too."""
     known = set(values)
     return next((v for v in values if "." in v and v[-1] == "0" and v[:-1] in known), None)
+
+
+def _ends_in_spare_zero(text: pl.Expr) -> pl.Expr:
+    rare = text.str.contains(".", literal=True) & ~text.str.ends_with(".0")
+    return pl.when(text.str.ends_with("0")).then(rare).otherwise(False)
+
+
+def could_have_twins(values: Collection[str]) -> bool:
+    """Whether values that are not in sight could show these to be a numbering, as 1.1 would 1.10."""
+    return all(map(_NUMBERING.matches, values)) and any(re.search(SPARE_ZERO, v) for v in values)
 
 
 def _localised(
@@ -204,6 +215,13 @@ _NUMBERING = Reading(
     "If they are the same, give {number_option}",
     sign=_twin,
 )
+# What may yet prove a numbering is read as numbers only until the first value such as 1.10.
+_FLOAT_SO_FAR = replace(
+    _SHORT_FLOAT,
+    pattern=_NUMBERING.pattern,
+    quick_check=lambda text: _is_short_float(text) & ~_ends_in_spare_zero(text),
+    sign=lambda values: None if could_have_twins(values) else values[0],
+)
 COMMA_TWO_WAYS = _two_ways(",", "comma")
 _POINT_GROUPS = (
     _localised(pl.Int64(), f"-?{_grouped(',' + _SPACES[1:])}", False),
@@ -244,7 +262,7 @@ def number_readings(
     return (
         INTEGER,
         *doubts,
-        _NUMBERING,
+        *(_NUMBERING, _FLOAT_SO_FAR),
         *(_SHORT_FLOAT, FLOAT, COMMA_TWO_WAYS, *_POINT_GROUPS),
         POINT_AMOUNTS,
         *([_COMMA_OR_LIST] if comma_separated else [COMMA_FLOAT, COMMA_AMOUNTS]),
