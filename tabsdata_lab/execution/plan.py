@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import polars as pl
 
-from tabsdata_lab.exceptions import NotFound, PlanFailed
+from tabsdata_lab.exceptions import NotFound, PlanFailed, StorageError
 from tabsdata_lab.resources.names import DEFAULT_COLLECTION
 
 if TYPE_CHECKING:
@@ -56,13 +57,43 @@ class Plans(Protocol):
     def commit(self, plan_id: int | None, wait: bool) -> Plan: ...
 
 
+class Diffs(Mapping[str, "Diff"]):
+    """A preview's diffs by table. Each is worked out when it is first taken."""
+
+    def __init__(self, fetch: Callable[[], dict[str, Diff]]) -> None:
+        self._fetch = fetch
+        self._by_table = fetch()
+        self._taken: dict[str, Diff] = {}
+
+    def __getitem__(self, table: str) -> Diff:
+        try:
+            self._by_table[table].worked_out()
+        except StorageError:
+            # A commit has moved the preview's files since, or the plan can say why they are gone.
+            self._by_table = self._fetch() | self._taken
+        self._taken[table] = self._by_table[table].worked_out()
+        return self._taken[table]
+
+    def __contains__(self, table: object) -> bool:
+        return table in self._by_table
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_table)
+
+    def __len__(self) -> int:
+        return len(self._by_table)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
 class Plan:
     """Some functions and everything downstream of them, run once. It shows its present state."""
 
     def __init__(self, plans: Plans, plan_id: int) -> None:
         self.id = plan_id
         self._plans = plans
-        self._diffs: dict[str, Diff] | None = None
+        self._diffs: Diffs | None = None
 
     def view(self) -> View:
         """All of the plan and its runs at this moment, as plain values. Displays draw from it."""
@@ -98,10 +129,10 @@ class Plan:
         return pl.DataFrame(self.view()["transactions"], schema=_TRANSACTIONS)
 
     @property
-    def diffs(self) -> dict[str, Diff]:
+    def diffs(self) -> Diffs:
         """For a preview: how each table would change."""
         if self._diffs is None:
-            self._diffs = self._plans.diffs(self.id)
+            self._diffs = Diffs(partial(self._plans.diffs, self.id))
         return self._diffs
 
     def logs(self, function: str | None = None) -> str:

@@ -118,9 +118,8 @@ def diff(
         old, new = (reading.one_version(db, graph, ref) for ref in (old_ref, new_ref))
     columns = reading.key_for(graph, new, key)
     before, after = (reading.readable(self._store, version) for version in (old, new))
-    return diff_versions(
-        before, after, columns or None, tolerance, unique=old.key == new.key == columns
-    )
+    unique = old.key == new.key == columns
+    return diff_versions(before, after, columns, tolerance, unique=unique).worked_out()
 
 
 def tables(self: Lab) -> pl.DataFrame:

@@ -102,6 +102,8 @@ def _part_names(stored: Stored) -> Iterator[tuple[str, int]]:
 
 def _slices(cursor: Cursor, old: _Side, new: _Side, column: str) -> Iterator[dict[_Side, str]]:
     """SQL for both sides, slice by slice. Rows that are equal in `column` share a slice."""
+    if not (old.height or new.height):
+        return
     dtype, found = old.schema[column], []
     large = min(old.height, new.height) > slices.SLICE_ROWS
     if large and dtype == new.schema[column] and slices.can_slice(dtype):
@@ -213,6 +215,8 @@ def compare_rows(
                 f"FROM ({signed}) AS signed({listed}, sign) GROUP BY {listed} HAVING copies <> 0"
             )
             for side, sign, spool in sides:
+                if not side.height:
+                    continue
                 # Of equal rows, the last ones are taken to be those that came or went.
                 sql = (
                     f"SELECT {side.columns} FROM {tables[side]} JOIN surplus "

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self, get_args
 
 import polars as pl
 
@@ -25,7 +26,7 @@ Kind = Literal["added", "removed", "changed"]
 MOST_ROWS_AT_ONCE = 500_000  # in a page that is sent or printed
 
 _NO_VERSION = "no version"
-_FACTS = ("old", "new", "key", "schema_changes", "flags", "pairs", "changes_by_column")
+_FACTS = ("old", "new", "key", "schema_changes", "flags", "pairs")
 
 
 class Sliced(Protocol):
@@ -34,8 +35,37 @@ class Sliced(Protocol):
     def slice(self, offset: int, limit: int) -> pl.DataFrame: ...
 
 
+class _Comparison(NamedTuple):
+    old: Stored | None
+    new: Stored | None
+    key: tuple[str, ...]
+    tolerance: float | None
+    unique: bool
+
+    def schemas(self) -> list[dict[str, DType]]:
+        return [dict(schema_of(stored)) if stored else {} for stored in (self.old, self.new)]
+
+    def compared(self) -> list[str]:
+        before, after = self.schemas()
+        return [name for name in after if name in before and name not in self.key]
+
+    def changed_schema(self) -> dict[str, DType]:
+        before, after = self.schemas()
+        columns = [(name, after.get(name, before.get(name, pl.Null()))) for name in self.key]
+        columns.append(("changed_columns", pl.List(pl.String)))
+        for name in self.compared():
+            columns += [(f"{name}_old", before[name]), (f"{name}_new", after[name])]
+        names, dtypes = zip(*columns, strict=True)
+        return dict(zip(distinct_names(list(names)), dtypes, strict=True))
+
+
+class _Found(NamedTuple):
+    rows: Mapping[str, Sliced]  # by kind
+    changes_by_column: dict[str, int]
+
+
 class Diff:
-    """The differences between two versions. Counts are ready; frames are built on first use.
+    """The differences between two versions. Frames are built on first use.
 
     `added` has the new version's columns, and `removed` the old one's. `changed` has one row a
     key: the key, then `changed_columns`, which lists the columns that differ in that row, then
@@ -43,49 +73,35 @@ class Diff:
     name be taken by the key, it gets a number: `flags` and `pairs` hold the names in use.
     """
 
-    def __init__(
-        self,
-        old: Stored | None,
-        new: Stored | None,
-        key: tuple[str, ...],
-        tolerance: float | None,
-    ) -> None:
-        before, after = (dict(schema_of(stored)) if stored else {} for stored in (old, new))
-        self.old = label_of(old) if old else _NO_VERSION
-        self.new = label_of(new) if new else _NO_VERSION
-        self.key = key or None
-        self.schema_changes = _schema_changes(before, after)
-        shared = [name for name in after if name in before]
-        compared = [name for name in shared if name not in key]
+    def __init__(self, asked: _Comparison) -> None:
+        self.old = label_of(asked.old) if asked.old else _NO_VERSION
+        self.new = label_of(asked.new) if asked.new else _NO_VERSION
+        self.key = asked.key or None
+        self.schema_changes = _schema_changes(*asked.schemas())
+        self.flags, *paired = list(asked.changed_schema())[len(asked.key) :]
+        pairs = zip(paired[::2], paired[1::2], strict=True)
+        self.pairs = dict(zip(asked.compared(), pairs, strict=True))
+        self._state: _Comparison | _Found = asked
 
-        paired = [f"{name}_{side}" for name in compared for side in ("old", "new")]
-        names = distinct_names([*key, "changed_columns", *paired])
-        self.flags, *paired = names[len(key) :]
-        self.pairs = dict(zip(compared, zip(paired[::2], paired[1::2], strict=True), strict=True))
-        dtypes = [(before | after).get(name, pl.Null()) for name in key] + [pl.List(pl.String)]
-        dtypes += [side[name] for name in compared for side in (before, after)]
+    def worked_out(self) -> Self:
+        """Compare the rows now, if that has not been done, while their files are there."""
+        self._found()
+        return self
 
-        spools = Spool(after), Spool(before), Spool(dict(zip(names, dtypes, strict=True)))
-        self._rows: dict[str, Sliced] = dict(
-            zip(("added", "removed", "changed"), spools, strict=True)
-        )
-        self.changes_by_column: dict[str, int] = {}
-        if old and new and key:
-            counts = compare_by_key((old, new), key, compared, tolerance, spools)
-            self.changes_by_column = {name: counts[name] for name in compared if counts[name]}
-        elif old and new and shared:
-            compare_rows((old, new), shared, *spools[:2])
-        elif not (old and new and not before and not after and old.rows == new.rows):
-            # With no column in common, no row of one version is in the other.
-            if new:
-                self._rows["added"] = WholeVersion(new, len(after))
-            if old:
-                self._rows["removed"] = WholeVersion(old, len(before))
+    def _found(self) -> _Found:
+        if isinstance(self._state, _Comparison):
+            self._state = (_remembered if in_force.get() else _differences)(self._state)
+        return self._state
 
     @property
     def counts(self) -> dict[str, int]:
         """How many rows were added, removed and changed."""
-        return {kind: rows.height for kind, rows in self._rows.items()}
+        return {kind: rows.height for kind, rows in self._found().rows.items()}
+
+    @property
+    def changes_by_column(self) -> dict[str, int]:
+        """How many rows changed in each column in which any did."""
+        return self._found().changes_by_column
 
     @property
     def is_empty(self) -> bool:
@@ -106,20 +122,22 @@ class Diff:
 
     def page(self, kind: Kind, offset: int = 0, limit: int = 100) -> pl.DataFrame:
         """Some rows of `added`, `removed` or `changed`, without loading the rest."""
-        if kind not in self._rows:
+        if kind not in get_args(Kind):
             raise QueryError(f"A diff's rows are 'added', 'removed' or 'changed', not {kind!r}.")
         check_window(offset, limit)
-        rows = self._rows[kind]
+        rows = self._found().rows[kind]
         return rows.slice(min(offset, rows.height), min(limit, rows.height))
 
     def facts(self) -> dict[str, Any]:
         """All but the rows: with those, enough for `from_facts` to make it again elsewhere."""
-        return {name: getattr(self, name) for name in _FACTS}
+        return {name: getattr(self, name) for name in (*_FACTS, "changes_by_column")}
 
     @classmethod
     def from_facts(cls, facts: Mapping[str, Any], rows: Mapping[str, Sliced]) -> Diff:
         diff = cls.__new__(cls)
-        vars(diff).update({name: facts[name] for name in _FACTS}, _rows=dict(rows))
+        vars(diff).update(
+            {name: facts[name] for name in _FACTS}, _state=_Found(rows, facts["changes_by_column"])
+        )
         diff.key = tuple(facts["key"] or ()) or None
         diff.pairs = {name: (old, new) for name, (old, new) in facts["pairs"].items()}
         return diff
@@ -136,7 +154,6 @@ class Diff:
         return f"<Diff: {self.summary()}>"
 
 
-@interruptible
 def diff_versions(
     old: Stored | None,
     new: Stored | None,
@@ -149,6 +166,7 @@ def diff_versions(
 
     Floats that differ by at most `tolerance` count as equal. `unique` vouches that the key is
     unique in both versions, which saves reading the parts that they share.
+    No row is read until the diff is looked at, or `worked_out`.
     """
     if key is not None and not isinstance(key, Sequence):
         raise QueryError(f"A key is a column's name or a list of names, not {key!r}.")
@@ -159,28 +177,37 @@ def diff_versions(
         if tolerance and not names:
             raise QueryError("A tolerance needs a key, to say which rows to compare. Give key=.")
         tolerance = float(tolerance)
-    compare = _remembered if in_force.get() else _compared
-    return compare(old, new, names, tolerance, unique)
+    for stored in filter(None, (old, new)):
+        positions_of(names, stored)
+    return Diff(_Comparison(old, new, names, tolerance, unique))
 
 
-def _compared(
-    old: Stored | None,
-    new: Stored | None,
-    key: tuple[str, ...],
-    tolerance: float | None,
-    unique: bool,
-) -> Diff:
-    versions = [stored for stored in (old, new) if stored]
+@interruptible
+def _differences(asked: _Comparison) -> _Found:
+    old, new, key, tolerance, unique = asked
+    versions, compared = [stored for stored in (old, new) if stored], asked.compared()
+    before, after = asked.schemas()
+    spools = Spool(after), Spool(before), Spool(asked.changed_schema())
+    rows: dict[str, Sliced] = dict(zip(get_args(Kind), spools, strict=True))
+    counts: Counter[str] = Counter()
     with reading(versions, "The diff"):
-        for stored in versions:
-            positions_of(key, stored)
         for stored in versions if key and not unique else ():
             check_unique(stored, key)
-        return Diff(old, new, key, tolerance)
+        if old and new and key:
+            counts = compare_by_key((old, new), key, compared, tolerance, spools)
+        elif old and new and compared:
+            compare_rows((old, new), compared, *spools[:2])
+        elif not (old and new and not before and not after and old.rows == new.rows):
+            # With no column in common, no row of one version is in the other.
+            if new:
+                rows["added"] = WholeVersion(new, len(after))
+            if old:
+                rows["removed"] = WholeVersion(old, len(before))
+    return _Found(rows, {name: counts[name] for name in compared if counts[name]})
 
 
 # A server is asked for a diff a page at a time. Files are named by content, so none goes stale.
-_remembered = lru_cache(maxsize=8)(_compared)
+_remembered = lru_cache(maxsize=8)(_differences)
 
 
 def _schema_changes(before: Mapping[str, DType], after: Mapping[str, DType]) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from support import Api, Outbox, appended, delivered, gated, ids, marks, passing
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.query import diff
 
 
 @pytest.fixture
@@ -23,8 +24,8 @@ def lab(lab):
 def test_a_preview_changes_nothing_and_its_commit_publishes_those_results_once(lab):
     preview = lab.preview("load")
     assert (preview.status, marks()) == ("previewed", ["source", "keep"])
-    diff = preview.diffs["t"]
-    assert (diff.added["id"].to_list(), diff.removed["id"].to_list()) == ([3], [1])
+    found = preview.diffs["t"]
+    assert (found.added["id"].to_list(), found.removed["id"].to_list()) == ([3], [1])
     assert sorted(preview.diffs["b/log"].added["id"]) == [2, 3]
     assert (ids(lab, "t"), delivered()) == ([1, 2], [[1, 2]])
 
@@ -43,6 +44,39 @@ def test_the_diffs_of_a_preview_outlive_its_commit(lab):
     preview.commit()
     assert diffs["t"].added["id"].to_list() == [3]
     assert lab.plan(preview.id).diffs["t"].removed["id"].to_list() == [1]
+
+
+def test_a_diff_is_worked_out_only_when_it_is_taken(lab, monkeypatch):
+    asked, differences = [], diff._differences
+    monkeypatch.setattr(diff, "_differences", lambda it: asked.append(it) or differences(it))
+    with td.Lab(lab.path) as embedded:
+        diffs = embedded.plan(lab.preview("load").id).diffs
+        assert (sorted(diffs), "t" in diffs, asked) == (["b/log", "t"], True, [])
+        assert diffs["t"] is diffs["t"]
+    assert [each.new.table for each in asked] == ["t"]
+
+
+def test_a_canceled_preview_keeps_only_the_diffs_that_were_taken(lab):
+    with td.Lab(lab.path) as embedded:
+        preview = embedded.plan(lab.preview("load").id)
+        taken = preview.diffs["t"]
+        preview.cancel()
+        with pytest.raises(Conflict, match="has no diffs: it is canceled"):
+            preview.diffs["b/log"]
+    assert preview.diffs["t"] is taken and taken.added["id"].to_list() == [3]
+
+
+def test_no_diff_is_made_up_once_a_vacuum_has_removed_its_version(lab):
+    preview = lab.preview("load")
+    with td.Lab(lab.path) as embedded:
+        diffs = embedded.plan(preview.id).diffs
+        preview.commit()
+        assert lab.vacuum(keep_last=1, dry_run=True).versions["t"] == [1]
+        assert lab.plan(preview.id).diffs["t"].removed["id"].to_list() == [1]
+        lab.vacuum(keep_last=1)
+        for look in (lambda: diffs["t"], lambda: lab.plan(preview.id).diffs["t"]):
+            with pytest.raises(Conflict, match="has no diffs: it is committed by plan 3"):
+                look()
 
 
 def test_another_process_can_commit_the_newest_preview(lab):
