@@ -76,6 +76,10 @@ def _schema_of_part(path: str) -> pl.Schema:
     return _schemas[encoded]
 
 
+def plain_scan(paths: Iterable[str]) -> str:
+    return f"read_parquet({file_list(paths)}, hive_partitioning = false)"
+
+
 def raw_scan(paths: Iterable[str], width: int) -> str:
     """SQL for files of one schema, with columns `c0`, `c1` and so on, in their raw form.
 
@@ -83,7 +87,7 @@ def raw_scan(paths: Iterable[str], width: int) -> str:
     own columns are called.
     """
     names = ", ".join(f"c{position}" for position in range(width))
-    return f"read_parquet({file_list(paths)}, hive_partitioning = false) AS part({names})"
+    return f"{plain_scan(paths)} AS part({names})"
 
 
 def per_file(values: Sequence[object], sql_type: str) -> str:

@@ -12,7 +12,14 @@ import polars as pl
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.database import Cursor, fold, identifier
 from tabsdata_lab.query.dtypes import DType, meaning, sql_names, within
-from tabsdata_lab.query.parts import PARTS_REMEMBERED, per_file, raw_scan, reading, schema_of
+from tabsdata_lab.query.parts import (
+    PARTS_REMEMBERED,
+    per_file,
+    plain_scan,
+    raw_scan,
+    reading,
+    schema_of,
+)
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.query.unify import common_type, widen
 from tabsdata_lab.storage.parquet import write_parquet
@@ -73,7 +80,10 @@ def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
         )
     if isinstance(source, Stored):
         columns = _columns(schema, schema, _coarse_times(schema, [source]))
-        return Relation(label, dict(schema), [source], _select(columns, [source]))
+        as_stored = not source.skip and columns == [f"c{n}" for n in range(len(schema))]
+        # DuckDB binds a query twice, and takes a while over every name in it.
+        select = f"FROM {plain_scan(source.paths)}" if as_stored else _select(columns, [source])
+        return Relation(label, dict(schema), [source], select)
     return _framed(label, source, schema, streaming)
 
 

@@ -60,8 +60,11 @@ def polars_type(duck: Any) -> DType:
 
 def columns_of(arrow: Any) -> list[pl.Series]:
     """The columns of an Arrow table or batch, whose names may repeat."""
-    numbered = arrow.rename_columns([f"c{position}" for position in range(arrow.num_columns)])
-    return pl.DataFrame(numbered).get_columns()
+    return _numbered(arrow).get_columns()
+
+
+def _numbered(arrow: Any) -> pl.DataFrame:
+    return pl.DataFrame(arrow.rename_columns([f"c{n}" for n in range(arrow.num_columns)]))
 
 
 class Result:
@@ -84,10 +87,11 @@ class Result:
         plain = [f"#{number}" for number in range(1, len(names) + 1)]
         exported = list(map(_exported, plain, types, names))
         self._relation = relation if exported == plain else relation.project(", ".join(exported))
-        self._carried = [map_leaves(dtype, _text_for_unknown) for dtype in types]
+        carried = [map_leaves(dtype, _text_for_unknown) for dtype in types]
+        self._carried = dict(zip(names, carried, strict=True))
         self.schema = {
             name: _final_type(dtype, own, narrow)
-            for name, dtype, own in zip(names, self._carried, stored, strict=True)
+            for name, dtype, own in zip(names, carried, stored, strict=True)
         }
 
     def collect(self) -> pl.DataFrame:
@@ -100,26 +104,31 @@ class Result:
                 yield self._frame(pa.Table.from_batches([batch]))
 
     def _frame(self, arrow: Any) -> pl.DataFrame:
-        columns = {}
-        for index, (raw, name) in enumerate(zip(columns_of(arrow), self.schema, strict=True)):
+        frame = _numbered(arrow)
+        for index, (raw, name) in enumerate(zip(frame.get_columns(), self.schema, strict=True)):
             if any(map(_is_beyond_polars, arrow.column(index).chunks)):
                 raise QueryError(
                     f"Column {name!r} holds an infinite date or the time 24:00, which polars "
                     "cannot. Cast it to VARCHAR, or filter those rows out."
                 )
-            carried, final = self._carried[index], self.schema[name]
-            if any(inner == pl.Duration for inner in within(carried)):
-                raw = from_raw(raw, carried)  # Counts of microseconds, whatever the final unit.
-            try:
-                columns[name] = from_raw(raw, final)
-            except pl.exceptions.InvalidOperationError:
-                if not any(inner == pl.Int128 for inner in within(carried)):
-                    raise
-                raise QueryError(
-                    f"Column {name!r} has a sum too large for a 64-bit integer. "
-                    "To get it as a 128-bit one, write sum(...)::HUGEINT."
-                ) from None
-        return pl.DataFrame(columns)
+            if raw.dtype != self.schema[name]:
+                frame.replace_column(index, self._converted(raw, name).alias(raw.name))
+        frame.columns = list(self.schema)
+        return frame
+
+    def _converted(self, raw: pl.Series, name: str) -> pl.Series:
+        carried = self._carried[name]
+        if any(inner == pl.Duration for inner in within(carried)):
+            raw = from_raw(raw, carried)  # Counts of microseconds, whatever the final unit.
+        try:
+            return from_raw(raw, self.schema[name])
+        except pl.exceptions.InvalidOperationError:
+            if not any(inner == pl.Int128 for inner in within(carried)):
+                raise
+            raise QueryError(
+                f"Column {name!r} has a sum too large for a 64-bit integer. "
+                "To get it as a 128-bit one, write sum(...)::HUGEINT."
+            ) from None
 
 
 def _text_for_unknown(dtype: DType) -> DType:
@@ -127,7 +136,7 @@ def _text_for_unknown(dtype: DType) -> DType:
 
 
 def _final_type(dtype: DType, stored: DType, narrow: bool) -> DType:
-    if stored is not None and sql_type(stored) == sql_type(dtype):
+    if stored is not None and (stored == dtype or sql_type(stored) == sql_type(dtype)):
         return stored
     if narrow:
         return map_leaves(dtype, lambda leaf: pl.Int64() if leaf == pl.Int128 else leaf)

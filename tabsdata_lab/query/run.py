@@ -89,7 +89,8 @@ def run_in_worker(query: Query, tables: Tables, confined: Confinement) -> pl.Laz
         return run.frame()
     if run.stored_rows < BATCH_ROWS:
         with run.result() as result, closing(result.batches()) as batches:
-            first = next(batches, pl.DataFrame(schema=result.schema))
+            if (first := next(batches, None)) is None:
+                return pl.LazyFrame(schema=result.schema)
             if first.height < BATCH_ROWS and next(batches, None) is None:
                 return first.lazy()
     return lazy_frame(run.schema(), run.stream)
