@@ -47,7 +47,7 @@ def test_a_frame_survives_the_round_trip(store, key):
 
 def test_wildcards_mean_what_they_do_for_local_files(store):
     keys = ["in/a.csv", "in/bb.csv", "in/x/c.csv", "in/x/y/d.csv", "in/.e.csv", "in/.x/f.csv"]
-    for id, key in enumerate([*keys, "inner/g.csv", "top.csv"]):
+    for id, key in enumerate([*keys, "inner/g.csv", "top.csv", "in/~$a.csv"]):
         store.put(key, id)
         put(id, path=key)
     store.client.put("in/_SUCCESS", b"")

@@ -198,8 +198,10 @@ def test_a_stray_far_cell_is_refused(files):
         sheet = book.add_worksheet()
         sheet.write("A1", "v")
         sheet.write("XFD1048576", 1)
-    with pytest.raises(SourceError, match="reaches to cell XFD1048576"):
+        book.add_worksheet("Clean").write_column(0, 0, ["v", 1])
+    with pytest.raises(SourceError, match=r"'Sheet1' of 'in\.xlsx' reaches to cell XFD1048576"):
         files.read("in.xlsx")
+    assert files.read("in.xlsx", td.ExcelFormat("Clean")).rows() == [(1,)]
 
 
 @pytest.mark.parametrize(
@@ -274,7 +276,8 @@ def test_avro_from_another_writer(files):
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_avro_is_the_same_whichever_library_encodes_it(files, nested):
-    table = RICH.drop("money").with_columns(
+    table = RICH.with_columns(
+        nothing=None,
         ms=pl.col("at").dt.cast_time_unit("ms"),
         ns=pl.col("at").dt.cast_time_unit("ns").dt.replace_time_zone("Asia/Tokyo"),
         early=pl.Series([-1000, None, -(10**18)]).cast(pl.Datetime("ns")),
@@ -286,16 +289,19 @@ def test_avro_is_the_same_whichever_library_encodes_it(files, nested):
         pair=pl.Series([[1, None], None, [3, 4]], dtype=pl.Array(pl.Int16, 2)),
     )
     if nested:
+        table = table.drop("money", "nothing")
         table = table.select(rows=pl.concat_list(pl.when("ok").then(pl.struct(pl.all()))))
     files.write("quick.avro", table, format=td.AvroFormat(chunk_size=2))
-    files.write("slow.avro", table.with_columns(nothing=None))  # which polars cannot encode
-    assert_frame_equal(files.read("quick.avro"), files.read("slow.avro").drop("nothing"))
+    files.write(
+        "slow.avro", table.with_columns(nulls=pl.concat_list(None))
+    )  # which polars cannot encode
+    assert_frame_equal(files.read("quick.avro"), files.read("slow.avro").drop("nulls"))
 
 
 def test_avro_keeps_the_sign_of_every_decimal(files):
     numbers = [sign * 2**bits + n for sign in (1, -1) for bits in range(120) for n in (-1, 0)]
     table = pl.DataFrame({"d": pl.Series(numbers, dtype=pl.Int128).cast(pl.Decimal(38, 0))})
-    files.write("out.avro", table)
+    files.write("out.avro", table, format=td.AvroFormat(chunk_size=100))
     assert_frame_equal(files.read("out.avro"), table)
 
 

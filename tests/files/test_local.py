@@ -54,6 +54,11 @@ def test_a_wildcard_gives_the_oldest_first_and_skips_what_is_not_data(files):
     assert numbers(files.run(td.LocalFileSource("**/c.csv"))) == [[3]]
 
 
+def test_files_agree_on_a_column_whose_name_looks_like_a_pattern(files):
+    files.write(["a.parquet", "b.parquet"], {"^n$": [1], "n": [1]}, {"^n$": ["x"], "n": [2]})
+    assert sorted(files.read("*.parquet").rows()) == [("1", 1), ("x", 2)]
+
+
 def test_formats_mix_and_a_folder_name_is_not_a_column(files):
     put("a.csv", 1)
     files.write("n=9/b.parquet", {"n": [2]})
@@ -193,6 +198,11 @@ def test_placeholders_lists_and_skipped_slots(files):
     assert listing() == ["7/t_r_5000_5000.csv", "part0.csv", "part2.csv"]
     assert td.LocalFileDestination(paths).write_mode is None
     assert td.LocalFileDestination(paths[1:]).write_mode == "replace"
+
+
+def test_the_files_of_one_export_share_its_timestamp(files):
+    files.write("$EXPORT_TIMESTAMP/$FRAGMENT_IDX.csv", [pl.LazyFrame({"n": [1]})] * 300)
+    assert len(list(Path().iterdir())) == 1
 
 
 def test_a_failure_in_one_slot_leaves_every_target_as_it_was(files):

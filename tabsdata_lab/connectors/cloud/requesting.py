@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from gzip import GzipFile
 from http.client import HTTPException, HTTPResponse, IncompleteRead
 from typing import Any
 from urllib.error import HTTPError, URLError
@@ -34,9 +35,9 @@ def attempting(action: str) -> Iterator[None]:
     """`action` follows "Cannot" in the error, which never quotes the URL."""
     try:
         yield
-    except (OSError, HTTPException, ValueError, zlib.error) as error:
+    except (OSError, HTTPException, ValueError, EOFError, zlib.error) as error:
         cause = error.reason if isinstance(error, URLError) else error
-        if isinstance(cause, IncompleteRead):
+        if isinstance(cause, IncompleteRead | EOFError):
             reason = "the answer was cut short"
         elif isinstance(cause, OSError):
             reason = first_line(cause)
@@ -63,15 +64,8 @@ def request(url: str, headers: Mapping[str, str], body: bytes | None = None) -> 
 def blocks_of(answer: HTTPResponse) -> Iterator[bytes]:
     """The body, decompressed if it was compressed for the journey."""
     is_packed = answer.headers.get("Content-Encoding", "").lower() == "gzip"
-    unpacker = zlib.decompressobj(31)
-    while block := answer.read(_BLOCK_BYTES):
-        if not is_packed:
-            yield block
-        while is_packed and block:
-            if unpacker.eof:  # another member follows
-                unpacker = zlib.decompressobj(31)
-            yield unpacker.decompress(block, _BLOCK_BYTES)
-            block = unpacker.unused_data or unpacker.unconsumed_tail
-    # A read of a given size ends quietly where the connection does.
-    if answer.length or (is_packed and not unpacker.eof):
-        raise IncompleteRead(b"")
+    body = GzipFile(fileobj=answer) if is_packed else answer
+    while block := body.read(_BLOCK_BYTES):
+        yield block
+    if answer.length:  # a read of a given size ends quietly where the connection does
+        raise EOFError

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tabsdata_lab.connectors.cloud.bucket import Bucket
-from tabsdata_lab.connectors.files.paths import has_wildcard
-from tabsdata_lab.connectors.files.source import ChangedMeanwhile
+from tabsdata_lab.connectors.files.fetched import ChangedMeanwhile
+from tabsdata_lab.connectors.files.paths import has_wildcard, is_lock_file
 
 PART_BYTES = 8 << 20
 _AT_ONCE = 8
@@ -40,7 +40,7 @@ def find(bucket: Bucket, key: str) -> list[dict[str, Any]]:
     else:
         objects = bucket.store.list_with_delimiter(folder)["objects"]
     pattern = re.compile(re.escape(folder) + _translated(rest), re.DOTALL)
-    return [item for item in objects if pattern.fullmatch(item["path"]) and not _is_marker(item)]
+    return [item for item in objects if pattern.fullmatch(item["path"]) and _is_data(item)]
 
 
 def fixed_folder(key: str, varying: str = "*?") -> str:
@@ -64,9 +64,10 @@ def _translated(pattern: str) -> str:
     return expression.removesuffix("/")
 
 
-def _is_marker(item: dict[str, Any]) -> bool:
-    """An empty object that stands for a folder, or for a finished job (`_SUCCESS`)."""
-    return not item["size"] and "." not in item["path"].rpartition("/")[2]
+def _is_data(item: dict[str, Any]) -> bool:
+    # An empty object may stand for a folder, or for a finished job (`_SUCCESS`).
+    is_marker = not item["size"] and "." not in item["path"].rpartition("/")[2]
+    return not is_marker and not is_lock_file(item["path"])
 
 
 def download(downloads: list[Download], progress: Progress) -> None:

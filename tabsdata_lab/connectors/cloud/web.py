@@ -18,8 +18,9 @@ import xxhash
 
 from tabsdata_lab.connectors.cloud import requesting
 from tabsdata_lab.connectors.cloud.remote import Addresses, PathsBelow, RemotePaths, joined
+from tabsdata_lab.connectors.files.fetched import Entry
 from tabsdata_lab.connectors.files.formats import FileFormat
-from tabsdata_lab.connectors.files.source import Entry, FileSource
+from tabsdata_lab.connectors.files.source import FileSource
 from tabsdata_lab.exceptions import SourceError
 from tabsdata_lab.security import revealing, urls
 from tabsdata_lab.security.connections import Endpoint, Resolved
@@ -126,7 +127,7 @@ class _Download:
         self, name: str, resolved: Resolved, below: str, headers: Mapping[str, str | Secret]
     ) -> None:
         self.name = name
-        base, query = _QUERY.split(_LOGIN.sub("", resolved.url, 1), 1)
+        base, query = _split(resolved.url)
         self.url = joined(base, below) + (query.replace("?", "&", 1) if "?" in below else query)
         self._headers = {header: reveal(value) for header, value in headers.items()}
         if token := resolved.options.get("token"):
@@ -151,7 +152,12 @@ class _Download:
 
 def bare(url: str) -> str:
     """Without its login and its query, either of which may be a credential, and with no wildcard."""
-    return _QUERY.split(_LOGIN.sub("", url, 1), 1)[0].replace("*", "%2A")
+    return _split(url)[0].replace("*", "%2A")
+
+
+def _split(url: str) -> list[str]:
+    """What comes before the query, without a login, and the rest."""
+    return _QUERY.split(_LOGIN.sub("", url, 1), 1)
 
 
 def check(resolved: Resolved) -> str:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import polars as pl
 
+from tabsdata_lab.connectors.files.columnar import stage
 from tabsdata_lab.connectors.files.errors import listed
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import ResultError, SourceError
-from tabsdata_lab.storage.parquet import write_parquet
 from tabsdata_lab.tableframe.frame import scan
-from tabsdata_lab.tableframe.widening import align, unite_schemas
+from tabsdata_lab.tableframe.widening import align, always_fits, unite_schemas
 
 
 def agree(names: list[str], paths: list[Path], staging: Staging) -> list[Path]:
@@ -32,13 +32,12 @@ def agree(names: list[str], paths: list[Path], staging: Staging) -> list[Path]:
     for path, schema in zip(paths, schemas, strict=True):
         wanted = {column: agreed[column] for column in schema}
         if wanted != dict(schema):
-            rows = scan([str(path)])
             if staging.rows_in(path) == 0:
                 rewritten = pl.LazyFrame(schema=wanted)
             else:
-                texts = {column: dtype for column, dtype in wanted.items() if dtype == pl.String}
-                rewritten = align(rows.cast(texts), wanted)  # type: ignore[arg-type]
-            write_parquet(rewritten, path := staging.new_path())
+                texts = pl.selectors.by_name([n for n, t in wanted.items() if t == pl.String])
+                rewritten = align(scan([str(path)]).with_columns(texts.cast(pl.String)), wanted)
+            path = stage(rewritten, staging)
         results.append(path)
     return results
 
@@ -71,7 +70,7 @@ def _shared_type(
     try:
         schema = reduce(unite_schemas, (pl.Schema({column: dtype}) for dtype in distinct))
         for index, dtype in types.items():
-            if dtype != schema[column]:
+            if not always_fits(dtype, schema[column]):
                 align(scan([str(paths[index])]), schema).null_count().collect()
     except ResultError:
         conflict = " and ".join(f"{dtype} in {name!r}" for dtype, name in distinct.items())

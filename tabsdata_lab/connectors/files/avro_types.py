@@ -93,7 +93,7 @@ class AvroTypes:
         return filled[0]._replace(plain=[one.plain or "null" for one in branches])
 
     def _of_definition(self, avro: dict[str, Any], place: str, depth: int) -> AvroType:
-        kind, logical = avro["type"], avro.get("logicalType")
+        kind, logical = avro["type"], avro.get("logicalType", "")
         if logical == "decimal" and kind in ("bytes", "fixed"):
             if avro["precision"] > 38:
                 return self._as_text(place, "has more than 38 digits")

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import fastavro
 import polars as pl
+import pyarrow as pa
 from fastavro.write import Writer
 
 from tabsdata_lab.connectors.files.exactness import Limit, Unwritable, refuse_types, refuse_values
@@ -34,17 +35,33 @@ _AVRO_TYPES: dict[Any, Any] = {
 def write_avro(frame: pl.LazyFrame, format: AvroFormat, file: IO[bytes]) -> None:
     schema = frame.collect_schema()
     refuse_types(schema, "Avro", _unsupported)
-    row = pl.Struct(schema)
-    writer = Writer(file, _avro_type(row, count()), codec="deflate")
+    writer = Writer(file, _avro_type(pl.Struct(schema), count()), codec="deflate")
     for batch in frame.collect_batches(chunk_size=format.chunk_size):
         refuse_values(batch, "Avro", _limits)
-        if schema and _polars_can_encode(row):
-            for block in _blocks(batch):
+        plain = _plainer(batch)
+        if plain.width and _polars_can_encode(pl.Struct(plain.schema)):
+            for block in _blocks(plain):
                 writer.write_block(block)
         else:
             for record in batch.iter_rows(named=True):
                 writer.write(record)
     writer.flush()
+
+
+def _plainer(batch: pl.DataFrame) -> pl.DataFrame:
+    """Columns that are encoded just the same: a decimal as its bytes, and the null type as nothing."""
+    return pl.DataFrame(
+        [_big_endian(v) if v.dtype == pl.Decimal else v for v in batch if v.dtype != pl.Null]
+    )
+
+
+def _big_endian(decimals: pl.Series) -> pl.Series:
+    array = decimals.to_arrow()
+    little = array.buffers()[1].slice(16 * array.offset, 16 * len(array)).to_pybytes()
+    # Turning the whole buffer round turns each number, and also their order.
+    turned = pa.Array.from_buffers(pa.binary(16), len(array), [None, pa.py_buffer(little[::-1])])
+    values = pl.when(decimals.is_not_null()).then(pl.Series(turned).reverse())
+    return pl.select(values.alias(decimals.name)).to_series()
 
 
 def _polars_can_encode(dtype: Any) -> bool:

@@ -63,9 +63,10 @@ def reading_as(
     kind: str, file: InputFile, damage: tuple[type[Exception], ...] = _DAMAGE
 ) -> Iterator[None]:
     """Blames the file for `damage` and for a panic, but not for the system's errors or ours."""
+    blamed: tuple[type[BaseException], ...] = (*damage, pl.exceptions.PanicException)
     try:
         yield
-    except (*damage, pl.exceptions.PanicException) as error:
+    except blamed as error:
         if isinstance(error, SourceError) or getattr(error, "errno", None):
             raise
         if code := re.search(r"\(os error (\d+)\)", str(error)):  # as polars words a full disk

@@ -92,6 +92,7 @@ class FileDestination(FilePaths, DestinationPlugin):
                 f"{self._describe()}. Return one for each path, with None for a path to skip."
             )
         exports: dict[str, pl.LazyFrame] = {}
+        now = time.time_ns() // 1_000_000
         for path, result in zip(self._paths, results, strict=True):
             if isinstance(result, list) and _FRAGMENT not in path:
                 raise DestinationError(
@@ -101,7 +102,7 @@ class FileDestination(FilePaths, DestinationPlugin):
             for index, frame in enumerate(result if isinstance(result, list) else [result]):
                 if frame is None:
                     continue
-                target = self._fill(path).replace(_FRAGMENT, str(index))
+                target = self._fill(path, now).replace(_FRAGMENT, str(index))
                 if target in exports:
                     raise DestinationError(
                         f"Two results would be written to {self._label(target)!r}. Give each a "
@@ -110,10 +111,10 @@ class FileDestination(FilePaths, DestinationPlugin):
                 exports[target] = frame.lazy()
         return exports
 
-    def _fill(self, path: str) -> str:
+    def _fill(self, path: str, now: int) -> str:
         run = self._context
         values = {
-            "EXPORT_TIMESTAMP": time.time_ns() // 1_000_000,
+            "EXPORT_TIMESTAMP": now,
             "TRIGGER_TIMESTAMP": int(run.triggered_at.timestamp() * 1000),
             "SCHEDULER_TIMESTAMP": int(run.scheduled_at.timestamp() * 1000),
             "EXECUTION_ID": run.plan,

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
+from tabsdata_lab.connectors.files.columnar import stage
 from tabsdata_lab.connectors.files.staging import Staging
-from tabsdata_lab.storage.parquet import write_parquet
 from tabsdata_lab.tableframe.frame import scan
 from tabsdata_lab.tableframe.widening import align
 
@@ -36,7 +36,7 @@ def keep_types(
     for path, schema in zip(paths, schemas, strict=True):
         if any(dtype != types[name] for name, dtype in schema.items()):
             rows = align(scan([str(path)]), {name: types[name] for name in schema})
-            write_parquet(rows, path := staging.new_path())
+            path = stage(rows, staging)
         typed.append(path)
     known = {name: str(dtype) for name, dtype in types.items() if str(dtype) in _REMEMBERED}
     return typed, known if types else dict(earlier)

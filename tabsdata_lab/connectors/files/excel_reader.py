@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import re
 import zipfile
 import zlib
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft, declared_type
 from tabsdata_lab.connectors.files.errors import first_line, listed
+from tabsdata_lab.connectors.files.excel_inspection import inspect_sheet
 from tabsdata_lab.connectors.files.formats import ExcelFormat, null_words
 from tabsdata_lab.connectors.files.header import find_header, is_blank, name_columns, notice_titles
 from tabsdata_lab.connectors.files.hints import numbers_as_text, serial_dates, totals_row
 from tabsdata_lab.connectors.files.staging import (
-    BLOCK_BYTES,
     InputFile,
     Staging,
     check_width,
@@ -25,12 +25,6 @@ from tabsdata_lab.connectors.files.staging import (
 )
 from tabsdata_lab.connectors.files.values import Batch, as_text, draft_of_values
 from tabsdata_lab.exceptions import SourceError, did_you_mean
-
-_MAX_CELLS = 100_000_000
-_EXTENT = re.compile(rb'<(?:\w+:)?dimension ref="[A-Z]+[0-9]+:([A-Z]+)([0-9]+)"')
-_UNCALCULATED = re.compile(
-    rb'<c r="([A-Z]+[0-9]+)"(?![^>]*t="str")[^<]*<f[^<]*</f>(?:<v ?/>|<v></v>)?</c>'
-)
 
 
 def read_excel(file: InputFile, format: ExcelFormat, staging: Staging) -> Draft:
@@ -74,12 +68,12 @@ def read_excel(file: InputFile, format: ExcelFormat, staging: Staging) -> Draft:
 
 def _sheet_rows(file: InputFile, format: ExcelFormat, staging: Staging) -> list[list[Any]]:
     try:
-        _inspect_sheets(file, staging)
         with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
             names = book.sheet_names
             shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
             others = (shown or names) if format.sheet is None else []
             for name in others or [_named_sheet(file.name, names, format.sheet)]:
+                inspect_sheet(file, names.index(name), name, staging)
                 sheet = book.get_sheet_by_name(name, load_merged_cells=False)
                 if sheet.height:
                     break
@@ -89,43 +83,11 @@ def _sheet_rows(file: InputFile, format: ExcelFormat, staging: Staging) -> list[
                     f"Choose with ExcelFormat(sheet={name!r})."
                 )
             return list(sheet.to_python(False, preserve_errors=True, empty_as_none=True))
-    except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error, ParseError) as error:
         raise SourceError(
             f"{file.name!r} cannot be opened as a workbook ({first_line(error)}). Save it again "
             "without a password, or give its true format=."
         ) from None
-
-
-def _inspect_sheets(file: InputFile, staging: Staging) -> None:
-    """Look for what the reader cannot report: a vast extent, and formulas without results."""
-    if not zipfile.is_zipfile(file.path):
-        return
-    with zipfile.ZipFile(file.path) as archive:
-        for member in archive.namelist():
-            if not re.fullmatch(r"xl/worksheets/[^/]+\.xml", member):
-                continue
-            with archive.open(member) as sheet:
-                block = sheet.read(BLOCK_BYTES)
-                _check_extent(file.name, block)
-                while block and not (found := b"</f>" in block and _UNCALCULATED.search(block)):
-                    more = sheet.read(BLOCK_BYTES)
-                    block = more and block[-10_000:] + more
-            if block and found:
-                staging.notice(
-                    f"A sheet of {file.name!r} has formulas that were never calculated, as in cell "
-                    f"{found[1].decode()}, and they read as null. Open it in a spreadsheet and save."
-                )
-
-
-def _check_extent(name: str, sheet_start: bytes) -> None:
-    """The reader makes room for every cell up to the last, however few are filled."""
-    if extent := _EXTENT.search(sheet_start):
-        width = sum((letter - 64) * 26**i for i, letter in enumerate(reversed(extent[1])))
-        if width * int(extent[2]) > _MAX_CELLS:
-            raise SourceError(
-                f"A sheet of {name!r} reaches to cell {(extent[1] + extent[2]).decode()}, past the "
-                f"limit of {_MAX_CELLS:,} cells. Delete the stray rows and columns."
-            )
 
 
 def _named_sheet(file: str, names: list[str], sheet: str | int | None) -> str:

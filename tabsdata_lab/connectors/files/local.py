@@ -13,13 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from tabsdata_lab.connectors.files.destination import FileDestination
-from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard
-from tabsdata_lab.connectors.files.source import Entry, FileSource
+from tabsdata_lab.connectors.files.fetched import Entry
+from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard, is_lock_file
+from tabsdata_lab.connectors.files.source import FileSource
 from tabsdata_lab.exceptions import SourceError, did_you_mean
+from tabsdata_lab.security.urls import scheme_of
 from tabsdata_lab.storage.parquet import make_durable
 
 _ABANDONED_SECONDS = 24 * 3600
-_SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _FILE_URL = re.compile(r"file://(?:localhost(?=/))?", re.IGNORECASE)
 
 
@@ -33,10 +34,10 @@ class _LocalPaths(FilePaths):
         self._set_paths(path)
 
     def _check_path(self, path: str) -> None:
-        if (scheme := _SCHEME.match(path)) and not _FILE_URL.match(path):
+        if (scheme := scheme_of(path)) and not _FILE_URL.match(path):
             raise self._misconfigured(
                 f"{type(self).__name__} takes a local path or a file:// URL, and was given a URL "
-                f"that starts with {scheme[0]}. Use the connector for that kind of storage."
+                f"that starts with {scheme}://. Use the connector for that kind of storage."
             )
         super()._check_path(path)
 
@@ -69,8 +70,8 @@ class LocalFileSource(_LocalPaths, FileSource):
             found = glob.glob(  # noqa: PTH207 (Path.glob would match hidden files)
                 pattern.replace("[", "[[]"), root_dir=Path(root).expanduser(), recursive=True
             )
-            # Excel keeps a lock file, named ~$..., beside a workbook that is open.
-            names = [root + Path(n).as_posix() for n in found if not Path(n).name.startswith("~$")]
+            names = [root + name.replace(os.sep, "/") for name in found]
+            names = [name for name in names if not is_lock_file(name)]
         return [entry for name in dict.fromkeys(names) if (entry := _entry(name))]
 
     def _fetch(self, entry: Entry, working_dir: str) -> Path:

@@ -16,6 +16,11 @@ def has_wildcard(path: str) -> bool:
     return "*" in path or "?" in path
 
 
+def is_lock_file(path: str) -> bool:
+    """Excel keeps one beside a workbook that is open."""
+    return path.rpartition("/")[2].startswith("~$")
+
+
 class FilePaths:
     _misconfigured: type[TabsdataError]
     _format: FileFormat | None = None
