@@ -136,7 +136,7 @@ class RemoteLab(Lab):
     verify = _sent("verify", _as("history.verifying", "Verified"))
 
     def plan(self, id: Plan | int | None = None) -> Plan:
-        return Plan(self._engine, self._session.call("wait", id=_by_name(id))["id"])
+        return Plan(self._engine, self._session.call("find_plan", id=_by_name(id)))
 
     def restore(self, to: Any, tables: str | Sequence[str] | None = None) -> Plan:
         return Plan(self._engine, _sent("restore")(self, to, tables)["id"])

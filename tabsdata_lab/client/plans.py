@@ -71,7 +71,7 @@ class RemotePlans:
         deadline = time.monotonic() + (math.inf if within is None else within)
         while True:
             wait = min(max(deadline - time.monotonic(), 0), WAIT_SECONDS)
-            if self._session.call("wait", id=plan_id, seconds=wait)["stopped"]:
+            if self._session.call("wait", id=plan_id, seconds=wait):
                 return True
             if time.monotonic() >= deadline:
                 return False

@@ -37,7 +37,7 @@ ARGUMENTS = {
     "read_guide": {"name": "explore-a-lab"},
     "diff": PAIR,
     "diff_rows": PAIR | {"kind": "added"},
-    **{name: {"id": 1} for name in ("plan", "wait")},
+    **{name: {"id": 1} for name in ("plan", "find_plan", "wait")},
     "debug": {"plan": FAILED},
     "plan_diffs": {"plan": PREVIEW},
     "plan_diff_rows": {"plan": PREVIEW, "table": "hr/salaries", "kind": "added"},

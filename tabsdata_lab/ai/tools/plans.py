@@ -22,12 +22,11 @@ from tabsdata_lab.ai.tools.results import (
     listing,
     passage,
 )
-from tabsdata_lab.exceptions import Conflict, Forbidden, NotFound, QueryError
+from tabsdata_lab.exceptions import Conflict, Forbidden, QueryError
 from tabsdata_lab.execution import plan as execution
 from tabsdata_lab.execution.plan import View
 from tabsdata_lab.operations.waiting import has_diffs
 from tabsdata_lab.operations.wording import counted
-from tabsdata_lab.resources.names import short
 
 # Under the minute after which Codex gives up on a call, and so would stop its plan.
 WAIT_SECONDS = 45
@@ -101,18 +100,13 @@ def logs(
 @tool("preview_diff", "plan_diffs")
 def preview_diff(job: Job, table: str, **given: Any) -> Difference:
     """How a preview would change one table: counts, changes of columns, and the first rows."""
-    diffs = job.call("plan_diffs", **given)
-    if (found := diffs.get(short(table))) is None:
-        what = f"diff in plan {given['plan']} of"
-        raise NotFound.among(what, table, diffs, "`describe_plan` lists its changes.")
+    found = job.call("plan_diffs", table=table, **given)[table]
     return difference(job, found, "preview_diff_rows")
 
 
 @tool("preview_diff_rows", "plan_diff_rows")
-def preview_diff_rows(
-    job: Job, table: str, offset: Offset = 0, limit: Limit = 50, **given: Any
-) -> Listing:
-    found = job.call("plan_diff_rows", table=short(table), offset=offset, limit=limit + 1, **given)
+def preview_diff_rows(job: Job, offset: Offset = 0, limit: Limit = 50, **given: Any) -> Listing:
+    found = job.call("plan_diff_rows", offset=offset, limit=limit + 1, **given)
     return listing(job.room.rows(found, offset, limit, None))
 
 

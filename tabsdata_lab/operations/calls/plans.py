@@ -13,7 +13,8 @@ from tabsdata_lab.lab import Lab
 from tabsdata_lab.operations.calls.data import DiffLimit, Offset, described
 from tabsdata_lab.operations.calls.definition import call
 from tabsdata_lab.query.batches import Rows
-from tabsdata_lab.query.diff import Kind
+from tabsdata_lab.query.diff import Diff, Kind
+from tabsdata_lab.resources.names import short
 
 LONGEST_WAIT_SECONDS = 10
 MOST_RUNS = 1_000
@@ -88,11 +89,16 @@ def plan(lab: Lab, id: int | None = None, wait: Wait = 0) -> View:
     return found.view()
 
 
+@call("find_plan", permission="any", on=_ONE, effect="reads", serves=("plan",))
+def find_plan(lab: Lab, id: int | None = None) -> int:
+    """The number of a plan that you may see, the newest by default."""
+    return lab.plan(id).id
+
+
 @call("wait", permission="any", on=_ONE, effect="reads", serves=())
-def wait(lab: Lab, id: int | None = None, seconds: Wait = 0) -> dict[str, Any]:
-    """The `id` of a plan, the newest by default, and whether it has `stopped` within `seconds`."""
-    found = lab.plan(id)
-    return {"id": found.id, "stopped": lab._engine.has_stopped(found.id, seconds)}
+def wait(lab: Lab, id: int, seconds: Wait = 0) -> bool:
+    """Whether a plan has stopped. It answers once it has, or after `seconds`."""
+    return lab._engine.has_stopped(lab.plan(id).id, seconds)
 
 
 @call("plans", permission="any", on=_ONE, effect="reads")
@@ -120,9 +126,10 @@ def debug(lab: Lab, plan: int | None = None, function: str | None = None) -> dic
 
 
 @call("plan_diffs", permission="any", on=_ONE, effect="reads", serves=())
-def plan_diffs(lab: Lab, plan: int) -> dict[str, Any]:
-    """How a preview would change each table that you may read, as `diff` describes it."""
-    return {table: described(diff) for table, diff in lab.plan(plan).diffs.items()}
+def plan_diffs(lab: Lab, plan: int, table: str | None = None) -> dict[str, Any]:
+    """How a preview would change each table that you may read, or one, as `diff` describes it."""
+    diffs = lab.plan(plan).diffs if table is None else {table: _diff_of(lab, plan, table)}
+    return {name: described(diff) for name, diff in diffs.items()}
 
 
 @call("plan_diff_rows", permission="read", on="its collection", effect="reads", serves=())
@@ -130,7 +137,11 @@ def plan_diff_rows(
     lab: Lab, plan: int, table: str, kind: Kind, offset: Offset = 0, limit: DiffLimit = 100
 ) -> pl.DataFrame:
     """Some of the rows that a preview would add, remove or change in one table."""
+    return _diff_of(lab, plan, table).page(kind, offset, limit)
+
+
+def _diff_of(lab: Lab, plan: int, table: str) -> Diff:
     diffs = lab.plan(plan).diffs
-    if table not in diffs:
-        raise NotFound.among(f"diff in plan {plan} of", table, diffs, "`plan_diffs` lists them.")
-    return diffs[table].page(kind, offset, limit)
+    if short(table) not in diffs:
+        raise NotFound.among(f"diff in plan {plan} of", table, diffs, "The plan lists its changes.")
+    return diffs[short(table)]
