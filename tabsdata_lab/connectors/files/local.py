@@ -34,7 +34,7 @@ class _LocalPaths(FilePaths):
         self._set_paths(path)
 
     def _check_path(self, path: str) -> None:
-        if (scheme := scheme_of(path)) and not _FILE_URL.match(path):
+        if len(scheme := scheme_of(path)) > 1 and not _FILE_URL.match(path):  # C:// is a drive
             raise self._misconfigured(
                 f"{type(self).__name__} takes a local path or a file:// URL, and was given a URL "
                 f"that starts with {scheme}://. Use the connector for that kind of storage."
@@ -154,7 +154,7 @@ def _locate(path: str) -> Path:
 
 def _entry(name: str) -> Entry | None:
     try:
-        status = _locate(name).stat()
+        status = os.stat(os.path.expanduser(name))  # noqa: PTH111, PTH116 (pathlib takes longer)
     except (FileNotFoundError, NotADirectoryError):
         return None
     if not stat.S_ISREG(status.st_mode):
