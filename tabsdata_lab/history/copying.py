@@ -92,8 +92,7 @@ class _Mover:
 
 
 def _parts(db: sa.Connection) -> dict[str, int]:
-    used = {part for row in versions.live_versions(db) for part in row.parts}
-    known = versions.all_parts(db)
+    used, known = versions.used_part_ids(db), versions.all_parts(db)
     return {part_path(row.digest): row.size for id, row in known.items() if id in used}
 
 

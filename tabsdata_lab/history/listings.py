@@ -11,7 +11,6 @@ import sqlalchemy as sa
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.execution.requests import stale_functions
 from tabsdata_lab.execution.screening import sees_plan
-from tabsdata_lab.history import provenance
 from tabsdata_lab.resources.cron import CronTrigger
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import collection_of, short
@@ -120,16 +119,6 @@ def _functions(db: sa.Connection, graph: Graph) -> dict[str, dict[str, Any]]:
         }
         for name, function in sorted(graph.functions.items())
     }
-
-
-def code_versions(db: sa.Connection, graph: Graph, user: User, name: str) -> pl.DataFrame:
-    full, history, current = provenance.code_versions(db, graph, user, name)
-    rows = [
-        (code.number, code.registered_at, full in graph.functions and code.number == current)
-        for code in history
-    ]
-    schema: dict[str, Any] = {"version": pl.Int64, "registered_at": MOMENT, "current": pl.Boolean}
-    return pl.DataFrame(rows, schema, orient="row")
 
 
 def table_versions(db: sa.Connection, table: str) -> pl.DataFrame:

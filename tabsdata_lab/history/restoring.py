@@ -16,6 +16,7 @@ from tabsdata_lab.execution import aftermath
 from tabsdata_lab.execution.permitting import CHANGES, asked_by
 from tabsdata_lab.execution.planning.state import NO_MEMORY
 from tabsdata_lab.execution.turns import Stopped, Turn
+from tabsdata_lab.history import restore_notices
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import Number, Tag, Time, in_utc, parse_point
@@ -27,8 +28,6 @@ from tabsdata_lab.storage.plans import PlanRecord
 from tabsdata_lab.storage.records import Memory, Owed, Part, Version, now
 from tabsdata_lab.storage.schema import commits
 from tabsdata_lab.storage.store import Store
-
-NAMES_SHOWN = 8
 
 
 def restore(
@@ -146,10 +145,12 @@ def _restore(
     plan.status, plan.open, plan.stopped_at = "committed", False, now()
     plan.note = f"to {label}"
     plan.notices = [
-        _summary(made, label, previous),
+        restore_notices.summary(made, label, previous),
         *owed_notices,
-        *_batches_skipped(db, graph, plan.functions, tables, target),
-        *_destinations_ahead(graph, {name: present[name] for name in memories}, made),
+        *restore_notices.batches_skipped(db, graph, plan.functions, tables, target),
+        *restore_notices.destinations_ahead(
+            graph, {name: present[name] for name in memories}, made
+        ),
     ]
     aftermath.review(db, graph, plans.open_plans(db))
 
@@ -206,20 +207,6 @@ def _gone(version: Version) -> NotFound:
     )
 
 
-def _batches_skipped(
-    db: sa.Connection, graph: Graph, functions: list[str], restored: set[str], target: int
-) -> list[str]:
-    return [
-        f"{short(table)} was not restored and has moved on, and {short(name)} will count only its "
-        f"HEAD. To load the batches in between again, restore {short(table)} too."
-        for name in sorted(graph.feed_accumulators.intersection(functions))
-        for table in graph.functions[name].batch_tables
-        if table not in restored
-        and table not in graph.functions[name].new_inputs
-        and versions.head_number(db, table) > versions.head_number(db, table, target) + 1
-    ]
-
-
 def _copy(folder: Folder, plan: PlanRecord, head: Version, old: Version | None) -> Version:
     if old is None:
         empty = (_empty_part(folder, plan, head),)
@@ -242,37 +229,3 @@ def _empty_part(folder: Folder, plan: PlanRecord, head: Version) -> Part:
     folder.flush([staged])
     folder.publish([part])
     return part
-
-
-def _summary(made: list[Version], label: str, previous: int | None) -> str:
-    if not made:
-        return f"Every table is already as it was at {label}."
-    changes = [
-        f"{short(new.table)} (to {f'version {new.copy_of}' if new.copy_of else 'no rows'})"
-        for new in made[:NAMES_SHOWN]
-    ]
-    more = f" and {len(made) - NAMES_SHOWN} more" if len(made) > NAMES_SHOWN else ""
-    return f"Restored {', '.join(changes)}{more}. To undo this, restore plan {previous}."
-
-
-def _destinations_ahead(
-    graph: Graph, memories: dict[str, Memory], made: list[Version]
-) -> list[str]:
-    notices = []
-    for name, memory in sorted(memories.items()):
-        function = graph.functions.get(name)
-        differs = any(
-            new.table in memory.read and memory.read[new.table].identity != new.identity
-            for new in made
-        )
-        if function and function.kind == "subscriber" and differs:
-            remedy = (
-                "Correct it there"
-                if function.appends_to_destination
-                else f"Trigger {short(name)} to bring it back"
-            )
-            notices.append(
-                f"The destination of {short(name)} ({function.spec.connector}) is now ahead: it "
-                f"has data that was undone. {remedy}."
-            )
-    return notices

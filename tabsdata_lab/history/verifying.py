@@ -55,9 +55,7 @@ def verify(store: Store) -> Verified:
         }
     with store.catalog.read() as db:
         # A vacuum may have removed a part meanwhile, rightly.
-        still_used = (
-            {id for row in versions.live_versions(db) for id in row.parts} if damaged else set()
-        )
+        still_used = versions.used_part_ids(db) if damaged else set()
     problems += [
         f"{part_path(parts[id].digest)} {damaged[id]}. It belongs to {_some(users[id])}."
         for id in sorted(damaged.keys() & still_used)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from tabsdata_lab.exceptions import RegistrationError
-from tabsdata_lab.history import listings, provenance
+from tabsdata_lab.history import code as codes
+from tabsdata_lab.history import listings
 from tabsdata_lab.lab.arguments import check_counts, name_of
 from tabsdata_lab.resources.functions import TabsdataFunction
 from tabsdata_lab.resources.names import DEFAULT_COLLECTION, short
@@ -84,20 +85,20 @@ def code(self: Lab, function: str, version: int | None = None) -> str:
     """The readable source of a function's current version, or of an earlier one."""
     check_counts(version=version)
     with self._reading() as (db, graph):
-        return str(provenance.code(db, graph, self._user, function, version).source)
+        return str(codes.version(db, graph, self._user, function, version).source)
 
 
 def code_versions(self: Lab, function: str) -> pl.DataFrame:
     """Each `version` of a function's code, when it was `registered_at`, and if it is `current`."""
     with self._reading() as (db, graph):
-        return listings.code_versions(db, graph, self._user, function)
+        return codes.listing(db, graph, self._user, function)
 
 
 def diff_code(self: Lab, function: str, old: int | None = None, new: int | None = None) -> str:
     """A unified diff of two code versions: by default the current one and the one before."""
     check_counts(old=old, new=new)
     with self._reading() as (db, graph):
-        return provenance.diff_code(db, graph, self._user, function, old, new)
+        return codes.diff(db, graph, self._user, function, old, new)
 
 
 def export(self: Lab) -> str:

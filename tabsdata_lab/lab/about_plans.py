@@ -12,7 +12,7 @@ from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.execution.plan import Plan, runs_frame
 from tabsdata_lab.execution.screening import require_sight, screened_run, sees_plan
 from tabsdata_lab.execution.views import run_view
-from tabsdata_lab.history import listings, provenance
+from tabsdata_lab.history import code, debugging, listings
 from tabsdata_lab.lab.arguments import check_counts, name_of, number_of
 from tabsdata_lab.resources.functions import TabsdataFunction
 from tabsdata_lab.storage import plans
@@ -70,9 +70,9 @@ def plan(self: Lab, id: Plan | int | None = None) -> Plan:
 def debug(self: Lab, plan: Plan | int | None = None, function: str | None = None) -> dict[str, Any]:
     """The exact inputs of a failed run, the newest by default, under its parameters' names."""
     with self._reading() as (db, graph):
-        name = function and provenance.code_versions(db, graph, self._user, function)[0]
+        name = function and code.full_name(db, graph, self._user, function)
         plan_id = None if plan is None else number_of(plan)
-        return provenance.failed_inputs(db, self._store.folder, self._user, plan_id, name)
+        return debugging.failed_inputs(db, self._store.folder, self._user, plan_id, name)
 
 
 def all_plans(self: Lab, limit: int | None = None) -> pl.DataFrame:
@@ -87,10 +87,10 @@ def runs(self: Lab, function: str, limit: int = 20) -> pl.DataFrame:
     """A function's newest runs with their logs, newest first."""
     check_counts(limit=limit)
     with self._reading() as (db, graph):
-        found = plans.runs_of_function(
-            db, provenance.code_versions(db, graph, self._user, function)[0], limit
-        )
-        found = [screened_run(self._user, self._store.graph(db), run) for run in found]
+        name, whole = code.full_name(db, graph, self._user, function), self._store.graph(db)
+        found = [
+            screened_run(self._user, whole, run) for run in plans.runs_of_function(db, name, limit)
+        ]
     frame = runs_frame(list(map(run_view, found)), plan=pl.Int64, log=pl.String, error=pl.String)
     return frame.drop("transaction")
 

@@ -102,7 +102,7 @@ def _part_names(stored: Stored) -> Iterator[tuple[str, int]]:
 
 def _slices(cursor: Cursor, old: _Side, new: _Side, column: str) -> Iterator[dict[_Side, str]]:
     """SQL for both sides, slice by slice. Rows that are equal in `column` share a slice."""
-    if not (old.height or new.height):
+    if not (old.height or new.height):  # They have the same parts.
         return
     dtype, found = old.schema[column], []
     large = min(old.height, new.height) > slices.SLICE_ROWS

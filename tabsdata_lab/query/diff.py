@@ -13,10 +13,11 @@ import polars as pl
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.comparison import compare_by_key, compare_rows
 from tabsdata_lab.query.dtypes import DType
+from tabsdata_lab.query.failures import reading
 from tabsdata_lab.query.interrupts import interruptible
 from tabsdata_lab.query.keys import check_unique
 from tabsdata_lab.query.limits import in_force
-from tabsdata_lab.query.parts import check_window, label_of, positions_of, reading, schema_of
+from tabsdata_lab.query.parts import check_window, label_of, positions_of, schema_of
 from tabsdata_lab.query.results import distinct_names
 from tabsdata_lab.query.spool import Spool, WholeVersion
 from tabsdata_lab.storage.stored import Stored
@@ -135,9 +136,8 @@ class Diff:
     @classmethod
     def from_facts(cls, facts: Mapping[str, Any], rows: Mapping[str, Sliced]) -> Diff:
         diff = cls.__new__(cls)
-        vars(diff).update(
-            {name: facts[name] for name in _FACTS}, _state=_Found(rows, facts["changes_by_column"])
-        )
+        vars(diff).update({name: facts[name] for name in _FACTS})
+        diff._state = _Found(rows, facts["changes_by_column"])
         diff.key = tuple(facts["key"] or ()) or None
         diff.pairs = {name: (old, new) for name, (old, new) in facts["pairs"].items()}
         return diff

@@ -9,16 +9,10 @@ import polars as pl
 
 from tabsdata_lab.query.database import open_cursor
 from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, convert, from_raw, meaning
+from tabsdata_lab.query.failures import reading
 from tabsdata_lab.query.filters import OPERATORS, Condition, Filter
 from tabsdata_lab.query.interrupts import interruptible
-from tabsdata_lab.query.parts import (
-    check_window,
-    label_of,
-    numbered_rows,
-    positions_of,
-    reading,
-    schema_of,
-)
+from tabsdata_lab.query.parts import check_window, label_of, numbered_rows, positions_of, schema_of
 from tabsdata_lab.query.profiles import Bin, ColumnProfile, profile
 from tabsdata_lab.query.results import columns_of
 from tabsdata_lab.storage.stored import Stored

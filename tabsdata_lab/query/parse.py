@@ -1,4 +1,4 @@
-"""Finds the table references in a query, and rewrites it to read a view for each."""
+"""A query with its parameters, rewritten to read a view for each table that it names."""
 
 from __future__ import annotations
 
@@ -6,20 +6,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from tabsdata_lab.exceptions import InvalidReference, QueryError
+from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.database import fold, identifier, sealed_cursor
+from tabsdata_lab.query.mentions import Mention, find_mentions
 from tabsdata_lab.query.syntax import (
-    Node,
     Syntax,
     common_tables,
     is_a,
     read_syntax,
-    syntax_error,
     walk,
 )
 from tabsdata_lab.query.tokens import Edit, Tokens
@@ -27,8 +25,6 @@ from tabsdata_lab.resources.references import Reference, Time, parse_reference
 from tabsdata_lab.storage.records import from_microseconds
 
 Params = Mapping[str, Any] | Sequence[Any] | None
-
-_SYSTEM_SCHEMAS = {"information_schema", "pg_catalog"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,20 +47,6 @@ class Query:
     def bind(self, params: Params) -> dict[str, Any]:
         """The values of just the parameters that `text` uses."""
         return self.outline.bind(params, self.outline.parameters_outside_at)
-
-
-@dataclass(frozen=True)
-class _Mention:
-    """One place where a query names a table of ours."""
-
-    node: Node
-    scope: int  # the same for the tables of one FROM clause
-    written: str
-    reference: Reference
-    first: int
-    last: int
-    lone: bool  # as in `DESCRIBE name`, where no alias may follow
-    at: tuple[int, int] | None  # the tokens AT and its closing bracket
 
 
 def parse_query(sql: str, params: Params = None) -> Query:
@@ -106,8 +88,7 @@ class Outline:
     def __init__(self, sql: str, syntax: Syntax) -> None:
         self.sql, self.syntax, self.tokens = sql, syntax, syntax.tokens
         self.nodes = list(walk(syntax.root))
-        self.other_tables: list[str] = []  # files and system tables, which are left to DuckDB
-        self.mentions = sorted(self._find_mentions(), key=lambda mention: mention.first)
+        self.mentions, self.other_tables = find_mentions(syntax)
         self._slots = dict(_parameter_slots(self.tokens))
         self.names = tuple(
             name for name in dict.fromkeys(self._slots.values()) if not name.isdigit()
@@ -163,7 +144,7 @@ class Outline:
                 raise QueryError(f"The query uses ${name}, which has no value. Pass params={how}.")
         return {name: _as_python(given[name]) for name in names}
 
-    def resolve(self, mention: _Mention, params: Params) -> Reference:
+    def resolve(self, mention: Mention, params: Params) -> Reference:
         """The reference that a table and its AT clause come to."""
         if mention.at is None:
             return mention.reference
@@ -198,16 +179,15 @@ class Outline:
         view_of: dict[int, str] = {}
         edits = list(self._numbering)
         ctes = {name for node in self.nodes for name, _ in common_tables(node)}
-        taken: dict[str, Reference] = {}
+        taken: dict[str, str] = {}  # each view, by its folded name
         for mention, reference in zip(self.mentions, references, strict=True):
             view = f"{reference.name}@{reference.versions}" if mention.at else mention.written
-            while taken.get(fold(view), reference) != reference or (
+            while (fold(view) in taken and views[taken[fold(view)]] != reference) or (
                 fold(view) in ctes and view != mention.node["table_name"]
             ):
                 view += " "  # DuckDB would confuse names that differ only in case.
-            if fold(view) not in taken:
-                taken[fold(view)] = views[view] = reference
-            view_of[id(mention.node)] = next(name for name in views if fold(name) == fold(view))
+            view_of[id(mention.node)] = taken.setdefault(fold(view), view)
+            views[taken[fold(view)]] = reference
             alias = "" if mention.lone or "alias" in mention.node else self.alias(mention)
             named = identifier(view) + (
                 f" AS {identifier(alias)}" if alias not in ("", view) else ""
@@ -225,7 +205,7 @@ class Outline:
             self.sql, tuple(dict.fromkeys(references)), self.names, text, views, self, view_of
         )
 
-    def alias(self, mention: _Mention) -> str:
+    def alias(self, mention: Mention) -> str:
         """What qualifies an unaliased table's columns: its short name, where that is clear."""
         table = mention.reference.table
         shared = self._names_in_scope[mention.scope, fold(table)] > 1
@@ -254,83 +234,6 @@ class Outline:
             alias = aliases.get(tuple(map(fold, names[:2]))) if len(names) > 2 else None  # type: ignore[arg-type]
             if alias and (first := self.syntax.first_token(node)) is not None:
                 yield self.tokens.replace(first, first + 2, identifier(alias))
-
-    def _find_mentions(self) -> Iterator[_Mention]:
-        syntax, tokens = self.syntax, self.tokens
-        seen: set[int] = set()
-        for node, scope in _tables(syntax.root, frozenset(), 0):
-            path = node["qualified_name"]["path"]
-            first = syntax.first_token(node)
-            lone = first is None
-            if first is None and (first := syntax.lone_table(node, seen)) is None:
-                self.other_tables.append(".".join(path))
-                continue
-            if first not in syntax.bare and tokens[first + 1].text == ":":  # `alias: table`
-                first += 2
-            if first in seen:  # The parser copies some clauses, such as a named window.
-                continue
-            seen.add(first)
-            last = syntax.bare.get(first, first + 2 * (len(path) - 1))
-            written = _bare_text(tokens, first, last) if first in syntax.bare else "/".join(path)
-            reference = parse_reference(written) if first in syntax.bare else _reference(path)
-            if reference is None:
-                self.other_tables.append(".".join(path))
-                continue
-            at = _at_clause(tokens, last) if "at_clause" in node else None
-            yield _Mention(node, scope, written, reference, first, last, lone, at)
-        for first in syntax.bare.keys() - seen:
-            what = tokens.text(first, syntax.bare[first])
-            raise syntax_error(tokens, tokens[first].start, f"{what} is not where a table can be")
-
-
-def _tables(tree: Any, ctes: frozenset[str], scope: int) -> Iterator[tuple[Node, int]]:
-    """Each node that names a table which no WITH clause in force defines, and its FROM clause."""
-    if isinstance(tree, list):
-        for item in tree:
-            yield from _tables(item, ctes, scope)
-    elif isinstance(tree, dict):
-        for name, definition in common_tables(tree):
-            yield from _tables(definition, ctes, scope)
-            ctes |= {name}
-        if is_a(tree, "BASE_TABLE") or (tree.get("show_type") == "SHOW" and "table_name" in tree):
-            path = tree["qualified_name"]["path"]
-            if len(path) > 1 or fold(path[0]) not in ctes:
-                yield tree, scope
-        for key, child in tree.items():
-            if key != "cte_map" and isinstance(child, dict | list):
-                recurs = key == "right" and is_a(tree, "RECURSIVE_CTE_NODE")
-                inner = ctes | {fold(tree["cte_name"])} if recurs else ctes
-                yield from _tables(child, inner, id(tree) if key == "from_table" else scope)
-
-
-def _reference(path: Sequence[str]) -> Reference | None:
-    """The reference that a table's name spells, or None if the name is DuckDB's business."""
-    if len(path) > 1 and fold(path[0]) in {*_SYSTEM_SCHEMAS, "recurring"}:
-        return None
-    written = "/".join(path)
-    try:
-        return parse_reference(written)
-    except InvalidReference:
-        name, at, versions = written.partition("@")
-        if at and _reference([name]) and "/" not in versions and not Path(written[:255]).exists():
-            raise
-        return None
-
-
-def _bare_text(tokens: Tokens, first: int, last: int) -> str:
-    words = [tokens[index].name for index in range(first, last + 1)]
-    if words[1] == ".":
-        words[1] = "/"
-    return "".join(words)
-
-
-def _at_clause(tokens: Tokens, name: int) -> tuple[int, int]:
-    at = next(
-        index
-        for index in range(name + 1, len(tokens))
-        if tokens[index].word == "AT" and tokens[index + 3].text == "=>"
-    )
-    return at, tokens.closing(at + 1)
 
 
 def _as_python(value: Any) -> Any:

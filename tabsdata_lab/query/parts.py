@@ -1,37 +1,23 @@
-"""A version's Parquet parts as DuckDB reads them, and who to blame when it cannot."""
+"""A version's Parquet parts as DuckDB reads them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 
-import duckdb
 import polars as pl
 
-from tabsdata_lab.exceptions import QueryError, StorageError, did_you_mean
+from tabsdata_lab.exceptions import QueryError, did_you_mean
 from tabsdata_lab.query.database import file_list
+from tabsdata_lab.query.failures import POLARS_ERRORS, damage
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.stored import Stored
-from tabsdata_lab.tableframe.frame import scan
 
-POLARS_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 PARTS_REMEMBERED = 65_536  # a part never changes, so what is learned of it stays true
 
-_OWN_REFUSAL = "Invalid Input Error: Column "
-_FAULTS_OF_THE_QUERY = (
-    duckdb.BinderException,
-    duckdb.CatalogException,
-    duckdb.ConversionException,
-    duckdb.InterruptException,
-    duckdb.OutOfMemoryException,
-    duckdb.OutOfRangeException,
-    duckdb.ParserException,
-    duckdb.PermissionException,
-)
 _schemas: dict[str, pl.Schema] = {}
 
 
@@ -61,7 +47,7 @@ def schema_of(stored: Stored) -> pl.Schema:
     try:
         return _schema_of_part(stored.paths[0])
     except POLARS_ERRORS as error:
-        raise _damage(stored, stored.paths[0], error) from None
+        raise damage(stored, stored.paths[0], error) from None
 
 
 @lru_cache(maxsize=PARTS_REMEMBERED)
@@ -114,54 +100,3 @@ def numbered_rows(stored: Stored, parts: Sequence[int] | None = None) -> str:
     files = raw_scan([stored.paths[part] for part in chosen or [0]], width)
     where = "WHERE false" if not chosen else "WHERE position >= 0" if stored.skip else ""
     return f"(SELECT *, {start} + file_row_number AS position FROM {files} {where})"
-
-
-@contextmanager
-def reading(versions: Iterable[Stored], subject: str, sql: str = "") -> Iterator[None]:
-    """Turn the errors of DuckDB and polars into ours. `sql` is the user's, to be shown."""
-    try:
-        yield
-    except (duckdb.Error, *POLARS_ERRORS) as error:
-        message = str(error)
-        if not isinstance(error, _FAULTS_OF_THE_QUERY) and _OWN_REFUSAL not in message:
-            _check_parts(versions, message)
-        raise QueryError(f"{subject} failed. {_in_users_terms(message, sql)}") from None
-
-
-def _check_parts(versions: Iterable[Stored], message: str) -> None:
-    owners = {path: stored for stored in versions for path in stored.paths}
-    named = [path for path in owners if path in message]
-    for path in named or owners:
-        try:
-            for _ in scan([path]).collect_batches():
-                pass
-        except POLARS_ERRORS as error:
-            raise _damage(owners[path], path, error) from None
-    if named:
-        raise _damage(owners[named[0]], named[0], message)
-
-
-def _damage(stored: Stored, path: str, cause: object) -> StorageError:
-    reason = str(cause).partition("\n")[0]
-    state = f"cannot be read ({reason})" if Path(path).exists() else "is missing"
-    return StorageError(
-        f"Version {stored.number} of table {short(stored.table)!r} is damaged: its file "
-        f"{path} {state}. Put the file back from a backup; lab.verify() lists all damage."
-    )
-
-
-def _in_users_terms(message: str, sql: str) -> str:
-    """DuckDB's message, with the user's own line in place of the rewritten one that it quotes."""
-    reason, _, quoted = message.partition("\n\nLINE ")
-    reason = reason.removeprefix("Invalid Input Error: ").rstrip()
-    lines = sql.split("\n")
-    number, _, rest = quoted.partition(": ")
-    if not sql:
-        return reason
-    if not number.isdigit() or int(number) > len(lines):
-        shown = sql.strip()
-        return f"{reason}\n\n{shown[:600]}{'...' * (len(shown) > 600)}"
-    line = lines[int(number) - 1]
-    if rest.partition("\n")[0].strip(". ") in line:
-        return f"{reason}\n\nLINE {quoted}"
-    return f"{reason}\n\nLINE {number}: {line[:600]}"

@@ -12,8 +12,9 @@ import polars as pl
 
 from tabsdata_lab.query.database import Cursor, literal, open_cursor
 from tabsdata_lab.query.dtypes import DType, meaning, storage
+from tabsdata_lab.query.failures import reading
 from tabsdata_lab.query.interrupts import interruptible
-from tabsdata_lab.query.parts import label_of, positions_of, raw_rows, reading, schema_of
+from tabsdata_lab.query.parts import label_of, positions_of, raw_rows, schema_of
 from tabsdata_lab.storage.stored import Stored
 
 BINS = 20

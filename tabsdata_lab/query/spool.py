@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import polars as pl
 
 from tabsdata_lab.query.dtypes import DType
-from tabsdata_lab.query.parts import reading
+from tabsdata_lab.query.failures import reading
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.storage.parquet import write_parquet
 from tabsdata_lab.storage.stored import Stored

@@ -179,6 +179,10 @@ def live_versions(db: sa.Connection) -> list[Any]:
     return list(db.execute(query.order_by(versions.c.table, versions.c.number)).all())
 
 
+def used_part_ids(db: sa.Connection) -> set[int]:
+    return set().union(*db.scalars(sa.select(versions.c.parts).where(~versions.c.removed)))
+
+
 def all_parts(db: sa.Connection) -> dict[int, Any]:
     return {row.id: row for row in db.execute(sa.select(parts))}
 
@@ -193,8 +197,7 @@ def mark_removed(db: sa.Connection, doomed: dict[str, list[int]]) -> None:
 
 def prune_parts(db: sa.Connection) -> set[str]:
     """Forget the parts that no version lists, and return the digests of the others."""
-    used = {part for row in live_versions(db) for part in row.parts}
-    known = all_parts(db)
+    used, known = used_part_ids(db), all_parts(db)
     if unused := [{"unused": part} for part in known.keys() - used]:
         db.execute(parts.delete().where(parts.c.id == sa.bindparam("unused")), unused)
     return {row.digest for part, row in known.items() if part in used}
