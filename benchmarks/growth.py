@@ -1,31 +1,44 @@
-"""What ten times the rows, versions, files and functions cost in time and in memory."""
+"""What ten times the rows, versions, files, columns and functions cost in time and in memory."""
 
+import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
-from harness import Apart, Row, folders, take_turns, timed, under_a_gigabyte
+import polars as pl
+from harness import Apart, Row, folders, repeating, take_turns, timed, under_a_gigabyte
+from history import lab_query
 from ingest import lab_ingest
 from labs import publishing, register_graph, warm_lab
 from workloads import fan, orders, run_graph, summary, version, write_csv
 
 import tabsdata_lab as td
+from tabsdata_lab.storage import versions as catalog
+from tabsdata_lab.storage.folder import part_path, seal
+from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, digest_of
+from tabsdata_lab.storage.records import Part
 
 FLAT = 1.25
 
 
-def tenfold(what, cases, small, streams=False):
-    """`cases` gives a case and its right result for each of two sizes, the smaller first."""
-    few, many = (f"{size:,} {what}" for size in cases)
+def slowdown(work, cases, repeat, once=False):
+    """`cases` gives a case and its right result for each of two sizes, the smaller first.
+
+    With `once`, nothing is warmed up and the larger runs a single time.
+    """
+    few, many = map(work.format, cases)
     apart, right = (
         dict(zip([few, many], each, strict=True)) for each in zip(*cases.values(), strict=True)
     )
-    times = take_turns(
-        apart, 1 if small else 3, lambda turn, name: right[name], {many: 1}, warmup=0
-    )
-    size = f"{min(cases):,}"
-    yield Row(many, times[many] / times[few], f"the time of {size}", 12)
-    memory = apart[many].peak / apart[few].peak
-    yield Row(many, memory, f"the peak memory of {size}", FLAT if streams else None)
+    options = {"fewer": {many: 1}, "warmup": 0} if once else {}
+    times = take_turns(apart, repeat, lambda turn, name: right[name], **options)
+    return Row(many, times[many] / times[few], f"the time of {min(cases):,}", 12)
+
+
+def tenfold(what, cases, small, streams=False):
+    yield (row := slowdown("{:,} " + what, cases, 1 if small else 3, once=True))
+    few, many = (case.peak for case, _ in cases.values())
+    yield Row(row.work, many / few, f"the peak memory of {min(cases):,}", FLAT if streams else None)
 
 
 def labs(seed):
@@ -59,6 +72,51 @@ def many_functions(seed, graph):
     for lab in labs(seed):
         seconds = timed(register_graph, lab, graph, seed)[0] + timed(lab.trigger, "root")[0]
         yield seconds, lab.read("united")
+
+
+def long_history(count):
+    """A lab whose version n of `t` has the quantity n. A plan makes the first. To save minutes,
+    the others, each with a file of its own, are put straight into the catalog in one commit."""
+
+    def part(number):
+        draft = lab.path / "draft"
+        pl.DataFrame({"quantity": [number] * 10}).write_parquet(draft, **PARQUET_OPTIONS)
+        digest, size = digest_of(draft), draft.stat().st_size
+        seal(draft.rename(lab.path / part_path(digest)), digest)
+        return Part(part_path(digest), digest, 10, size)
+
+    with td.Lab(f"history{count}") as lab:
+        publishing(lab)(pl.DataFrame({"quantity": [1] * 10}))
+        with lab._store.catalog.write() as db:
+            first = catalog.heads(db, ["main/t"])["main/t"]
+            made = [replace(first, number=n, parts=(part(n),)) for n in range(2, count + 1)]
+            catalog.add_versions(db, catalog.new_commit(db, first.plan)[0], made)
+    return lab.path
+
+
+def vacuums(path):
+    for folder in folders():
+        with td.Lab(shutil.copytree(path, folder / "lab")) as lab:
+            os.sync()
+            seconds, removed = timed(lab.vacuum, keep_last=1)
+            yield seconds, [removed.files, len(list(lab.path.glob("parts/*")))]
+
+
+def profiles(count):
+    columns = orders(1_000).get_columns()
+    with td.Lab("lab") as lab:
+        publishing(lab)(pl.DataFrame({f"c{n}": columns[n % len(columns)] for n in range(count)}))
+        yield from repeating(lambda: len(lab.profile("t")))
+
+
+def upkeep(count):
+    paths = {size: long_history(size) for size in (count, 10 * count)}
+    queries = {n: (Apart(lab_query, path, 1, n), 5 * n * (n + 1)) for n, path in paths.items()}
+    yield slowdown("A query across {:,} versions", queries, 3)
+    cases = {n: (Apart(vacuums, path), [n - 1, 1]) for n, path in paths.items()}
+    yield slowdown("A vacuum of {:,} versions", cases, 3, once=True)
+    cases = {n: (Apart(profiles, n), n) for n in (count // 10, count)}
+    yield slowdown("A profile of {:,} columns", cases, 3)
 
 
 def rows(count, small):
@@ -102,3 +160,4 @@ def measure(small):
     for case, count in ((versions, 100), (files, 200), (functions, 100)):
         count = 4 if small else count
         yield from tenfold(case.__name__, {size: case(size) for size in (count, 10 * count)}, small)
+    yield from upkeep(40 if small else 1_000)
