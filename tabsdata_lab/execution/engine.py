@@ -11,24 +11,20 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.exceptions import Conflict, PlanFailed, ServerError
+from tabsdata_lab.exceptions import PlanFailed, ServerError
 from tabsdata_lab.execution import aftermath, permitting, requests, scheduling
 from tabsdata_lab.execution.coordinator import Coordinator, Resources
 from tabsdata_lab.execution.executors import Executor
 from tabsdata_lab.execution.plan import Plan, View
 from tabsdata_lab.execution.presence import is_alive
 from tabsdata_lab.execution.registration.notebooks import Registry, refresh_from_notebook
-from tabsdata_lab.execution.screening import require_sight, screened
+from tabsdata_lab.execution.screening import screened
 from tabsdata_lab.execution.views import plan_view
-from tabsdata_lab.resources.names import short
 from tabsdata_lab.security.access import User, owner
 from tabsdata_lab.security.keys import load_key
-from tabsdata_lab.storage import plans, users, versions
-from tabsdata_lab.storage.folder import Damage, part_path
+from tabsdata_lab.storage import plans, users
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
-from tabsdata_lab.storage.records import Part
 from tabsdata_lab.storage.store import Store
-from tabsdata_lab.storage.stored import Stored
 
 if TYPE_CHECKING:
     from tabsdata_lab.query.diff import Diff
@@ -210,46 +206,9 @@ class Engine:
         strays.remove(folder)
 
     def diffs(self, plan_id: int) -> dict[str, Diff]:
-        from tabsdata_lab.query.diff import diff_versions
+        from tabsdata_lab.execution import previews  # which loads DuckDB
 
-        folder, found = self._store.folder, {}
-        with self._store.catalog.read() as db:
-            plan, tables = (
-                plans.get(db, plan_id),
-                plans.kept(db, plan_id).get("preview", {}).get("tables"),
-            )
-            require_sight(self._user, plan)
-            if tables is None:
-                raise Conflict(
-                    f"Plan {plan_id} has no diffs: it is {plan.note or plan.status}, and not an "
-                    "open preview. Preview a function, or diff two versions."
-                )
-            for table, made in tables.items():
-                if not self._user.may("read", table):
-                    continue
-                old = versions.numbered(db, table, [made["old"]]).get(made["old"])
-                parts = [Part(*part) for part in made["parts"]]
-                new = Stored(
-                    short(table),
-                    made["new"],
-                    tuple(self._staged_or_committed(part) for part in parts),
-                    tuple(part.rows for part in parts),
-                )
-                before = None
-                if old and not old.absent and not old.removed:
-                    folder.check_present(old)
-                    before = folder.stored(old)
-                key = made["key"] if old is None or old.key == tuple(made["key"]) else ()
-                found[short(table)] = diff_versions(before, new, key or None, unique=bool(key))
-        return found
-
-    def _staged_or_committed(self, part: Part) -> str:
-        folder, path = self._store.folder, part_path(part.digest)
-        try:
-            folder.fetch([path])
-        except Damage:
-            folder.fetch([path := part.path])
-        return folder.locate(path)
+        return previews.diffs(self._store, self._user, plan_id)
 
     def close(self) -> None:
         for coordinator in self._running.by_id.values():

@@ -21,7 +21,7 @@ import polars as pl
 
 from tabsdata_lab.guides.cache import make_private
 from tabsdata_lab.guides.model import Model
-from tabsdata_lab.query.database import _CONFIG, sealed_cursor
+from tabsdata_lab.query.database import CONFIG, sealed_cursor
 
 _STEP = 16
 _WANTED = pl.Schema({"passage": pl.String, "digest": pl.String})
@@ -73,7 +73,7 @@ class Index:
         """Nothing, if the file is missing or damaged. DuckDB checks each block that it reads."""
         if self._path is not None:
             with suppress(duckdb.Error, OSError, UnicodeError):
-                with duckdb.connect(self._path, read_only=True, config=_CONFIG) as db:
+                with duckdb.connect(self._path, read_only=True, config=CONFIG) as db:
                     stored: pl.DataFrame = db.sql("SELECT digest, vector FROM vectors").pl()
                 self._path.touch()
                 if stored.schema == self._schema:
@@ -88,7 +88,7 @@ class Index:
             make_private(folder)
             with tempfile.TemporaryDirectory(dir=folder, suffix=".new") as scratch:
                 new = Path(scratch, "index.duckdb")
-                with duckdb.connect(new, config=_CONFIG) as db:
+                with duckdb.connect(new, config=CONFIG) as db:
                     db.register("held", self._held.to_arrow())
                     db.execute("CREATE TABLE vectors AS FROM held")
                 new.chmod(0o600)

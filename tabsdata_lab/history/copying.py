@@ -12,11 +12,11 @@ import sqlalchemy as sa
 from tabsdata_lab.exceptions import Conflict, StorageError
 from tabsdata_lab.execution.planning.kept import Kept
 from tabsdata_lab.execution.slots import files_of
-from tabsdata_lab.history.vacuuming import size_text
 from tabsdata_lab.storage import plans, schema, versions
 from tabsdata_lab.storage.folder import Damage, part_path
 from tabsdata_lab.storage.objects import in_parallel
 from tabsdata_lab.storage.records import from_microseconds, to_microseconds
+from tabsdata_lab.storage.sizes import size_text
 from tabsdata_lab.storage.store import Store
 
 _TRIES = 5

@@ -16,11 +16,12 @@ from tabsdata_lab.history.needs import needed_digests, needed_versions
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import in_utc
-from tabsdata_lab.storage import plans, schema, versions
+from tabsdata_lab.storage import plans, versions
 from tabsdata_lab.storage.catalog import clock
 from tabsdata_lab.storage.folder import PART_NAME, PARTS, digest_in
 from tabsdata_lab.storage.objects import in_parallel
 from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage.sizes import size_text
 from tabsdata_lab.storage.store import Store
 
 _AGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) *(s|min|h|d|w|second|minute|hour|day|week)s?")
@@ -46,14 +47,6 @@ class Vacuumed:
         return "\n".join([f"{first} {size_text(self.bytes)}.", *lines])
 
 
-def size_text(size: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:,.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
-
-
 def vacuum(
     store: Store,
     keep_last: int | None,
@@ -72,7 +65,6 @@ def vacuum(
         open_plans = _close_outdated_previews(db, graph, open_plans)
         doomed = _doomed(db, graph, open_plans, keep_last, cutoff)
         versions.mark_removed(db, doomed)
-        _forget_diffs(db, doomed)
         strays = aftermath.Strays(db, open_plans)
         garbage = _garbage(db, stored, open_plans)
         if dry_run:
@@ -140,17 +132,6 @@ def _doomed(
         if numbers:
             doomed[table] = numbers
     return doomed
-
-
-def _forget_diffs(db: sa.Connection, doomed: dict[str, list[int]]) -> None:
-    """A committed preview's diffs last only as long as the versions that they compare."""
-    gone = {(table, number) for table, numbers in doomed.items() for number in numbers}
-    plan = schema.plans.c
-    closed = sa.select(plan.id, plan.kept).where(plan.kind == "preview", ~plan.open)
-    for id, kept in db.execute(closed).all() if gone else ():
-        tables = (kept or {}).get("preview", {}).get("tables", {})
-        if any((t, made[side]) in gone for t, made in tables.items() for side in ("old", "new")):
-            db.execute(schema.plans.update().where(plan.id == id).values(kept=None))
 
 
 def _garbage(db: sa.Connection, paths: Iterable[str], open_plans: list[PlanRecord]) -> list[str]:

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tabsdata_lab.exceptions import StorageError
-from tabsdata_lab.history.vacuuming import size_text
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.storage import versions
 from tabsdata_lab.storage.folder import Damage, part_path
+from tabsdata_lab.storage.sizes import size_text
 from tabsdata_lab.storage.store import Store
 
 MOST_SHOWN = 20

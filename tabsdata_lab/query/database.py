@@ -16,7 +16,7 @@ from tabsdata_lab.query.scratch import Scratch
 
 Cursor = duckdb.DuckDBPyConnection
 
-_CONFIG: dict[str, str | bool | int | float | list[str]] = {
+CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "allow_persistent_secrets": False,
@@ -45,7 +45,7 @@ def file_list(paths: Iterable[str]) -> str:
 
 def _open(spill: Scratch | None) -> Cursor:
     folder = str(spill.path) if spill else ""
-    database = duckdb.connect(config={**_CONFIG, "temp_directory": folder})
+    database = duckdb.connect(config={**CONFIG, "temp_directory": folder})
     database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
     return database
 

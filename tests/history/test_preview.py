@@ -75,8 +75,23 @@ def test_no_diff_is_made_up_once_a_vacuum_has_removed_its_version(lab):
         assert lab.plan(preview.id).diffs["t"].removed["id"].to_list() == [1]
         lab.vacuum(keep_last=1)
         for look in (lambda: diffs["t"], lambda: lab.plan(preview.id).diffs["t"]):
-            with pytest.raises(Conflict, match="has no diffs: it is committed by plan 3"):
+            with pytest.raises(Conflict, match="has no diffs: t@1 has been removed"):
                 look()
+
+
+def test_no_diff_is_made_with_a_table_that_took_a_dropped_ones_name(lab):
+    lab.register(passing("pub", Api(), "other", "fetch"))
+    lab.trigger("fetch")
+    put(4)
+    preview = lab.preview("fetch")
+    preview.commit()
+    lab.delete("fetch")
+    lab.drop("other")
+    lab.register(passing("pub", Api(), "other", "fetch"))
+    for _ in range(2):
+        with pytest.raises(Conflict, match="has no diffs: other@1 has been removed"):
+            lab.plan(preview.id).diffs["other"]
+        lab.trigger("fetch")
 
 
 def test_another_process_can_commit_the_newest_preview(lab):
