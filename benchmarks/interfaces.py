@@ -1,24 +1,25 @@
-"""What the command line, HTTP and MCP add to the same call in Python."""
+"""What magics, the command line, HTTP and MCP add to the same call in Python."""
 
 import json
 import re
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from os import environ
 from pathlib import Path
 
 import polars as pl
 from anyio.from_thread import start_blocking_portal
 from harness import always, beside, take_turns, timed
-from labs import publishing, register_graph
+from labs import kernel, publishing, register_graph
 from mcp import Client, StdioServerParameters
-from workloads import CHAIN, orders, run_graph, summary
+from workloads import CHAIN, fan, orders, run_graph, summary
 
 import tabsdata_lab as td
 
 TDLAB = [str(Path(sys.executable).with_name("tdlab")), "--lab", "lab"]
-PYTHON, SCRIPT = "Python", "a Python script"
+PYTHON, SCRIPT, MAGIC = "Python", "a Python script", "a magic with its widget"
 TOTAL = "SELECT sum(quantity) AS total FROM t"
 ROWS = "FROM t WHERE quantity > 0"
 
@@ -52,6 +53,27 @@ def over_mcp():
         yield use
 
 
+@contextmanager
+def over_magics():
+    with kernel(Path.cwd()) as run:
+        run("%load_ext tabsdata_lab\n%td_open lab\nimport json, pathlib")
+
+        def value_of(expression):
+            run(f"pathlib.Path('answer').write_text(json.dumps({expression}))")
+            return json.loads(Path("answer").read_text())
+
+        def magic(cell, expression="None"):
+            """The expression is fetched later, and is not timed."""
+            run(cell)
+            return lambda: value_of(expression)
+
+        yield magic
+
+
+def lines_printed(*words):
+    return subprocess.check_output(words).count(b"\n")
+
+
 def command(*words):
     return json.loads(
         subprocess.check_output([*TDLAB, "--format", "json", *words], stderr=subprocess.DEVNULL)
@@ -66,25 +88,33 @@ def script(expression):
 def calls(action, outcome):
     while True:
         seconds, result = timed(action)
-        yield seconds, result if outcome is None else outcome()
+        check = outcome or result
+        yield seconds, check() if callable(check) else check
 
 
 def compare(work, actions, repeat, expected, outcome=None):
     """A command starts a process, and so is set beside a script that does too."""
     cases = {name: calls(action, outcome) for name, action in actions.items()}
     times = take_turns(cases, repeat, expected, dict.fromkeys([SCRIPT, "`tdlab`"], 3))
-    for name, other in (("`tdlab`", SCRIPT), ("HTTP", PYTHON), ("MCP", PYTHON)):
+    for name, other in ((MAGIC, PYTHON), ("`tdlab`", SCRIPT), ("HTTP", PYTHON), ("MCP", PYTHON)):
         if name in times:
             yield beside(f"{work}, through {name}", times, other, ours=name)
+
+
+def preview_and_commit(lab):
+    plan = lab.preview("c0")
+    assert all(diff.counts["added"] for diff in plan.diffs.values())
+    plan.commit()
 
 
 def measure(small):
     old, seed = orders(10_000 if small else 1_000_000), Path("seed.parquet").resolve()
     new = old.with_columns(pl.col("quantity") + (pl.col("id") % 100 == 0).cast(pl.Int64))
     size, repeat = f"{old.height:,} rows", 1 if small else 5
+    starts = count(0, 10_000)
 
     def with_new_rows(turn, name):
-        orders(1_000, turn * 10_000 + len(name)).write_parquet(seed)
+        orders(1_000, next(starts)).write_parquet(seed)
         return summary(run_graph(CHAIN, seed, lambda frame, name: frame.collect().lazy()))
 
     with td.Lab("lab") as lab, ExitStack() as stack:
@@ -94,6 +124,7 @@ def measure(small):
         register_graph(lab, CHAIN, seed)
         served = stack.enter_context(over_http(lab.users.add("analyst", admin=True)))
         use = stack.enter_context(over_mcp())
+        magic = stack.enter_context(over_magics())
 
         actions = {
             PYTHON: lambda: lab.sql(TOTAL).item(),
@@ -124,3 +155,46 @@ def measure(small):
             "`tdlab`": lambda: command("trigger", "c0"),
         }
         yield from compare("W1", actions, repeat, with_new_rows, lambda: lab.read("c9"))
+
+        repeat = min(repeat, 3)
+        actions = {
+            PYTHON: lambda: preview_and_commit(lab),
+            MAGIC: lambda: magic("%td_preview c0\n%td_commit"),
+            "HTTP": lambda: preview_and_commit(served),
+            "MCP": lambda: use("commit", plan=use("preview", names=["c0"])["id"]),
+        }
+        work = "W1 as a preview with its diffs, and a commit"
+        yield from compare(work, actions, repeat, with_new_rows, lambda: lab.read("c9"))
+
+        # A server remembers a diff, so each one has a tolerance of its own.
+        slack, ends = (n * 1e-9 for n in count(1)), {"old_ref": "t@1", "new_ref": "t@2"}
+        actions = {
+            PYTHON: lambda: lab.diff(**ends, tolerance=next(slack)).counts,
+            MAGIC: lambda: magic(f"it = %td_diff t --tolerance {next(slack)}\nit", "it.counts"),
+            "HTTP": lambda: served.diff(**ends, tolerance=next(slack)).counts,
+            "MCP": lambda: use("diff", **ends, tolerance=next(slack))["counts"],
+        }
+        counts = {"added": 0, "removed": 0, "changed": old.height // 100}
+        yield from compare(f"A diff of {size}", actions, repeat, always(counts))
+
+        register_graph(lab, fan(10 if small else 487), seed)
+        functions = lab.functions().height
+        actions = {
+            PYTHON: lambda: len(lab.graph()["functions"]),
+            MAGIC: lambda: magic("it = %td_dag\nit", "len(it.state()['functions'])"),
+            "HTTP": lambda: len(served.graph()["functions"]),
+            "MCP": lambda: use("lineage")["functions"]["total"],
+        }
+        yield from compare(f"A graph of {functions} functions", actions, repeat, always(functions))
+
+        side = 10 if small else 1_000
+        columns = {f"c{n}": pl.col("id") * n for n in range(1, side)}
+        publish(pl.select(id=pl.int_range(side)).with_columns(**columns))
+        code = "import tabsdata_lab as td\nprint(td.Lab('lab').sql('FROM t').write_csv())"
+        actions = {  # Each prints two lines besides the rows.
+            SCRIPT: lambda: lines_printed(sys.executable, "-c", code),
+            "`tdlab`": lambda: lines_printed(*TDLAB, "sql", "FROM t"),
+        }
+        yield from compare(
+            f"Printing {side:,} by {side:,} cells", actions, repeat, always(side + 2)
+        )
