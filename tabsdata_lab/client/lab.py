@@ -19,7 +19,7 @@ from tabsdata_lab.exceptions import Forbidden, NotFound, TabsdataError
 from tabsdata_lab.execution.plan import Plan
 from tabsdata_lab.lab import Lab
 from tabsdata_lab.lab.about_data import Params
-from tabsdata_lab.query.batches import Spooled, encode
+from tabsdata_lab.query.batches import Spooled, encode, joined
 from tabsdata_lab.resources.functions import TabsdataFunction
 from tabsdata_lab.resources.references import parse_reference
 from tabsdata_lab.security.managing import Connections, Secrets
@@ -158,7 +158,7 @@ class RemoteLab(Lab):
         def run(**more: Any) -> Any:
             if lazy:
                 return self._session.call("sql", query=query, params=params, **more).lazy()
-            return self._session.collect("sql", query=query, params=params, **more)
+            return joined(self._session.stream("sql", query=query, params=params, **more))
 
         try:
             return run()  # type: ignore[no-any-return]

@@ -9,7 +9,6 @@ import ssl
 import threading
 import weakref
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,6 @@ CONNECT_SECONDS = 10
 # Not endless, since once polars has hooked SIGINT, Ctrl-C does not end an untimed wait.
 PATIENCE_SECONDS = 86_400
 _WATCH_SECONDS = 0.05
-_DECODERS = 2
 
 Messages = Iterator[tuple[bytes, bytes]]
 
@@ -75,11 +73,6 @@ class Session:
         """The batches of a call that returns rows. The first is empty."""
         with self._answer(name, arguments) as (_, rest):
             yield from map(decode, _frame(rest))
-
-    def collect(self, name: str, /, **arguments: Any) -> pl.DataFrame:
-        """All the rows of such a call. Each batch is decoded while the next ones arrive."""
-        with self._answer(name, arguments) as (_, rest), ThreadPoolExecutor(_DECODERS) as pool:
-            return joined(pool.map(decode, _frame(rest)))
 
     def download(self, folder: Path, name: str, /, **arguments: Any) -> list[str]:
         """The paths in `folder` at which the files of a call's answer have been saved."""
