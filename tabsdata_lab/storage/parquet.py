@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from tabsdata_lab.storage.blocks import map_blocks
 from tabsdata_lab.tableframe.frame import scan
 
-_HASHED_BLOCK = 1 << 20
 _MARK = {"tabsdata_lab": "1"}
 
 # A fixed row group size makes the same rows give the same bytes, so equal parts are stored once.
@@ -50,18 +49,7 @@ def read_schema(path: str | Path) -> pl.Schema:
 def digest_of(path: str | Path) -> str:
     """The name that a file's content gives it: a hash of its blocks' hashes, so that every core
     can work on a large file."""
-
-    def hash_block(start: int) -> bytes:
-        with open(path, "rb") as file:  # noqa: PTH123
-            file.seek(start)
-            return hashlib.sha256(file.read(_HASHED_BLOCK)).digest()
-
-    starts = range(0, os.stat(path).st_size, _HASHED_BLOCK)  # noqa: PTH116
-    if len(starts) == 1:
-        hashes = hash_block(0)
-    else:
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            hashes = b"".join(threads.map(hash_block, starts))
+    hashes = b"".join(map_blocks(path, lambda block: hashlib.sha256(block).digest()))
     return hashlib.sha256(hashes).hexdigest()[:40]
 
 

@@ -263,4 +263,6 @@ def test_a_large_file_is_known_by_the_hash_of_its_bytes(files, name):
     text = b"n,word\n" + b"".join(b"%d,%s\n" % (n, b"w" * 900) for n in range(10_000))
     content = gzip.compress(text, 0) if name.endswith("gz") else text
     assert files.parse(content, name=name)["n"].to_list() == list(range(10_000))
-    assert files.context.digests == [xxhash.xxh3_128_hexdigest(content)]
+    blocks = (content[at : at + 2**20] for at in range(0, len(content), 2**20))
+    hashes = b"".join(map(xxhash.xxh3_128_digest, blocks))
+    assert files.context.digests == [xxhash.xxh3_128_hexdigest(hashes)]

@@ -1,4 +1,4 @@
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
 
@@ -321,3 +321,27 @@ def test_amounts_written_two_ways_are_numbers(files, amount, before):
 def test_a_late_value_among_zeros_and_negatives_is_still_checked(files, odd):
     values = ["0.0", "-0.0", "-2.5"] * LATE + [odd]
     assert column(files, values).to_list() == values
+
+
+@pytest.mark.parametrize("rows", [3, 60_000])
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        *[("2024-01-31", odd) for odd in ("2023-02-29", "2024-01-3x", "2024-13-01")],
+        *[
+            ("2024-01-31 10:00:00", f"2024-01-31{time}")
+            for time in (" 10:00:60", " 24:00:00", "T10:00+01", " 10+01:00", "_10:00:00")
+        ],
+    ],
+)
+def test_a_flawed_iso_value_is_found_in_a_batch_of_any_size(files, rows, usual, odd):
+    values = [usual] * rows + [odd] + [usual] * rows
+    assert column(files, values).to_list() == values
+
+
+@pytest.mark.parametrize("rows", [3, 60_000])
+def test_iso_values_are_read_alike_in_a_batch_of_any_size(files, rows):
+    moments = [datetime(1000, 1, 1) + timedelta(seconds=4_733_333 * n) for n in range(rows)]
+    written = [moment.isoformat(" T"[n % 7 == 2]) for n, moment in enumerate(moments)]
+    assert column(files, [*written, ""]).to_list() == [*moments, None]
+    assert column(files, [text[:10] for text in written]).to_list() == [m.date() for m in moments]

@@ -19,7 +19,8 @@ from tabsdata_lab.connectors.files.declared import type_declared
 from tabsdata_lab.connectors.files.draft import Draft, declared_type
 from tabsdata_lab.connectors.files.errors import first_line
 from tabsdata_lab.connectors.files.readings import EMPTY, SPARE_ZERO
-from tabsdata_lab.connectors.files.staging import BLOCK_BYTES, Staging
+from tabsdata_lab.connectors.files.staging import Staging
+from tabsdata_lab.storage.blocks import BLOCK_BYTES
 from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, read_schema
 from tabsdata_lab.tableframe.frame import scan
 

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import codecs
 import shutil
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from tabsdata_lab.connectors.files.errors import first_line
 from tabsdata_lab.connectors.files.formats import codec_of
-from tabsdata_lab.connectors.files.staging import (
-    BLOCK_BYTES,
-    MAX_LINE_BYTES,
-    InputFile,
-    Staging,
-    blocks_of,
-)
+from tabsdata_lab.connectors.files.staging import MAX_LINE_BYTES, InputFile, Staging, blocks_of
 from tabsdata_lab.exceptions import SourceError
+from tabsdata_lab.storage.blocks import BLOCK_BYTES, map_blocks
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _SIGNATURES = {
@@ -75,17 +71,24 @@ def decoded(
         if start.startswith(magic):
             raise SourceError(f"{file.name!r} is not text: it is {advice}.")
 
-    telling, has_quote, line = b"", False, 0
-    for block in file.read_blocks() if file.read_blocks else blocks_of(file.path):
-        if not telling and (not block.isascii() or b"\0" in start):
-            telling = block
-        has_quote = has_quote or (quote is not None and quote.encode() in block)
-        line = 0 if b"\n" in block or b"\r" in block else line + len(block)
+    def look(block: bytes) -> tuple[bool, bool, int]:
+        unbroken = 0 if b"\n" in block or b"\r" in block else len(block)
+        return block.isascii(), quote is not None and quote.encode() in block, unbroken
+
+    # The first block that is not ASCII shows the encoding, as do the zero bytes of a wide one.
+    telling, has_quote, line = 0 if b"\0" in start else None, False, 0
+    blocks = file.map_blocks(look) if file.map_blocks else map_blocks(file.path, look)
+    for number, (is_ascii, is_quoted, unbroken) in enumerate(blocks):
+        if telling is None and not is_ascii:
+            telling = number
+        has_quote, line = has_quote or is_quoted, unbroken and line + unbroken
         if limit_lines and line >= MAX_LINE_BYTES:
             raise long_line(file.name)
-    if not telling and encoding is None:
-        return TextFile(file.path, has_quote)
-    path = _as_utf8(file, encoding or _detect(file, telling, staging), staging)
+    if encoding is None:
+        if telling is None:
+            return TextFile(file.path, has_quote)
+        encoding = _detect(file, next(islice(blocks_of(file.path), telling, None)), staging)
+    path = _as_utf8(file, encoding, staging)
     if quote is not None and path != file.path:  # not every encoding writes a quote as ASCII does
         has_quote = any(quote.encode() in block for block in blocks_of(path))
     return TextFile(path, has_quote)

@@ -33,7 +33,6 @@ from tabsdata_lab.connectors.files.readings import (
     Reading,
 )
 from tabsdata_lab.connectors.files.staging import (
-    BLOCK_BYTES,
     InputFile,
     Staging,
     blocks_of,
@@ -41,6 +40,7 @@ from tabsdata_lab.connectors.files.staging import (
     empty_file,
 )
 from tabsdata_lab.exceptions import SourceError
+from tabsdata_lab.storage.blocks import BLOCK_BYTES
 
 _NOT_A_TABLE = re.compile(r'(?i)\s*(?:(<!doctype|<html|<\?xml)|\[?\s*\{\s*"[^"\n]*"\s*:)')
 

@@ -27,11 +27,10 @@ from tabsdata_lab.connectors.files.header import (
     is_blank,
 )
 from tabsdata_lab.connectors.files.hints import other_separator, totals_row
-from tabsdata_lab.connectors.files.staging import (
-    BLOCK_BYTES,
-    Staging,
-)
+from tabsdata_lab.connectors.files.readings import either
+from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import SourceError
+from tabsdata_lab.storage.blocks import BLOCK_BYTES
 
 
 @dataclass
@@ -197,4 +196,4 @@ def _holds_something(width: int) -> pl.Expr:
     if width == 1:
         return (first == "") | (first.str.strip_chars(PADDING) != "")
     others = pl.any_horizontal(pl.nth(range(1, width)).is_not_null())
-    return others | (pl.when(~others).then(first).str.strip_chars(PADDING) != "")
+    return either(others, first.str.strip_chars(PADDING) != "")

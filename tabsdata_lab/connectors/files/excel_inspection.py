@@ -7,8 +7,9 @@ import re
 import zipfile
 from xml.etree import ElementTree
 
-from tabsdata_lab.connectors.files.staging import BLOCK_BYTES, InputFile, Staging
+from tabsdata_lab.connectors.files.staging import InputFile, Staging
 from tabsdata_lab.exceptions import SourceError
+from tabsdata_lab.storage.blocks import BLOCK_BYTES
 
 _MAX_CELLS = 100_000_000
 _WORKBOOK, _LINKS = "xl/workbook.xml", "xl/_rels/workbook.xml.rels"

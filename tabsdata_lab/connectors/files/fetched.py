@@ -7,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
 from tabsdata_lab.connectors.files.decoding import compression_in
 from tabsdata_lab.connectors.files.formats import CSVFormat, FileFormat, format_of
 from tabsdata_lab.connectors.files.reading import read_files
-from tabsdata_lab.connectors.files.staging import InputFile, Staging, blocks_of, blocks_read_ahead
+from tabsdata_lab.connectors.files.staging import InputFile, Staging
+from tabsdata_lab.storage.blocks import map_blocks
 
 _HASH_ASIDE_FROM = 8 << 20
 
@@ -44,23 +45,20 @@ class Fetched:
         return self.digest_now()
 
     def digest_now(self) -> str:
-        digest = xxhash.xxh3_128()
-        for block in blocks_of(self.local):
-            digest.update(block)
-        return digest.hexdigest()
+        return xxhash.xxh3_128_hexdigest(b"".join(map_blocks(self.local, xxhash.xxh3_128_digest)))
 
     def as_input(self, given: FileFormat | None) -> InputFile:
         format = format_of(self.name, given)
         # The CSV reader starts with a pass over the whole file, which can also serve the hash.
         large_csv = self.entry.size >= _HASH_ASIDE_FROM and isinstance(format, CSVFormat)
         shared = large_csv and compression_in(self.local) is None
-        return InputFile(self.name, self.local, format, self._hashed_blocks if shared else None)
+        return InputFile(self.name, self.local, format, self._map_and_hash if shared else None)
 
-    def _hashed_blocks(self) -> Iterator[bytes]:
+    def _map_and_hash(self, look: Callable[[bytes], Any]) -> Iterator[Any]:
         digest = xxhash.xxh3_128()
-        for block in blocks_read_ahead(self.local):
-            digest.update(block)
-            yield block
+        for hashed, seen in map_blocks(self.local, lambda b: (xxhash.xxh3_128_digest(b), look(b))):
+            digest.update(hashed)
+            yield seen
         vars(self).setdefault("digest", digest.hexdigest())
 
 
@@ -81,7 +79,7 @@ def hash_and_read(
 
     def hash_all() -> list[str]:
         pairs = zip(files, (given for slot in inputs for given in slot), strict=True)
-        return [file.digest for file, given in pairs if given.read_blocks is None]
+        return [file.digest for file, given in pairs if given.map_blocks is None]
 
     progress(0, len(files), "")
     if sum(file.entry.size for file in files) < _HASH_ASIDE_FROM:

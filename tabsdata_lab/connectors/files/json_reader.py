@@ -17,13 +17,7 @@ from tabsdata_lab.connectors.files.errors import listed, shown
 from tabsdata_lab.connectors.files.formats import JSONFormat, NDJSONFormat
 from tabsdata_lab.connectors.files.json_blocks import parse_block
 from tabsdata_lab.connectors.files.readings import float_survives
-from tabsdata_lab.connectors.files.staging import (
-    BLOCK_BYTES,
-    InputFile,
-    Staging,
-    empty_file,
-    too_deep,
-)
+from tabsdata_lab.connectors.files.staging import InputFile, Staging, empty_file, too_deep
 from tabsdata_lab.connectors.files.values import (
     Batch,
     Digits,
@@ -32,6 +26,7 @@ from tabsdata_lab.connectors.files.values import (
     draft_of_values,
 )
 from tabsdata_lab.exceptions import SourceError
+from tabsdata_lab.storage.blocks import BLOCK_BYTES
 
 _BATCH_CHARACTERS = 4 * BLOCK_BYTES
 _FIRST_CHARACTERS = BLOCK_BYTES // 4  # enough to learn the types, with which Arrow can go on

@@ -98,18 +98,18 @@ def _between(text: pl.Expr, low: str, high: str) -> pl.Expr:
     return (text >= low) & (text < high)
 
 
-def _either(usual: pl.Expr, rare: pl.Expr) -> pl.Expr:
+def either(usual: pl.Expr, rare: pl.Expr) -> pl.Expr:
     """Unlike `|`, this skips `rare` for a batch of rows that are all usual or null."""
     return pl.when(~usual).then(rare).otherwise(True)
 
 
 # Text is compared in the order + - . 0 1 ... 9 : and that is ten times faster than a pattern.
 def _no_leading_zero(text: pl.Expr) -> pl.Expr:
-    return _either(text >= "1", (text == "0") | _between(text, "-1", "-:"))
+    return either(text >= "1", (text == "0") | _between(text, "-1", "-:"))
 
 
 def _is_short_float(text: pl.Expr) -> pl.Expr:
-    sound_sign = _either(text >= ".", (text >= "-") & ~_between(text, "-00", "-0:"))
+    sound_sign = either(text >= ".", (text >= "-") & ~_between(text, "-00", "-0:"))
     return sound_sign & ~_between(text, "00", "0:") & (text.str.len_bytes() <= 15)
 
 
@@ -121,7 +121,7 @@ def _in_range(text: pl.Expr, value: pl.Expr) -> pl.Expr:
     # A number too small for a float turns into zero, and takes six characters, as 1e-400 does.
     short_zero = (value == 0) & (text.str.len_bytes() < 6)
     usual = value.abs().is_between(1e-300, 1e300) | short_zero
-    return value.is_not_null() & _either(usual, pl.lit("0.0000000000000").str.starts_with(text))
+    return value.is_not_null() & either(usual, pl.lit("0.0000000000000").str.starts_with(text))
 
 
 def _truths(true: str, false: str) -> Reading:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import count, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from tabsdata_lab.connectors.files.formats import FileFormat
 from tabsdata_lab.exceptions import SourceError
+from tabsdata_lab.storage.blocks import BLOCK_BYTES
 from tabsdata_lab.storage.parquet import count_rows, read_schema
 
-BLOCK_BYTES = 1 << 20
 MAX_LINE_BYTES = 64 << 20
 MAX_COLUMNS = 20_000
 MAX_NESTING = 64
@@ -27,8 +24,8 @@ class InputFile(NamedTuple):
     name: str  # as messages show it
     path: Path
     format: FileFormat
-    # Reads the blocks of `path`, for a caller that wants to see them pass.
-    read_blocks: Callable[[], Iterator[bytes]] | None = None
+    # Stands in for `map_blocks` on `path`, for a caller that also wants to see the blocks.
+    map_blocks: Callable[[Callable[[bytes], Any]], Iterator[Any]] | None = None
 
 
 @dataclass
@@ -65,22 +62,6 @@ class Staging:
 def blocks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
         while block := file.read(BLOCK_BYTES):
-            yield block
-
-
-def blocks_read_ahead(path: Path) -> Iterator[bytes]:
-    """The same blocks, fetched by other threads while the caller works on the last."""
-
-    def read(start: int) -> bytes:
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(BLOCK_BYTES)
-
-    with ThreadPoolExecutor(2) as threads:
-        reads = (threads.submit(read, start) for start in count(0, BLOCK_BYTES))
-        waiting = deque(islice(reads, 4))
-        while block := waiting.popleft().result():
-            waiting.append(next(reads))
             yield block
 
 
