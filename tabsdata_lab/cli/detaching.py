@@ -7,17 +7,14 @@ import os
 import subprocess
 import sys
 from contextlib import redirect_stdout, suppress
-from pathlib import Path
 
+from tabsdata_lab import processes
 from tabsdata_lab.cli.signals import heed_termination
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.operations import OPERATIONS
 from tabsdata_lab.operations.opening import locate_lab, open_lab
 from tabsdata_lab.operations.parsing import Invocation
 from tabsdata_lab.operations.waiting import stopping_on_interrupt
-
-_HOME = str(Path(__file__).parents[2])
-_START = f"import sys; sys.path.append(sys.argv.pop()); from {__name__} import serve; serve()"
 
 
 def start_detached(invocation: Invocation, address: str | None) -> int:
@@ -27,12 +24,9 @@ def start_detached(invocation: Invocation, address: str | None) -> int:
             return int(invocation.run(lab).id)
     request = {"lab": address, "operation": invocation.operation.name, "values": invocation.values}
     # It holds none of our streams, or `$(tdlab trigger --detach ...)` would wait for it.
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-c", _START, _HOME],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
+    process = processes.start(
+        __name__,
+        "serve",
         # On Windows, a hidden console of its own. With none, each worker would open a window.
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     )

@@ -7,7 +7,6 @@ import faulthandler
 import io
 import os
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -16,8 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from tabsdata_lab import processes
 from tabsdata_lab.client import wire
 from tabsdata_lab.exceptions import RegistrationError, TabsdataError, error_named, name_of_error
 from tabsdata_lab.execution.registration.submitting import Candidate, Submission
@@ -30,11 +28,6 @@ from tabsdata_lab.security.redaction import Redactor
 FILE = "submitted_module.py"
 
 _WATCH_SECONDS = 0.05
-_HOME = str(Path(__file__).parents[2])
-_START = (
-    "import sys; sys.path.append(sys.argv.pop()); "
-    "from tabsdata_lab.operations.snapshots import _child; _child(*sys.argv[1:])"
-)
 
 
 def submissions_from(text: str, collection: str, lab: Path, seconds: float) -> list[Submission]:
@@ -43,19 +36,12 @@ def submissions_from(text: str, collection: str, lab: Path, seconds: float) -> l
     with tempfile.TemporaryDirectory(prefix="tdlab-module-") as folder:
         file = Path(folder).resolve() / FILE
         file.write_bytes(source)
-        words = [str(file), collection, str(lab), str(seconds), _HOME]
-        with psutil.Popen(
-            [sys.executable, "-P", "-c", _START, *words],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        ) as process:
+        words = [str(file), collection, str(lab), str(seconds)]
+        with processes.start(__name__, "_child", *words, stdin=subprocess.DEVNULL) as process:
             try:
                 said = _output(process, seconds)
             finally:
-                _end(process)
+                processes.kill(process)
     try:
         answer = wire.loads(said)
     except ValueError:
@@ -80,7 +66,7 @@ def _as_it_reads(text: str) -> bytes:
     raise RegistrationError("The module must be plain UTF-8 text. Remove any `coding` comment.")
 
 
-def _output(process: psutil.Popen, seconds: float) -> bytes:
+def _output(process: subprocess.Popen[bytes], seconds: float) -> bytes:
     deadline, stop = time.monotonic() + seconds, abandoned.get() or threading.Event()
     while time.monotonic() < deadline and not stop.is_set():
         with suppress(subprocess.TimeoutExpired):
@@ -90,13 +76,6 @@ def _output(process: psutil.Popen, seconds: float) -> bytes:
         f"Loading the module {why}, and nothing was registered. Do the work inside its functions, "
         "and not at its top level."
     )
-
-
-def _end(process: psutil.Popen) -> None:
-    with suppress(psutil.Error):
-        for each in [*process.children(recursive=True), process]:
-            with suppress(psutil.Error):
-                each.kill()
 
 
 def _child(file: str, collection: str, lab: str, seconds: str) -> None:

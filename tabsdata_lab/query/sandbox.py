@@ -10,18 +10,16 @@ import atexit
 import json
 import os
 import pickle
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import psutil
 
+from tabsdata_lab import processes
 from tabsdata_lab.exceptions import QueryError, TabsdataError, error_named
 from tabsdata_lab.query.batches import BATCH, Spooled, messages
 from tabsdata_lab.query.guards import check_reach
@@ -35,11 +33,6 @@ from tabsdata_lab.storage.stored import Stored
 # For what DuckDB does not count: the libraries, and the batch that is being sent.
 ALLOWANCE_BYTES = 400 * 10**6
 
-_HOME = str(Path(__file__).parents[2])
-_START = (
-    "import sys; sys.path.append(sys.argv.pop()); "
-    "from tabsdata_lab.query.sandboxed import serve; serve()"
-)
 # What Python needs to start. The lab's key and the server's credentials are left out.
 _PASSED_ON = ("PATH", "PYTHON", "HOME", "LANG", "LC_", "LD_", "DYLD_", "SYSTEMROOT", "TZ")
 _idle: list[_Process] = []
@@ -121,16 +114,14 @@ def _take() -> _Process:
 class _Process:
     def __init__(self) -> None:
         self._spill = Scratch()  # made here, since a process that is killed cannot clean up
-        self._process = psutil.Popen(
-            [sys.executable, "-P", "-c", _START, str(self._spill.path), _HOME],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        self._process = processes.start(
+            "tabsdata_lab.query.sandboxed",
+            "serve",
+            str(self._spill.path),
             env={name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)},
         )
-        self._answers = messages(self._process.stdout.read)
+        assert self._process.stdin and self._process.stdout
+        self._questions, self._answers = self._process.stdin, messages(self._process.stdout.read)
         self._is_ready = self._is_busy = False
         self._killed_for: TabsdataError | None = None
 
@@ -144,8 +135,8 @@ class _Process:
             # Its start does not count against the query's time.
             self._is_ready = self._is_ready or bool(next(self._answers, None))
             watcher.start()
-            self._process.stdin.write(pickle.dumps((limits, job, arguments)))
-            self._process.stdin.flush()
+            self._questions.write(pickle.dumps((limits, job, arguments)))
+            self._questions.flush()
             for kind, body in self._answers:
                 if kind != BATCH:
                     self._is_busy = False
@@ -179,7 +170,7 @@ class _Process:
 
     def _memory(self) -> int:
         with suppress(psutil.Error):
-            return int(self._process.memory_info().rss)
+            return int(psutil.Process(self._process.pid).memory_info().rss)
         return 0
 
     def is_reusable(self) -> bool:
@@ -187,8 +178,7 @@ class _Process:
         return is_sound and self._memory() < ALLOWANCE_BYTES
 
     def _kill(self) -> None:
-        with suppress(psutil.Error):
-            self._process.kill()
+        self._process.kill()
 
     def end(self) -> None:
         self._kill()

@@ -27,8 +27,8 @@ from tabsdata_lab.resources.references import Reference
 _END = b"E"
 
 
-def serve() -> None:
-    tempfile.tempdir = sys.argv.pop()
+def serve(spill: str) -> None:
+    tempfile.tempdir = spill
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     threading.Thread(target=_end_with, args=[psutil.Process().parent()], daemon=True).start()

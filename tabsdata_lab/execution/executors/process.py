@@ -8,7 +8,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -16,9 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-import tabsdata_lab
+from tabsdata_lab import processes
 from tabsdata_lab.execution.executors import Event
 from tabsdata_lab.execution.work import Task
 from tabsdata_lab.query import scratch
@@ -26,12 +23,6 @@ from tabsdata_lab.query import scratch
 MOST_LOG_BYTES_AT_ONCE = 128 << 10
 MOST_LOG_FILE_BYTES = 16 << 20
 OMITTED = "\n[... output omitted ...]\n"
-
-_HOME = str(Path(tabsdata_lab.__file__).parents[1])
-_START = (
-    "import sys; sys.path.append(sys.argv.pop()); "
-    "from tabsdata_lab.execution.worker.process import serve; serve()"
-)
 
 
 class WorkerProcess:
@@ -44,13 +35,8 @@ class WorkerProcess:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         with Path(self._log_path).open("ab") as output:
             self._remove_log()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, _HOME],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C is for the coordinator, which decides what stops
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            self._process = processes.start(
+                "tabsdata_lab.execution.worker.process", "serve", stderr=output
             )
 
     def reply(self, answer: dict[str, Any]) -> None:
@@ -89,14 +75,7 @@ class WorkerProcess:
             return self._decoder.decode(data)
 
     def kill(self) -> None:
-        """End the worker and whatever it has started, and wait for that."""
-        if self._process.poll() is None:
-            with suppress(psutil.Error):
-                for child in psutil.Process(self._process.pid).children(recursive=True):
-                    with suppress(psutil.Error):
-                        child.kill()
-            self._process.kill()
-        self._process.wait()
+        processes.kill(self._process)
 
     def cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):

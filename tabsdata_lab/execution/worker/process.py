@@ -14,6 +14,7 @@ from typing import IO, Any, NoReturn
 
 import psutil
 
+from tabsdata_lab import processes
 from tabsdata_lab.execution.work import Task
 from tabsdata_lab.execution.worker.asking import keeper_for_run
 from tabsdata_lab.execution.worker.run import attempt
@@ -120,7 +121,5 @@ def _keep_in_touch(channel: Channel) -> None:
         while True:
             time.sleep(REPORT_SECONDS)
             channel.send("progress")
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
+    processes.kill_children(os.getpid())
     _leave(1)
