@@ -77,7 +77,8 @@ def measure(small):
         "Dagster": Apart("peers.dagster.pipeline", data),
     }
     right = always(total(enrich(rows.lazy(), people.lazy())))
-    times = take_turns(cases, repeat, right, {"Dagster": 1}, warmup=0)
+    # The first turn is not timed: weighing it takes processor time, and both cores are busy.
+    times = take_turns(cases, repeat, right, {"Dagster": 1})
     yield beside(work, times, "the floor")
     yield faster(work, times, "delta-rs", 1.7)
     yield faster(work, times, "Dagster")

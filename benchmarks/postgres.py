@@ -75,20 +75,20 @@ def read(file):
 
 
 def compare(work, url, files, small, lab, adbc, dlt, result_of):
-    usual, *sizes = files
+    usual = min(files)
     cases = {"lab": lab, "bare ADBC": adbc, "dlt": dlt}
     cases = {name: Apart(case, url, files[usual]) for name, case in cases.items()}
     times = take_turns(cases, 1 if small else 3, always(result_of(files[usual])), warmup=0)
     yield beside(f"{usual:,} rows {work}", times, "bare ADBC", 1.15)
     yield faster(f"{usual:,} rows {work}", times, "dlt", 2)
-    cases = {size: (Apart(lab, url, files[size]), result_of(files[size])) for size in sizes}
+    cases = {size: (Apart(lab, url, files[size]), result_of(files[size])) for size in files}
     yield from tenfold(f"rows {work}", cases, small, streams=True)
 
 
 def measure(small):
     from databases.servers import Postgres
 
-    sizes = [20_000, 5_000, 50_000] if small else [2_000_000, 500_000, 5_000_000]
+    sizes = [5_000, 50_000] if small else [2_000_000, 20_000_000]
     files = {rows: Path(f"orders_{rows}.parquet").resolve() for rows in sizes}
     for rows, file in files.items():
         orders(rows).write_parquet(file, row_group_size=131_072)
