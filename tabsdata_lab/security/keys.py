@@ -5,7 +5,6 @@ from __future__ import annotations
 import hmac
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -66,7 +65,7 @@ def load_key() -> Key:
         return Key(*filter(None, (current, _variable("TDLAB_OLD_KEY"))))
     with _using_key_file() as path:
         if not path.exists():
-            _create(path)
+            _add_secret(path, if_missing=True)
         lines = list(filter(None, map(bytes.strip, path.read_bytes().splitlines())))
     if not lines:
         raise StorageError(
@@ -84,18 +83,8 @@ def renew() -> str:
             "TDLAB_KEY still opens the lab. To replace it too, move its value to TDLAB_OLD_KEY, "
             "set a new TDLAB_KEY, and rotate again."
         )
-    from filelock import FileLock
-
-    with _using_key_file() as path, FileLock(f"{path}.lock"):
-        draft = path.with_name(f"{path.name}.new")
-        draft.unlink(missing_ok=True)
-        draft.touch(mode=0o600)
-        with draft.open("wb") as file:
-            file.write(f"{secrets.token_urlsafe(32)}\n".encode() + path.read_bytes())
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        make_durable(path.parent)
+    with _using_key_file() as path:
+        _add_secret(path)
     return (
         f"This lab now needs the first line of {path}: back that file up again. Its other lines "
         "still open your other labs and earlier exports."
@@ -118,13 +107,19 @@ def _using_key_file() -> Iterator[Path]:
         ) from None
 
 
-def _create(path: Path) -> None:
+def _add_secret(path: Path, *, if_missing: bool = False) -> None:
+    """Under a lock, so that two first runs agree on one key and two rotations lose none."""
+    from filelock import FileLock
+
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        draft.write(secrets.token_urlsafe(32))
-        draft.flush()
-        os.fsync(draft.fileno())
-        # A link appears whole and never replaces, so two first runs agree on one key.
-        with suppress(FileExistsError):
-            os.link(draft.name, path)
-    make_durable(path.parent)
+    with FileLock(f"{path}.lock"):
+        if if_missing and path.exists():
+            return
+        earlier = b"" if if_missing else path.read_bytes()
+        draft = path.with_name(f"{path.name}.new")
+        draft.unlink(missing_ok=True)
+        draft.touch(mode=0o600)
+        draft.write_bytes(f"{secrets.token_urlsafe(32)}\n".encode() + earlier)
+        make_durable(draft)
+        draft.replace(path)
+        make_durable(path.parent)
