@@ -98,9 +98,7 @@ def test_sql_and_pass_through_functions_come_back(notebook):
     notebook.run("""
         line = '''output_tables=td.Table("q", checks={"a": pl.col("a") != ""}), replace=True'''
         table = td.Table("q", checks={"a": pl.col("a") != ""})
-        q = td.TabsdataFunction(
-            "transformer", None, name="q", input=["orders"], output=table, trigger_by="*", sql=sql
-        )
+        q = td.sql_transformer(sql, table)
         q.declaration = (line, globals())
         source = td.LocalFileSource("in/*.csv", format=td.CSVFormat(separator=";"))
         p = td.TabsdataFunction(
@@ -210,3 +208,22 @@ def test_an_object_that_resists_inspection_is_sealed(notebook):
     """)
     assert exported(notebook.capture())[1]
     assert loaded()["f"](1) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "written"),
+    [
+        ({"output_tables": "_big"}, 'td.sql_transformer("FROM orders", output_tables="_big")'),
+        ({"name": "other", "trigger_by": None}, 'name="other"'),
+        ({"trigger_by": ["orders", td.CronTrigger("0 6 * * *")]}, 'td.CronTrigger("0 6 * * *")'),
+        (
+            {"output_tables": td.Table("big", "merge", "id"), "retries": 2, "timeout": 9},
+            "retries=2",
+        ),
+    ],
+)
+def test_a_query_is_exported_as_its_user_would_write_it(lab, options, written):
+    lab.register(td.sql_transformer("FROM orders", **{"output_tables": "big", **options}), "sales")
+    Path("exported.py").write_text(text := lab.export())
+    assert written in text and "TabsdataFunction" not in text
+    assert [each.status for each in lab.register("exported.py")] == ["unchanged"]

@@ -101,33 +101,48 @@ def _written_arguments(function: TabsdataFunction) -> list[ast.AST]:
 
 
 def _declaration(function: TabsdataFunction, writer: Writer) -> str:
-    has_body = function.original_function is not None
-    reads, writes = _ROLES[function.type] if has_body else ("input", "output")
-    arguments = {}
+    reads = _reads(function, writer)
+    writes = _writes(function, writer)
+    if function.sql is not None:
+        maker, items = "sql_transformer", [reads, f"output_tables={writes}"]
+        items += _options(function, writer, function.output_tables[0].name.lstrip("_"))
+    elif function.original_function is None:
+        maker = "TabsdataFunction"
+        items = [quoted(function.type), "None", f"input={reads}", f"output={writes}"]
+        items += _options(function, writer, None)
+    else:
+        maker, (input, output) = function.type, _ROLES[function.type]
+        items = [f"{input}={reads}", f"{output}={writes}"]
+        items += _options(function, writer, getattr(function.original_function, "__name__", None))
+    return bracketed(f"{writer.library((PACKAGE, maker))}(", items, ")")
+
+
+def _reads(function: TabsdataFunction, writer: Writer) -> str:
+    given = function.input
+    if function.sql is not None:
+        return quoted(function.sql)
     if function.type == "publisher":
-        arguments[reads] = writer.expression(function.input, "source")
-    else:
-        given = function.input
-        arguments[reads] = _names(given.table if isinstance(given, TableInput) else given)
+        return writer.expression(given, "source")
+    return _names(given.table if isinstance(given, TableInput) else given)
+
+
+def _writes(function: TabsdataFunction, writer: Writer) -> str:
     if function.type == "subscriber":
-        arguments[writes] = writer.expression(function.output, "destination")
-    else:
-        tables = [_table(table, writer) for table in function.output_tables]
-        arguments[writes] = tables[0] if len(tables) == 1 else bracketed("[", tables, "]")
-    if function.name != getattr(function.original_function, "__name__", None):
-        arguments["name"] = quoted(function.name)
-    if not has_body or function.trigger_by != (None if function.type == "publisher" else ALL_DEPS):
-        arguments["trigger_by"] = _triggers(function, writer)
+        return writer.expression(function.output, "destination")
+    tables = [_table(table, writer) for table in function.output_tables]
+    return tables[0] if len(tables) == 1 else bracketed("[", tables, "]")
+
+
+def _options(function: TabsdataFunction, writer: Writer, usual_name: str | None) -> list[str]:
+    """Those that differ from their defaults. With no `usual_name`, the first two have none."""
+    options = [] if function.name == usual_name else [f"name={quoted(function.name)}"]
+    usual_trigger = None if function.type == "publisher" else ALL_DEPS
+    if usual_name is None or function.trigger_by != usual_trigger:
+        options.append(f"trigger_by={_triggers(function, writer)}")
     for option in ("retries", "timeout"):
         if value := getattr(function, option):
-            arguments[option] = writer.expression(value, option)
-    if function.sql is not None:
-        arguments["sql"] = quoted(function.sql)
-    items = [f"{name}={text}" for name, text in arguments.items()]
-    if has_body:
-        return bracketed(f"{writer.library((PACKAGE, function.type))}(", items, ")")
-    items = [quoted(function.type), "None", *items]
-    return bracketed(f"{writer.library((PACKAGE, 'TabsdataFunction'))}(", items, ")")
+            options.append(f"{option}={writer.expression(value, option)}")
+    return options
 
 
 def _triggers(function: TabsdataFunction, writer: Writer) -> str:
