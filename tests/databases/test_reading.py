@@ -27,7 +27,7 @@ def test_postgres_numbers_without_a_scale_are_exact(postgres):
 
 @pytest.mark.parametrize("last", ["0.125", "1e37", "NaN", "1e-50"])
 def test_a_late_number_decides_the_type_of_every_chunk(postgres, small_chunks, monkeypatch, last):
-    monkeypatch.setattr("tabsdata_lab.connectors.databases.postgres._BATCH_BYTES", 500)
+    monkeypatch.setattr("tabsdata_lab.connectors.databases.postgres_reading._BATCH_BYTES", 500)
     numbers = postgres.read(
         f"SELECT CASE WHEN g < 500 THEN 1.25 ELSE '{last}' END n FROM generate_series(1, 500) g"
     )["n"]

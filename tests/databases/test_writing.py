@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from tabsdata_lab.connectors.databases import deliveries, exporting
+from tabsdata_lab.connectors.databases import deliveries, exporting, postgres_rows
 from tabsdata_lab.exceptions import DestinationError, ResultError
 
 NOON = datetime(2024, 1, 1, 12, tzinfo=ZoneInfo("Europe/Paris"))
@@ -64,6 +64,41 @@ def test_a_replace_never_cascades_to_another_table(request, kind):
     assert db.sql("SELECT * FROM child") == [(1,)]
     db.write(({"id": [3]}, {"id": [3]}), "replace", ["t", "child"])
     assert db.sql("SELECT * FROM child") == [(3,)]
+
+
+def test_a_replace_never_cascades_to_a_namesake_in_another_schema(served):
+    home = served.sql(f"SELECT {'database' if served.kind == 'mariadb' else 'current_schema'}()")
+    served.sql(
+        "CREATE TABLE t (id INT PRIMARY KEY); CREATE SCHEMA twin; CREATE TABLE twin.t "
+        f"(id INT, FOREIGN KEY (id) REFERENCES {home[0][0]}.t (id) ON DELETE CASCADE)"
+    )
+    if served.kind == "mariadb":  # its catalog shows only what the user may use
+        served.sql("GRANT ALL ON twin.* TO tester")
+    with pytest.raises(DestinationError, match=r"would also change twin\.t"):
+        served.write({"id": [1]}, "replace")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"v": ["x" * 1_000] * 600},
+        {"v": [""] * 300 + ["x" * 1_000] * 300},
+        {"v": [["x" * 100] * 10] * 600},
+        {f"c{at}": [None] * 600 for at in range(100)},
+    ],
+)
+def test_long_and_wide_rows_are_sent_in_bounded_chunks(postgres, rows, monkeypatch):
+    sizes, encoded = [], postgres_rows.encoded
+
+    def measured(frame):
+        sizes.append(len(data := encoded(frame)))
+        return data
+
+    monkeypatch.setattr(postgres_rows, "encoded", measured)
+    monkeypatch.setattr(exporting, "CHUNK_BYTES", 20_000)
+    postgres.write(rows, "replace")
+    assert max(sizes) < 60_000
+    assert postgres.read().to_dict(as_series=False) == rows
 
 
 def test_names_stay_names(db):

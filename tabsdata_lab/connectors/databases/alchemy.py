@@ -13,7 +13,7 @@ import polars as pl
 import sqlalchemy as sa
 
 from tabsdata_lab.connectors.databases import values
-from tabsdata_lab.connectors.databases.names import TableName
+from tabsdata_lab.connectors.databases.names import TableName, spelled
 from tabsdata_lab.connectors.databases.queries import Bound, Query
 from tabsdata_lab.connectors.databases.session import Column, Session, options_of
 from tabsdata_lab.connectors.databases.values import Unfit
@@ -181,11 +181,25 @@ class AlchemySession(Session):
             ):
                 self.connection.execute(statement, rows.to_dicts())
 
-    def cascades(self, table: TableName) -> list[str]:
+    def cascades(self, table: TableName, emptied: Sequence[TableName]) -> list[str]:
+        default = self.dialect.default_schema_name
+
+        def is_emptied(other: TableName) -> bool:
+            names = [e.name for e in emptied if (e.schema or default) == (other.schema or default)]
+            return spelled(other.name, names) is not None
+
+        return [
+            other.name if other.schema == default else str(other)
+            for other in self.referring(table)
+            if not is_emptied(other)
+        ]
+
+    def referring(self, table: TableName) -> list[TableName]:
+        """The tables with a foreign key that acts on a delete from this one."""
         found = sa.inspect(self.connection).get_multi_foreign_keys(table.schema)
         return [
-            other
-            for (_, other), keys in found.items()
+            TableName(*other)
+            for other, keys in found.items()
             for key in keys
             if key["referred_table"] == table.name
             and re.match(r"(?i)CASCADE|SET", key.get("options", {}).get("ondelete") or "")

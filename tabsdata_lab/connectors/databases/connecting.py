@@ -15,7 +15,7 @@ from tabsdata_lab.connectors.databases.values import Unfit
 from tabsdata_lab.connectors.extras import MissingDriver
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.security import urls
-from tabsdata_lab.security.connections import Connection, Endpoint, Resolved
+from tabsdata_lab.security.connections import Connection, Endpoint, Resolved, is_secret_option
 from tabsdata_lab.security.credentials import Credentials
 from tabsdata_lab.security.secrets import Secret
 
@@ -35,7 +35,11 @@ ANY_KIND = ("alchemy", "SQL")
 
 # Drivers repeat the statement, which may hold a great many rows.
 _STATEMENT = re.compile(r"\s*(Query was:|\[SQL:|\(Background on this error).*", re.DOTALL)
-_NOISE = re.compile(r"[A-Z_]{2,}: (\[libpq\] )?|\.? SQLSTATE: \w+|\n *\^|\nLINE \d+:.*")
+_UNENDED = re.compile(r"(?<![.?])(?=(\nLINE \d+:.*\n *\^)?\n(DETAIL|HINT|CONTEXT):)(?<!\^)")
+_NOISE = re.compile(
+    r"[A-Z_]{2,}: (\[libpq\] )?|\.? SQLSTATE: \w+|\n *\^|\nLINE \d+:.*"
+    r"|You will need to rewrite or cast the expression\."  # of a statement that is ours
+)
 _GONE = re.compile(
     r"(?i)server closed|lost connection|gone away|terminating connection|no connection"
     r"|connection (was )?(reset|killed|closed|lost|not open)|broken pipe|link failure|shutdown"
@@ -73,19 +77,28 @@ def connected(
 
 
 def explain(cause: Exception, address: Resolved, advice: str) -> str:
-    """The reason and what to do, without the password."""
+    """The reason and what to do, without any credential."""
     if isinstance(cause, Unfit | TabsdataError):
         reason, advice = str(cause), ""
     else:
         cause = getattr(cause, "orig", None) or cause
         is_numbered = len(cause.args) == 2 and isinstance(cause.args[0], int)
         said = str(cause.args[1] if is_numbered else cause) or type(cause).__name__
-        for form in filter(None, (address.password, quote(address.password or "", safe=""))):
+        for form in _credentials(address):
             said = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", urls.MASK, said)
-        reason = " ".join(_NOISE.sub("", _STATEMENT.sub("", said)).split())[:600]
+        said = _UNENDED.sub(".", _STATEMENT.sub("", said))
+        reason = " ".join(_NOISE.sub("", said).split())[:600]
         if _GONE.search(reason):
             advice = "The connection was lost. Once the server is back, recover the plan."
     return f"{reason.rstrip('.')}{'' if reason.endswith('?') else '.'} {advice}".strip()
+
+
+def _credentials(address: Resolved) -> list[str]:
+    """Each as a driver might repeat it, the longest first."""
+    found = [address.url[start:end] for start, end, _ in urls.find_credentials(address.url)]
+    found += [value for name, value in address.options.items() if is_secret_option(name, value)]
+    values = filter(None, [address.password, *found])
+    return sorted({f for v in values for f in (v, quote(v, safe=""))}, key=len, reverse=True)
 
 
 class Database:

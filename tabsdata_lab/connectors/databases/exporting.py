@@ -14,7 +14,7 @@ import polars as pl
 from tabsdata_lab.connectors.databases.deliveries import Deliveries
 from tabsdata_lab.connectors.databases.names import TableName, spelled
 from tabsdata_lab.connectors.databases.session import Column, Session
-from tabsdata_lab.connectors.databases.staging import CHUNK_ROWS
+from tabsdata_lab.connectors.databases.staging import CHUNK_BYTES, CHUNK_ROWS
 from tabsdata_lab.connectors.databases.storable import check_fit, storable, storable_type
 from tabsdata_lab.connectors.databases.values import Unfit
 from tabsdata_lab.exceptions import did_you_mean
@@ -22,6 +22,8 @@ from tabsdata_lab.storage.parquet import count_rows, read_schema
 from tabsdata_lab.tableframe.frame import scan
 
 _by_name = pl.selectors.by_name
+_FIRST_ROWS = 256
+_BYTES_A_VALUE = 4  # what a database's protocol adds, even to a null
 
 
 @dataclass
@@ -86,6 +88,7 @@ class Export:
                 session.insert(load.stage or load.table, self._frames(load))
                 if load.stage:
                     session.merge(load.table, load.stage, [*load.names.values()], load.table_key)
+            session.check_deferred()
             self.is_committing = True
             session.commit()
         except BaseException:
@@ -146,13 +149,11 @@ class Export:
             load.stage = session.create_stage(name, table, [*load.names.values()], load.table_key)
 
     def _check_cascades(self, load: Load, loads: Sequence[Load]) -> None:
-        replaced = [each.table.name for each in loads]
-        for other in self._session.cascades(load.table):
-            if spelled(other, replaced) is None:
-                raise Unfit(
-                    f"replacing its rows would also change {other}, whose foreign key acts on a "
-                    "delete. Use if_table_exists='merge', or replace both tables together"
-                )
+        if others := self._session.cascades(load.table, [each.table for each in loads]):
+            raise Unfit(
+                f"replacing its rows would also change {others[0]}, whose foreign key acts on a "
+                "delete. Use if_table_exists='merge', or replace both tables together"
+            )
 
     def _drop_if_empty(self, table: TableName) -> None:
         name = self._session.spell(table)
@@ -162,22 +163,48 @@ class Export:
     def _frames(self, load: Load) -> Iterator[object]:
         """Each is made ready while the database takes the one before."""
 
-        def ready(file: str, start: int) -> tuple[int, object]:
-            frame = storable(scan([file]).slice(start, CHUNK_ROWS).collect()).rename(load.names)
+        def ready(frame: pl.DataFrame) -> tuple[int, object]:
+            frame = storable(frame).rename(load.names)
             for values in frame:
                 if values.name in load.columns:
                     check_fit(values, load.columns[values.name])
             return frame.height, self._session.prepared(frame)
 
-        slices = [(f, start) for f in load.files for start in range(0, count_rows(f), CHUNK_ROWS)]
+        chunks = map(ready, _chunks(load.files))
         with ThreadPoolExecutor(1) as reader:
-            coming = [reader.submit(ready, *first) for first in slices[:1]]
-            for at in range(len(slices)):
-                height, frame = coming.pop().result()
-                coming = [reader.submit(ready, *each) for each in slices[at + 1 : at + 2]]
-                yield frame
+            coming = reader.submit(next, chunks, None)
+            while chunk := coming.result():
+                coming = reader.submit(next, chunks, None)
+                height, rows = chunk
+                yield rows
                 self._done += height
                 self._progress(self._done, self._total, "rows written")
+
+
+def _chunks(files: Sequence[str]) -> Iterator[pl.DataFrame]:
+    """Each read is sized by the last, as a file's size says little of repeated values."""
+    rows = min(_FIRST_ROWS, CHUNK_ROWS)
+    for file in files:
+        start, end = 0, count_rows(file)
+        while start < end:
+            # A read that ends with its row group decodes no second one.
+            frame = scan([file]).slice(start, min(rows, CHUNK_ROWS - start % CHUNK_ROWS)).collect()
+            start += frame.height
+            rows = max(1, int(CHUNK_BYTES * frame.height / _size(frame)))
+            yield from _bounded(frame)
+
+
+def _bounded(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """Rows may be far longer than those before, and preparing them takes several times their size."""
+    if frame.height == 1 or _size(frame) <= 2 * CHUNK_BYTES:
+        yield frame
+    else:
+        for half in frame.iter_slices((frame.height + 1) // 2):
+            yield from _bounded(half)
+
+
+def _size(frame: pl.DataFrame) -> float:
+    return frame.estimated_size() + _BYTES_A_VALUE * frame.height * frame.width
 
 
 def check_key(frame: pl.LazyFrame, key: list[str]) -> None:

@@ -187,14 +187,14 @@ class MySQLSession(AlchemySession):
             for name, type, places, seconds in found
         } or None
 
-    def cascades(self, table: TableName) -> list[str]:
+    def referring(self, table: TableName) -> list[TableName]:
         found = self._catalog(
-            "SELECT table_name FROM information_schema.referential_constraints "
+            "SELECT constraint_schema, table_name FROM information_schema.referential_constraints "
             "WHERE unique_constraint_schema = coalesce(:schema, database()) "
             "AND referenced_table_name = :name AND delete_rule NOT IN ('RESTRICT', 'NO ACTION')",
             table,
         )
-        return [row[0] for row in found]
+        return [TableName(*row) for row in found]
 
     def column_type(self, dtype: pl.DataType, key_columns: int) -> str:
         if key_columns and dtype in (pl.String, pl.Binary):

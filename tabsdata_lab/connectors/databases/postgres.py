@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -12,17 +11,16 @@ from urllib.parse import quote
 
 import polars as pl
 
-from tabsdata_lab.connectors.databases import postgres_reading, postgres_rows
+from tabsdata_lab.connectors.databases import postgres_reading, postgres_rows, postgres_targets
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.postgres_binding import bind
+from tabsdata_lab.connectors.databases.postgres_targets import LONGEST_NAME, Attribute
 from tabsdata_lab.connectors.databases.queries import Query, Syntax
 from tabsdata_lab.connectors.databases.session import CONNECT_SECONDS, Column, Session, options_of
 from tabsdata_lab.connectors.databases.storable import as_json
 from tabsdata_lab.connectors.databases.values import Unfit
 from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.security.connections import Resolved
-
-_LONGEST_NAME = 63
 
 
 class _Rows(NamedTuple):
@@ -32,6 +30,7 @@ class _Rows(NamedTuple):
 
 class PostgresSession(Session):
     product = "PostgreSQL"
+    overriding = "OVERRIDING SYSTEM VALUE "  # COPY fills an identity column too
     syntax = Syntax(
         string=r"[Ee]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'",
         name=r'"(?:[^"]|"")*"|\$(?P<tag>(?:[^\W\d]\w*)?)\$.*?\$(?P=tag)\$',
@@ -57,7 +56,7 @@ class PostgresSession(Session):
             driver = require("adbc_driver_postgresql.dbapi", "postgres")
             self.connection = driver.connect(f"{place}?{query}")
 
-    def run(self, sql: str, *values: str) -> list[Any]:
+    def run(self, sql: str, *values: Any) -> list[Any]:
         with self.connection.cursor() as cursor:
             cursor.execute(sql, values or None)
             return list(cursor.fetchall()) if cursor.description else []
@@ -66,8 +65,8 @@ class PostgresSession(Session):
         return str(self.run("SELECT current_setting('server_version')")[0][0].split()[0])
 
     def quote(self, name: str) -> str:
-        if len(name.encode()) > _LONGEST_NAME:
-            raise Unfit(f"PostgreSQL would cut {name!r} to {_LONGEST_NAME} bytes. Shorten it")
+        if len(name.encode()) > LONGEST_NAME:
+            raise Unfit(f"PostgreSQL would cut {name!r} to {LONGEST_NAME} bytes. Shorten it")
         return super().quote(name)
 
     def begin_snapshot(self, queries: int) -> None:
@@ -79,22 +78,26 @@ class PostgresSession(Session):
     def begin_write(self) -> None:
         self.run("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         self.run("SET LOCAL TIME ZONE 'UTC'")
+        # Otherwise a canceled export keeps its locks until its statement ends. Servers before 14
+        # lack the setting, and some on other systems refuse it.
+        self.run(
+            "SELECT set_config(name, '1s', true) FROM pg_settings "
+            "WHERE name = 'client_connection_check_interval' AND version() LIKE '%linux%'"
+        )
+
+    def check_deferred(self) -> None:
+        self.run("SET CONSTRAINTS ALL IMMEDIATE")
 
     def lock(self, table: TableName) -> None:
         number = int(hashlib.sha256(table.name.encode()).hexdigest()[:15], 16)
         self.run(f"SELECT true FROM pg_advisory_xact_lock({number})")
 
-    def _attributes(self, table: TableName) -> list[Any]:
-        return self.run(
-            "SELECT attname::text, format_type(atttypid, atttypmod), format_type(atttypid, -1), "
-            "format_type(coalesce(nullif(typbasetype, 0), atttypid), greatest(atttypmod, typtypmod)), "
-            "typcategory = 'S' FROM pg_attribute JOIN pg_type t ON t.oid = atttypid "
-            "WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
-            self.spell(table),
-        )
+    def _attributes(self, table: TableName) -> dict[str, Attribute]:
+        rows = self.run(postgres_targets.ATTRIBUTES, self.spell(table))
+        return {row[0]: Attribute(*row) for row in rows}
 
     def columns(self, table: TableName) -> dict[str, Column] | None:
-        return {row[0]: _column(row[1], row[3]) for row in self._attributes(table)} or None
+        return {name: each.column() for name, each in self._attributes(table).items()} or None
 
     def column_type(self, dtype: Any, key_columns: int) -> str:
         if _is_document(dtype):
@@ -113,24 +116,21 @@ class PostgresSession(Session):
         chunks = iter(frames)
         if (first := next(chunks, None)) is None:
             return
-        attributes = {row[0]: row for row in self._attributes(table)}
+        chunks, attributes = chain([first], chunks), self._attributes(table)
         sent = {name: self.column_type(dtype, 0) for name, dtype in first.schema.items()}
-        casts = {
-            n: _cast(self.quote(n), t, attributes[n][2], attributes[n][4]) for n, t in sent.items()
-        }
-        chunks = chain([first], chunks)
-        if not any(casts.values()):
+        needs_insert = self.run(postgres_targets.NEEDS_INSERT, self.spell(table))[0][0]
+        if not needs_insert and all(attributes[name].takes_copy(sent[name]) for name in sent):
             self._copy(table, sent, chunks)
             return
-        # Binary COPY does not convert: it would take a bigint's bytes for a float's.
+        selected = (attributes[name].converted(self.quote(name), sent[name]) for name in sent)
         landing = TableName("pg_temp", f"tdlab_{uuid.uuid4().hex}")
+        statement = (
+            f"INSERT INTO {self.spell(table)} ({self.listed(sent)}) {self.overriding}"
+            f"SELECT {', '.join(selected)} FROM {self.spell(landing)}"
+        )
         self.run(self.create_statement(landing, sent, ()))
         self._copy(landing, sent, chunks)
-        selected = ", ".join(cast or self.quote(name) for name, cast in casts.items())
-        self.run(
-            f"INSERT INTO {self.spell(table)} ({self.listed(casts)}) OVERRIDING SYSTEM VALUE "
-            f"SELECT {selected} FROM {self.spell(landing)}"
-        )
+        self.run(statement)
         self.run(f"DROP TABLE {self.spell(landing)}")
 
     def _copy(self, table: TableName, columns: Iterable[str], chunks: Iterable[_Rows]) -> None:
@@ -142,14 +142,9 @@ class PostgresSession(Session):
                 copy.write(chunk.data)
             copy.write(postgres_rows.TRAILER)
 
-    def cascades(self, table: TableName) -> list[str]:
-        rows = self.run(
-            "SELECT relname::text FROM pg_constraint JOIN pg_class c ON c.oid = conrelid "
-            "WHERE confrelid = to_regclass($1) AND confdeltype IN ('c', 'n', 'd') "
-            "AND conparentid = 0",
-            self.spell(table),
-        )
-        return [row[0] for row in rows]
+    def cascades(self, table: TableName, emptied: Sequence[TableName]) -> list[str]:
+        names = self.spell(table), list(map(self.spell, emptied))
+        return [row[0] for row in self.run(postgres_targets.CASCADES, *names)]
 
     def create_stage(
         self, name: str, table: TableName, columns: Sequence[str], key: Sequence[str]
@@ -169,34 +164,6 @@ class PostgresSession(Session):
 def _is_document(dtype: Any) -> bool:
     """Nested in a way that an array cannot be."""
     return bool((dtype.inner if isinstance(dtype, pl.List) else dtype).is_nested())
-
-
-def _column(type: str, base: str) -> Column:
-    base = base.removesuffix("[]")
-    last = re.search(r"(-?\d+)\)", base)
-    if base in ("smallint", "integer", "bigint", "money"):
-        return Column(type, places=2 * (base == "money"))
-    if last and base.startswith("numeric"):
-        return Column(type, places=max(int(last[1]), 0))
-    if last and base.startswith("time"):
-        return Column(type, seconds=int(last[1]))
-    return Column(type, seconds="date" if base == "date" else None)
-
-
-def _cast(name: str, sent: str, wanted: str, is_text: bool) -> str | None:
-    """What to select so that the column can be assigned. None if COPY can fill it directly."""
-    if sent.partition("(")[0] + "[]" * sent.endswith(")[]") == wanted:
-        return None
-    if sent == "text" and wanted in ("character varying", "bpchar", "json"):
-        return None
-    if sent != "text" and wanted in ("json", "jsonb"):
-        return f"to_{wanted}({name})"
-    # A cast to text of limited length would cut it short, where an assignment fails.
-    if sent.startswith("text") and not is_text:
-        return f"CAST({name} AS {wanted})"
-    if sent in ("real", "double precision") and wanted == "numeric":
-        return f"CAST(CAST({name} AS text) AS numeric)"  # directly, it keeps only 15 digits
-    return name
 
 
 SESSION = PostgresSession

@@ -28,9 +28,11 @@ class Column:
     """A column of an existing table, and how finely it keeps what it is given."""
 
     type: str
-    places: int | None = None  # after a number's point
+    places: int | None = None  # after a number's point; below zero, before it
     digits: int | None = None  # significant ones, in a decimal
     seconds: int | Literal["date"] | None = None  # places after a second's point
+    microseconds: int | None = None  # a duration is kept as a multiple of so many
+    bytes: int | None = None  # where longer text is cut without an error
 
 
 class Session(ABC):
@@ -41,6 +43,8 @@ class Session(ABC):
     syntax = Syntax()
     # Where it is not, creating or altering a table commits.
     has_transactional_ddl = True
+    # What an INSERT says before its SELECT, to fill a column that numbers itself.
+    overriding = ""
 
     def __init__(self, address: Resolved, writes: bool, notice: Callable[[str], Any]) -> None:
         self._notice = notice
@@ -132,8 +136,11 @@ class Session(ABC):
         """Storable rows, in the form that `insert` takes."""
         return plain(frame)
 
-    def cascades(self, table: TableName) -> list[str]:
-        """The other tables that deleting this one's rows would change."""
+    def check_deferred(self) -> None:  # noqa: B027
+        """Raise what the commit would, while it is still certain that nothing was committed."""
+
+    def cascades(self, table: TableName, emptied: Sequence[TableName]) -> list[str]:
+        """The tables that deleting this one's rows would change, other than those `emptied`."""
         return []
 
     def create_statement(
@@ -175,7 +182,7 @@ class Session(ABC):
         self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]
     ) -> None:
         self.run(
-            f"INSERT INTO {self.spell(table)} ({self.listed(columns)}) "
+            f"INSERT INTO {self.spell(table)} ({self.listed(columns)}) {self.overriding}"
             f"SELECT {self.listed(columns, 's.')} FROM {self.spell(stage)} s "
             f"LEFT JOIN {self.spell(table)} t ON {self.matching(key)} "
             f"WHERE t.{self.quote(key[0])} IS NULL"

@@ -74,7 +74,8 @@ def check_fit(values: pl.Series, column: Column) -> None:
     """Databases round a number or a time to fit its column, and do not say so."""
     values = _items(values)
     dtype, lost = values.dtype, f"which a column of type {column.type} would round."
-    if (places := column.places) is not None:
+    if column.places is not None:
+        places = max(column.places, 0)
         if dtype.is_float() or (isinstance(dtype, pl.Decimal) and dtype.scale > places):
             # A float stands for its shortest digits, which 32 bits do not round to reliably.
             exact = values.cast(pl.String).cast(pl.Float64) if dtype == pl.Float32 else values
@@ -82,6 +83,14 @@ def check_fit(values: pl.Series, column: Column) -> None:
         elif dtype == pl.String:
             finer = values.str.contains(rf"^\s*[+-]?\d*\.\d{{{places}}}\d*[1-9]")
             refuse(values, finer, f"{lost} Round it {_ALTER}")
+        if column.places < 0 and dtype.is_numeric():
+            step = 10**-column.places
+            refuse(values, values % step != 0, f"{lost} Round it to {step:,}s {_ALTER}")
+    if column.microseconds and dtype == pl.Duration:
+        refuse(values, values.to_physical() % column.microseconds != 0, f"{lost} Round it {_ALTER}")
+    if column.bytes and dtype == pl.String:
+        cut = f"which is too long for a column of type {column.type}. Shorten it {_ALTER}"
+        refuse(values, values.str.len_bytes() > column.bytes, cut)
     if column.digits and isinstance(dtype, pl.Decimal) and (dtype.precision or 0) > column.digits:
         digits = pl.select(significant_digits(pl.lit(values))).to_series()
         refuse(values, digits > column.digits, f"{lost} Round it {_ALTER}")
