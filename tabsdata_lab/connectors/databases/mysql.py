@@ -16,7 +16,7 @@ from typing import Any
 import polars as pl
 import sqlalchemy as sa
 
-from tabsdata_lab.connectors.databases import values
+from tabsdata_lab.connectors.databases import mysql_reading, values
 from tabsdata_lab.connectors.databases.alchemy import AlchemySession
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.queries import Bound, Query, Syntax
@@ -24,29 +24,6 @@ from tabsdata_lab.connectors.databases.session import CONNECT_SECONDS, Column
 from tabsdata_lab.connectors.databases.values import Unfit, refuse
 from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.security.connections import Resolved
-
-# The protocol's numbers for column types.
-_TINY, _FLOAT, _DOUBLE, _NULL, _TIMESTAMP, _DATE, _TIME, _DATETIME, _BIT = (
-    1,
-    4,
-    5,
-    6,
-    7,
-    10,
-    11,
-    12,
-    16,
-)
-_DECIMALS, _JSON = (0, 246), 245
-_INTEGERS = {
-    1: (pl.Int8, pl.UInt8),
-    2: (pl.Int16, pl.UInt16),
-    3: (pl.Int32, pl.UInt32),
-    8: (pl.Int64, pl.UInt64),
-    9: (pl.Int32, pl.UInt32),
-    13: (pl.Int16, pl.Int16),  # YEAR
-}
-_UNSIGNED_FLAG, _BINARY_CHARSET = 32, 63
 
 _TYPES: dict[Any, str] = {
     pl.Boolean: "BOOLEAN",
@@ -60,7 +37,6 @@ _KEY_CHARACTERS = 700  # of four bytes each, in an index of 3,072
 _STATEMENT_BYTES = 1 << 20
 _LOCK_SECONDS = 3_600
 _MODES = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
-_AS_TEXT = "CAST it AS CHAR in the query"
 _MATCHED = "tdlab_matched"
 
 
@@ -113,49 +89,10 @@ class MySQLSession(AlchemySession):
         cursor.execute(sql, bound)
         # The standard description does not say what is unsigned or binary.
         fields = cursor._result.fields if cursor.description else []
-        converters = [partial(self._series, field) for field in fields]
+        converters = [partial(mysql_reading.series, self, field) for field in fields]
         yield from values.frames_of_rows(cursor.fetchmany, [f.name for f in fields], converters)
         cursor.close()
         self._cursor = None
-
-    def _series(self, field: Any, name: str, given: Sequence[Any]) -> pl.Series:
-        code, is_unsigned = field.type_code, bool(field.flags & _UNSIGNED_FLAG)
-        if code == _BIT:
-            numbers = [None if bits is None else int.from_bytes(bits) for bits in given]
-            series = pl.Series(name, numbers, pl.UInt64)
-            return values.flags(series) if field.length == 1 else series
-        if code > _DECIMALS[1] or code == 15:  # the kinds of text and of binary
-            return pl.Series(
-                name, given, pl.Binary if field.charsetnr == _BINARY_CHARSET else pl.String
-            )
-        text = pl.Series(name, given, pl.String)
-        if code in _INTEGERS:
-            series = text.cast(_INTEGERS[code][is_unsigned])
-            return values.flags(series) if code == _TINY and field.length == 1 else series
-        if code in (_FLOAT, _DOUBLE):
-            return text.cast(pl.Float64)
-        if code in _DECIMALS:
-            precision = field.length - bool(field.scale) - (not is_unsigned)
-            return self.exact(text, values.decimal_type(precision, field.scale))
-        if code == _TIME:
-            return values.times(text, "Select it with TIME_TO_SEC")
-        if code in (_DATE, _DATETIME, _TIMESTAMP):
-            return self._moments(text, code)
-        return text.cast(pl.Null) if code == _NULL else text
-
-    def _moments(self, text: pl.Series, code: int) -> pl.Series:
-        if (is_zero := text.str.starts_with("0000-00-00").fill_null(False)).any():
-            self.notice(f"The zero dates in column {text.name!r} were read as null.")
-            text = text.set(is_zero, None)
-        if code == _DATE:
-            parsed = text.str.to_date("%Y-%m-%d", strict=False)
-        else:
-            zone = "UTC" if code == _TIMESTAMP else None
-            parsed = text.str.to_datetime(
-                "%Y-%m-%d %H:%M:%S%.f", time_unit="us", time_zone=zone, strict=False
-            )
-        refuse(text, parsed.is_null() & text.is_not_null(), f"which is no date. {_AS_TEXT}")
-        return parsed
 
     def lock(self, table: TableName) -> None:
         name = f"tdlab_{hashlib.sha256(table.name.encode()).hexdigest()[:32]}"

@@ -15,10 +15,11 @@ from tabsdata_lab.execution.snapshot.bytecode import digest_of
 from tabsdata_lab.execution.snapshot.inlining import Inliner
 from tabsdata_lab.execution.snapshot.namespaces import EXPORT
 from tabsdata_lab.execution.snapshot.origins import is_local
+from tabsdata_lab.execution.snapshot.readable import readable_source, traceback_lines
 from tabsdata_lab.execution.snapshot.recipe import write_recipe
 from tabsdata_lab.execution.snapshot.reducing import Unsavable
 from tabsdata_lab.execution.snapshot.saving import save_payload
-from tabsdata_lab.execution.snapshot.sources import methods_of, readable_source, traceback_lines
+from tabsdata_lab.execution.snapshot.sources import methods_of
 from tabsdata_lab.execution.snapshot.walk import Walk
 from tabsdata_lab.resources.functions import TabsdataFunction
 from tabsdata_lab.resources.names import DEFAULT_COLLECTION
