@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import threading
 from pathlib import Path
 
@@ -177,3 +178,11 @@ def test_a_backup_keeps_nothing_that_a_rotated_key_opens(lab, monkeypatch):
         lab.copy("backup")
         assert not any(wrapped in file.read_bytes() for file in Path("backup").glob("*.db*"))
         backup.trigger("load")
+
+
+def test_a_copy_to_a_bucket_without_its_driver_leaves_nothing_in_the_folder(lab, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    options = {"endpoint": "http://127.0.0.1:9", "access_key_id": "a", "secret_access_key": "b"}
+    with pytest.raises(td.TabsdataError, match=r'pip install ".\[cloud\]"'):
+        lab.copy("backup", storage="s3://lake/lab", storage_options=options)
+    assert not list(Path().glob("backup/*"))
