@@ -1,5 +1,6 @@
 """The rows of a sheet are ours, so they are held against XlsxWriter's and read by calamine."""
 
+import re
 import zipfile
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -70,3 +71,14 @@ def test_the_sheet_is_well_formed_and_states_its_extent(files):
     assert sheet.find("{*}dimension").get("ref") == "A1:AB4"
     assert [row.get("r") for row in sheet.iterfind(".//{*}row")] == ["1", "2", "3", "4"]
     assert sheet.findtext(".//{*}c[@r='AB4']/{*}is/{*}t") == "img_x1080"
+
+
+def test_text_needs_no_decoding_and_gives_no_cause_for_any(files):
+    """openpyxl decodes nothing in these cells, and LibreOffice even codes of one digit."""
+    texts = ["size_x10_y20", "_x9_x9_", "a_x000D_", "a\r\nb"]
+    files.write("out.xlsx", {"text": texts})
+    with zipfile.ZipFile("out.xlsx") as book:
+        sheet = ElementTree.fromstring(book.read("xl/worksheets/sheet1.xml"))
+    cells = [list(cell.itertext()) for cell in sheet.iterfind(".//{*}c")][1:]
+    assert ["".join(runs) for runs in cells] == texts
+    assert not [run for runs in cells for run in runs if re.search(r"_x\w{1,4}_", run)]

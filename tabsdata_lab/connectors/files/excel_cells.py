@@ -13,10 +13,13 @@ _CELL_BYTES = 40  # of markup, roughly
 _DAY_MS = 86_400_000
 _EPOCH_DAY = 25_569  # 1 January 1970, as a sheet counts days
 
-_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
-# XML has no place for these, or in the case of CR would change it. A sheet spells them _x000D_.
-_CODES = {chr(n): f"_x{n:04X}_" for n in (*range(9), *range(11, 32), 0xFFFE, 0xFFFF)}
-_LIKE_A_CODE = f"_(x[0-9a-fA-F]{{4}}[_<{''.join(_CODES)}])"
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"}
+# XML has no place for these. A sheet spells them as in _x001F_.
+_CODES = {chr(n): f"_x{n:04X}_" for n in (*range(9), 11, 12, *range(14, 32), 0xFFFE, 0xFFFF)}
+# LibreOffice also decodes fewer than four digits, as in size_x10_y20.
+_LIKE_A_CODE = f"_(x[0-9a-fA-F]{{1,4}}[_{''.join(_CODES)}])"
+_TEXT = '<t xml:space="preserve">{}</t>'
+_NEXT_RUN = '</t></r><r><t xml:space="preserve">'
 
 
 def rows_as_xml(
@@ -52,7 +55,7 @@ def _markup(column: str, dtype: pl.DataType, styles: Mapping[Any, str]) -> str:
     elif dtype.is_numeric():
         rest = "><v>{}</v>"
     else:  # never a formula or a link
-        rest = ' t="inlineStr"><is><t xml:space="preserve">{}</t></is>'
+        rest = ' t="inlineStr"><is>{}</is>'
     return f'<c r="{column}{{}}"{rest}</c>'
 
 
@@ -64,7 +67,7 @@ def _as_text(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     elif dtype.is_float():
         values = values.cast(pl.Float64)  # or a narrower one would be rounded to its own digits
     elif not dtype.is_numeric():
-        return _escaped(values.cast(pl.String))
+        return _as_element(values.cast(pl.String))
     return values.cast(pl.String)
 
 
@@ -77,9 +80,15 @@ def _in_days(values: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     return span.dt.total_milliseconds() / _DAY_MS
 
 
-def _escaped(text: pl.Expr) -> pl.Expr:
-    # Text that only looks like a code has its underscore coded. "<" is free by then, and marks
-    # the place. It takes two passes, since neighbours can share an underscore.
-    text = text.str.replace_many(_ENTITIES)
-    text = text.str.replace_all(_LIKE_A_CODE, "<$1").str.replace_all(_LIKE_A_CODE, "<$1")
-    return text.str.replace_many({"<": "_x005F_", **_CODES})
+def _as_element(text: pl.Expr) -> pl.Expr:
+    # Text that only looks like a code is cut into runs after the underscore. To code the underscore
+    # would show in readers that decode nothing. Neighbours can share one, hence the two passes.
+    text, cut = text.str.replace_many(_ENTITIES), f"_{_NEXT_RUN}$1"
+    runs = text.str.replace_all(_LIKE_A_CODE, cut).str.replace_all(_LIKE_A_CODE, cut)
+    return (
+        pl.when(text.str.contains(_LIKE_A_CODE))
+        .then(pl.format(f"<r>{_TEXT}</r>", runs))
+        .otherwise(pl.format(_TEXT, text))
+        .str.replace_many(_CODES)
+        .name.keep()
+    )
