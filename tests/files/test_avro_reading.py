@@ -113,7 +113,16 @@ def save_block(schema, rows, content, codec="null"):
 def test_both_decoders_give_the_same(files, data):
     kind, values = data.draw(kinds())
     save(record(v=kind), [{"v": v} for v in data.draw(st.lists(values))], sync_interval=30)
-    quick = files.read("in.avro", td.AvroFormat(chunk_size=4))
+    decoded = avro_reader._decoded
+
+    def never_giving_up(*given):
+        frame = decoded(*given)
+        assert frame is not None
+        return frame
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(avro_reader, "_decoded", never_giving_up)
+        quick = files.read("in.avro", td.AvroFormat(chunk_size=4))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(avro_reader, "_POLARS_BYTES", 0)
         slow = files.read("in.avro")
@@ -189,9 +198,17 @@ def test_a_key_that_comes_twice_keeps_its_last_value(files):
         ({"type": "bytes", "logicalType": "decimal", "precision": 2}, 1, b"\x02\x7f", "null"),
         ("long", 1, b"\x01\x00\x04" + zlib.crc32(b"\x02").to_bytes(4), "snappy"),
         ("long", 1, b"\x02", "lzo"),
+        (record(a=["long", "null"]), 2, b"\x04\x00\x02", "null"),
+        (record(a=["null", "long"]), 1, b"\x04\x02", "null"),
+        (record(a={"type": "array", "items": ["null", "string"]}), 1, b"\x02\x06\x02a\x00", "null"),
     ],
 )
 def test_damage_is_an_error(files, schema, rows, content, codec):
     save_block(schema, rows, content, codec)
     with pytest.raises(SourceError, match=r"'in\.avro' cannot be read as Avro"):
         files.read("in.avro")
+
+
+def test_an_array_may_come_in_blocks_that_state_their_size(files):
+    save_block({"type": "array", "items": "long"}, 1, b"\x03\x04\x0a\x0c\x01\x02\x0e\x00")
+    assert files.read("in.avro")["value"].to_list() == [[5, 6, 7]]

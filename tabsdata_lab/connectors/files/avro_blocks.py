@@ -15,6 +15,7 @@ from io import BufferedReader, BytesIO
 from typing import Any, NamedTuple
 
 import fastavro
+import polars as pl
 import pyarrow as pa
 
 _SYNC_BYTES = 16
@@ -78,6 +79,13 @@ def as_file(schema: Any, blocks: Iterable[Block]) -> BytesIO:
         file.writelines([encoded(rows), encoded(len(content)), content, sync])
     file.seek(0)
     return file
+
+
+def as_blocks(values: Any) -> Iterator[Block]:
+    """An Arrow array of a primitive type, encoded as the union of null and that type."""
+    pl.DataFrame({"value": values}).write_avro(file := BytesIO(), name="r")
+    file.seek(0)
+    return open_blocks(BufferedReader(file))[1]
 
 
 def encoded(number: int) -> bytes:

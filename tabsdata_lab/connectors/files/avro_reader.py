@@ -12,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabsdata_lab.connectors.files.avro_blocks import Block, as_file, encoded, open_blocks
+from tabsdata_lab.connectors.files.avro_recount import other_bytes, other_bytes_behind
 from tabsdata_lab.connectors.files.avro_types import AvroType, AvroTypes, plain_record, record
 from tabsdata_lab.connectors.files.columnar import reading_as, stage_batches
 from tabsdata_lab.connectors.files.formats import AvroFormat
@@ -33,8 +34,10 @@ def read_avro(file: InputFile, format: AvroFormat, staging: Staging) -> Path:
 
         def frames() -> Iterator[pl.DataFrame]:
             for batch in _batches(blocks, format.chunk_size):
-                if row.plain and sum(len(block.content) for block in batch) < _POLARS_BYTES:
-                    yield _decoded(batch, row)
+                size = sum(len(block.content) for block in batch)
+                frame = _decoded(batch, row) if row.plain and size < _POLARS_BYTES else None
+                if frame is not None:
+                    yield frame
                     continue
                 records = fastavro.reader(as_file(schema, batch))
                 while some := list(islice(records, format.chunk_size)):
@@ -61,8 +64,11 @@ def _batches(blocks: Iterator[Block], most_rows: int) -> Iterator[list[Block]]:
         yield batch
 
 
-def _decoded(blocks: list[Block], row: AvroType) -> pl.DataFrame:
-    """Each block goes to polars as an array of rows and a mark, which proves where it ended."""
+def _decoded(blocks: list[Block], row: AvroType) -> pl.DataFrame | None:
+    """Each block goes to polars as an array of rows and a mark, which proves where it ended.
+
+    Gives None for bytes that are damaged or unusually encoded, which fastavro tells apart.
+    """
     end = encoded(0) + encoded(_END_MARK)
     content = b"".join(
         part for block in blocks for part in (encoded(block.rows), block.content, end)
@@ -74,6 +80,8 @@ def _decoded(blocks: list[Block], row: AvroType) -> pl.DataFrame:
     rows = arrays.to_arrow(compat_level=pl.CompatLevel.oldest()).flatten()
     if rows.null_count:
         raise ValueError("a row is null")
+    if other_bytes_behind(rows, row.plain) != sum(other_bytes(b.content) for b in blocks):
+        return None
     return pl.Series(row.restore(rows)).struct.unnest()
 
 

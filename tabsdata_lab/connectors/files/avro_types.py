@@ -13,7 +13,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tabsdata_lab.connectors.files.staging import MAX_NESTING, Staging, too_deep
+from tabsdata_lab.connectors.files.avro_blocks import as_blocks, as_file
+from tabsdata_lab.connectors.files.staging import MAX_DIGITS, MAX_NESTING, Staging, too_deep
 
 _TEXT = pa.large_string()
 _DEEPEST_PLAIN = 24  # polars parses a schema's JSON only to 128 levels
@@ -95,8 +96,8 @@ class AvroTypes:
     def _of_definition(self, avro: dict[str, Any], place: str, depth: int) -> AvroType:
         kind, logical = avro["type"], avro.get("logicalType", "")
         if logical == "decimal" and kind in ("bytes", "fixed"):
-            if avro["precision"] > 38:
-                return self._as_text(place, "has more than 38 digits")
+            if avro["precision"] > MAX_DIGITS:
+                return self._as_text(place, f"has more than {MAX_DIGITS} digits")
             return _decimal(avro)
         match kind:
             case "record" | "error":
@@ -176,5 +177,11 @@ def _decimal(avro: dict[str, Any]) -> AvroType:
     arrow = pa.decimal128(avro["precision"], scale)
     if avro.get("size", 0) > 16:
         return AvroType(arrow)
-    stored = _fixed(avro) if avro["type"] == "fixed" else {"type": "bytes"}
-    return _cast(stored | {"logicalType": "decimal", "precision": 38, "scale": scale}, arrow)
+    number = {"type": "bytes", "logicalType": "decimal", "precision": MAX_DIGITS, "scale": scale}
+
+    # Bytes first and numbers after, since writers differ in padding and the bytes are recounted.
+    def restore(stored: Any) -> Any:
+        [numbers] = pl.read_avro(as_file(plain_record(["null", number]), as_blocks(stored)))
+        return _cast(number, arrow).restore(numbers.to_arrow())
+
+    return AvroType(arrow, _fixed(avro) if avro["type"] == "fixed" else "bytes", restore)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 from polars.io.plugins import register_io_source
 
 from tabsdata_lab.connectors.files.decoding import first_bytes
 from tabsdata_lab.connectors.files.errors import first_line
-from tabsdata_lab.connectors.files.staging import InputFile, Staging
+from tabsdata_lab.connectors.files.staging import MAX_DIGITS, InputFile, Staging
 from tabsdata_lab.exceptions import SourceError
 from tabsdata_lab.storage.parquet import write_parquet
 
@@ -27,25 +28,50 @@ def read_parquet(file: InputFile, staging: Staging) -> Path:
         stream.seek(-len(start), os.SEEK_END)
         if not start == stream.read(4) == b"PAR1":
             raise ValueError("it is cut short" if start == b"PAR1" else "it starts otherwise")
-    if file.path.is_relative_to(staging.folder):
-        return file.path
     # Copied now, while the caller can still tell whether the file held still.
-    return shutil.copyfile(file.path, staging.new_path())
+    is_staged = file.path.is_relative_to(staging.folder)
+    path = file.path if is_staged else shutil.copyfile(file.path, staging.new_path())
+    with reading_as("Parquet", file):
+        if not any(map(_has_wide_decimal, staging.schema_of(path).values())):
+            return path
+        from pyarrow.parquet import ParquetFile
+
+        with ParquetFile(path) as source:
+            return _stage_arrow(source.iter_batches(), source.schema_arrow, file, staging)
+
+
+def _has_wide_decimal(dtype: Any) -> bool:
+    """polars gives the schema of a file that has one, but cannot read its rows."""
+    if isinstance(dtype, pl.Decimal):
+        return (dtype.precision or 0) > MAX_DIGITS
+    parts = [getattr(dtype, name, None) for name in ("inner", "key", "value")]
+    parts += [field.dtype for field in getattr(dtype, "fields", ())]
+    return any(_has_wide_decimal(part) for part in parts if part is not None)
 
 
 def read_arrow(file: InputFile, staging: Staging) -> Path:
-    with reading_as("Arrow", file):
-        if first_bytes(file.path, 6) == b"ARROW1":
-            rows = pl.scan_ipc(
-                file.path, glob=False, hive_partitioning=False, credential_provider=None
-            )
-            return stage(rows, staging)
-        import pyarrow as pa
+    import pyarrow as pa
 
-        with pa.OSFile(str(file.path)) as source, pa.ipc.open_stream(source) as stream:
-            # Polars' own scan_arrow_c_stream fails on a column that it wrote as an Enum.
-            schema = pl.DataFrame(stream.schema.empty_table()).schema
-            return stage_batches(map(pl.DataFrame, stream), schema, staging)
+    with reading_as("Arrow", file), pa.OSFile(str(file.path)) as source:
+        if first_bytes(file.path, 6) != b"ARROW1":
+            stream = pa.ipc.open_stream(source)
+            return _stage_arrow(stream, stream.schema, file, staging)
+        with suppress(pa.ArrowNotImplementedError):  # as it is for polars' Int128
+            table = pa.ipc.open_file(source)
+            if "decimal256" in str(table.schema.types):
+                batches = map(table.get_batch, range(table.num_record_batches))
+                return _stage_arrow(batches, table.schema, file, staging)
+        rows = pl.scan_ipc(file.path, glob=False, hive_partitioning=False, credential_provider=None)
+        return stage(rows, staging)
+
+
+def _stage_arrow(batches: Iterable[Any], schema: Any, file: InputFile, staging: Staging) -> Path:
+    from tabsdata_lab.connectors.files.wide_decimals import narrowed
+
+    schema = narrowed(schema, file.name, staging)
+    # Polars' own scan_arrow_c_stream fails on a column that it wrote as an Enum.
+    frames = (pl.DataFrame(batch.cast(schema)) for batch in batches)
+    return stage_batches(frames, pl.DataFrame(schema.empty_table()).schema, staging)
 
 
 def stage(frame: pl.LazyFrame, staging: Staging) -> Path:

@@ -83,7 +83,7 @@ class ArrowFormat(FileFormat):
 
 @dataclass(repr=False)
 class AvroFormat(FileFormat):
-    """An Avro container file. `chunk_size` is the most rows held in memory at once."""
+    """An Avro container file. `chunk_size` is the rows in a batch, and never splits a block."""
 
     chunk_size: int = 50_000
 

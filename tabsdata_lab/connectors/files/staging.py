@@ -18,6 +18,8 @@ from tabsdata_lab.storage.parquet import count_rows, read_schema
 MAX_LINE_BYTES = 64 << 20
 MAX_COLUMNS = 20_000
 MAX_NESTING = 64
+MAX_DIGITS = 38  # of a decimal in polars
+_HELD_BYTES = 16 << 20
 
 
 class InputFile(NamedTuple):
@@ -35,6 +37,7 @@ class Staging:
     # What is known of staged files, since asking polars adds up over thousands of them.
     schemas: dict[Path, pl.Schema] = field(default_factory=dict)
     row_counts: dict[Path, int] = field(default_factory=dict)
+    _held_bytes: int = 0
 
     def schema_of(self, path: Path) -> pl.Schema:
         if path not in self.schemas:
@@ -54,7 +57,10 @@ class Staging:
         return self.folder / f"{os.urandom(8).hex()}.{extension}"
 
     def spill(self, batch: pl.DataFrame) -> pl.LazyFrame:
-        """Keep a batch on the disk, so that memory does not grow with the file."""
+        """Keep all but the first batches on the disk, so that memory does not grow with the files."""
+        self._held_bytes += int(batch.estimated_size())
+        if self._held_bytes <= _HELD_BYTES:
+            return batch.lazy()
         batch.write_ipc(path := self.new_path("arrow"), compression="lz4")
         return pl.scan_ipc(path, glob=False, hive_partitioning=False, credential_provider=None)
 
