@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import tabsdata_lab as td
-from tabsdata_lab.connectors.files import conversion
+from tabsdata_lab.connectors.files import conversion, staging
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +69,28 @@ def test_a_file_has_the_same_bytes_alone_and_among_others(files):
     frames_of(files, "a,b,c\n7,some longer text than that,\n", content)
     [[_, among], alone] = files.run(td.LocalFileSource(["*.csv", "1.csv"]))
     assert Path(among._pieces[0]).read_bytes() == Path(alone._pieces[0]).read_bytes()
+
+
+def test_what_the_last_files_widen_is_tried_on_the_first(files):
+    start = "a\n" + "1\n" * 200
+    frames = frames_of(files, start, f"{start}{2**53 + 1}\n", start, start, f"{start}1.5\n")
+    assert frames[1]["a"][-1] == str(2**53 + 1)
+    assert "'1.csv' stays text" in files.said
+
+
+def test_widening_twice_reads_a_group_no_more_often_than_widening_once(files, monkeypatch):
+    united, reads = conversion._united, []
+    monkeypatch.setattr(conversion, "_united", lambda group: reads.append(1) or united(group))
+    start, counts = "a\n" + "1\n" * 200, []
+    for end in ("1.5\n", "1.5\n1.5500000000000003\n2.5\n"):
+        assert frames_of(files, start, start + end)[0].schema["a"] == pl.Float64
+        counts.append(len(reads))
+        reads.clear()
+    assert counts[0] == counts[1]
+
+
+def test_json_files_in_memory_and_on_the_disk_go_together(files, monkeypatch):
+    monkeypatch.setattr(staging, "_HELD_BYTES", 20)
+    frames = frames_of(files, *(f'{{"a": {n}}}' for n in range(5)), extension="ndjson")
+    assert pl.concat(frames)["a"].to_list() == list(range(5))
+    assert len(list(files.scratch.rglob("*.arrow"))) == 3

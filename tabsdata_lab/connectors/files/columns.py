@@ -13,7 +13,7 @@ import polars as pl
 
 from tabsdata_lab.connectors.files.dates import date_readings
 from tabsdata_lab.connectors.files.declared import declared_readings, type_declared
-from tabsdata_lab.connectors.files.errors import shown
+from tabsdata_lab.connectors.files.errors import listed, shown
 from tabsdata_lab.connectors.files.hints import has_unit, serial_dates
 from tabsdata_lab.connectors.files.readings import (
     BOOLEANS,
@@ -81,13 +81,14 @@ class Column:
             if self.declared is not None and (self.reading is None or self.reading.doubt):
                 self._doubt_declaration(values)
 
-    def refuse(self, misfits: list[str], file: str) -> None:
-        """Take in values that the whole file showed not to fit the reading."""
+    def refuse(self, misfits: dict[str, str]) -> None:
+        """Take in values that do not fit the reading, each with a file that holds it."""
         assert self.reading is not None
         was_padded = self.padded
-        self.witness(misfits, file)
+        for value, file in misfits.items():
+            self.witness([value], file)
         if self.padded == was_padded and self.reading is not EMPTY:
-            self.refused[self.reading] = misfits[0].strip(PADDING)
+            self.refused[self.reading] = next(iter(misfits)).strip(PADDING)
 
     @property
     def may_hide_twins(self) -> bool:
@@ -164,8 +165,19 @@ class Column:
             number_option=self._option(pl.Float64()),
         )
 
-    def notice(self, guessed: pl.DataType) -> str | None:
-        """What the user should know of the column's type. `guessed` is what its first rows had."""
+    @property
+    def shared_doubt(self) -> object:
+        """Equal among the columns of a file that one and the same option would settle."""
+        doubt = self.reading.doubt if self.reading else None
+        if doubt and "input_decimal_comma" in doubt:
+            return doubt, next(iter(self.evidence.values()))
+        return id(self)
+
+    def notice(self, guessed: pl.DataType, alike: list[str]) -> str | None:
+        """What the user should know of the column's type.
+
+        `guessed` is what its first rows had, and `alike` the other columns that share its doubt.
+        """
         values = list(self.evidence)
         if not values or (self.declared is not None and not self.settled):
             return None
@@ -177,6 +189,9 @@ class Column:
         if self.settled:
             value = shown(self._nearest(values)[1])
             return f"{subject} {file!r} has nulls for values that are not {self.dtype}: {value}."
+        if alike:
+            names = listed([self.name, *alike], 20)
+            return f"Columns {names} of {file!r} stay text: {self._doubt(self.reading)}."
         if self.reading.doubt:
             return f"{subject} {file!r} stays text: {self._doubt(self.reading)}."
         if guessed not in (self.dtype, pl.Null, pl.String):
@@ -197,6 +212,11 @@ class Column:
                 return (
                     value,
                     f"as a number, {shown(value)} would lose {lost or 'digits'}. {as_text}",
+                )
+            if all(re.fullmatch('="[^"]*"', value) for value in islice(values, 20)):
+                return values[0], (
+                    f"{shown(values[0])} is a formula that makes a spreadsheet keep text as it is. "
+                    f"Remove the = and the quotes in the function. {as_text}"
                 )
             if all(map(has_unit, islice(values, 20))):
                 return values[0], (

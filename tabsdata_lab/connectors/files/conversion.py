@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ from tabsdata_lab.connectors.files.columns import PADDING, Column
 from tabsdata_lab.connectors.files.declared import type_declared
 from tabsdata_lab.connectors.files.draft import Draft, declared_type
 from tabsdata_lab.connectors.files.errors import first_line
-from tabsdata_lab.connectors.files.readings import EMPTY, SPARE_ZERO
+from tabsdata_lab.connectors.files.readings import EMPTY
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.storage.blocks import BLOCK_BYTES
 from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, read_schema
@@ -30,6 +31,7 @@ _GROUP_BYTES = 4 * BLOCK_BYTES
 _AS_WRITTEN = pl.QueryOptFlags.none()
 
 Text = dict[str, Column]  # a draft's columns of text, by key
+Misfits = dict[str, dict[str, str]]  # by key, a few values and a file that holds each
 _Result = TypeVar("_Result")
 
 
@@ -177,16 +179,28 @@ def _typed(job: Job, rows: pl.LazyFrame) -> pl.LazyFrame:
     return rows.select(outputs)
 
 
-def all_fit(group: list[Job], text: Text) -> bool:
-    """Whether one query shows that none of several files has a misfit."""
+def surveyor(group: list[Job]) -> Callable[[Text], Misfits]:
+    """Finds values that do not fit their column's reading. Small files are read only once."""
     with suppress(pl.exceptions.PolarsError):
-        return len(group) > 1 and not _survey(_united(group).lazy(), text)
-    return False
+        if len(group) > 1:
+            return partial(_misfits_together, group, _united(group))
+    return partial(_misfits_singly, group)
 
 
-def misfits(draft: Draft, text: Text) -> dict[str, list[str]]:
-    """A few values of each column that do not fit its reading."""
-    return _parsing(draft, lambda rows: _survey(rows, text)) if text else {}
+def _misfits_together(group: list[Job], rows: pl.DataFrame, text: Text) -> Misfits:
+    def holder(key: str, value: str) -> str:
+        return group[int(rows["file"].filter(rows[key] == value)[0])].draft.name
+
+    found = _survey(rows.lazy(), text)
+    return {key: {value: holder(key, value) for value in found[key]} for key in found}
+
+
+def _misfits_singly(group: list[Job], text: Text) -> Misfits:
+    misfits: Misfits = {}
+    for job in group:
+        for key, values in _parsing(job.draft, partial(_survey, text=text)).items():
+            misfits.setdefault(key, dict.fromkeys(values, job.draft.name))
+    return misfits
 
 
 def _survey(rows: pl.LazyFrame, text: Text) -> dict[str, list[str]]:
@@ -201,14 +215,20 @@ def _survey(rows: pl.LazyFrame, text: Text) -> dict[str, list[str]]:
     return {key: [row[key], row[f"{key}'"]] for key in text if row[key] is not None}
 
 
-def twins(groups: list[list[Job]], suspects: set[int]) -> dict[int, str]:
-    """For each column, by its `id`, a value that it also holds with a zero added, in any file."""
+def twins(groups: list[list[Job]], suspects: set[int]) -> dict[int, list[str]]:
+    """For each column, by its `id`, values of any file that differ only in zeros at their end."""
     parts = [part for group in groups for part in _distinct_values(group, suspects)]
-    values = pl.concat(parts).lazy()
-    padded = values.filter(pl.col("value").str.contains(SPARE_ZERO))
-    shorter = padded.with_columns(pl.col("value").str.head(-1))
-    found = values.join(shorter, on=["column", "value"], how="semi").group_by("column").min()
-    return dict(found.collect().iter_rows())
+    value = pl.col("value")
+    found = (
+        pl.concat(parts)
+        .lazy()
+        .group_by("column", shortest=value.str.replace(r"(\.[0-9]+?)0+$", "$1"))
+        .agg(short=value.min(), long=value.max())
+        .filter(pl.col("short") != pl.col("long"))
+        .sort("shortest")
+        .unique("column", keep="first")
+    )
+    return {column: pair for column, _, *pair in found.collect().iter_rows()}
 
 
 def _distinct_values(group: list[Job], suspects: set[int]) -> list[pl.DataFrame]:

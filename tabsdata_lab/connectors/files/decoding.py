@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import shutil
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,7 +65,7 @@ def decoded(
     quote: str | None = None,
     limit_lines: bool = True,
 ) -> TextFile:
-    start = first_bytes(file.path)
+    start = first_bytes(file.path, 4096)
     for magic, advice in _SIGNATURES.items():
         if start.startswith(magic):
             raise SourceError(f"{file.name!r} is not text: it is {advice}.")
@@ -76,7 +75,8 @@ def decoded(
         return block.isascii(), quote is not None and quote.encode() in block, unbroken
 
     # The first block that is not ASCII shows the encoding, as do the zero bytes of a wide one.
-    telling, has_quote, line = 0 if b"\0" in start else None, False, 0
+    is_wide = b"\0" in start[:8] or b"\0\n" in start or b"\n\0" in start
+    telling, has_quote, line = 0 if is_wide else None, False, 0
     blocks = file.map_blocks(look) if file.map_blocks else map_blocks(file.path, look)
     for number, (is_ascii, is_quoted, unbroken) in enumerate(blocks):
         if telling is None and not is_ascii:
@@ -87,7 +87,10 @@ def decoded(
     if encoding is None:
         if telling is None:
             return TextFile(file.path, has_quote)
-        encoding = _detect(file, next(islice(blocks_of(file.path), telling, None)), staging)
+        with file.path.open("rb") as stream:
+            stream.seek(telling * BLOCK_BYTES)
+            # The block's only such character may go on past its end.
+            encoding = _detect(file, stream.read(BLOCK_BYTES + 4), staging)
     path = _as_utf8(file, encoding, staging)
     if quote is not None and path != file.path:  # not every encoding writes a quote as ASCII does
         has_quote = any(quote.encode() in block for block in blocks_of(path))

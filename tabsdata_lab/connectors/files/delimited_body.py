@@ -26,7 +26,7 @@ from tabsdata_lab.connectors.files.formats import CSVFormat
 from tabsdata_lab.connectors.files.header import (
     is_blank,
 )
-from tabsdata_lab.connectors.files.hints import other_separator, totals_row
+from tabsdata_lab.connectors.files.hints import other_quote, other_separator, totals_row
 from tabsdata_lab.connectors.files.readings import either
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import SourceError
@@ -62,8 +62,7 @@ class Body:
 
     def _scan(self, path: Path, dialect: Dialect, skipped_lines: int) -> pl.LazyFrame:
         return pl.scan_csv(
-            # polars maps a file into memory, and would crash if another program cut it short.
-            path.read_bytes() if path.stat().st_size <= 8 * BLOCK_BYTES else path,
+            path,
             has_header=False,
             separator=dialect.separator,
             quote_char=dialect.quote,
@@ -133,7 +132,8 @@ class Body:
         return True
 
     def notice_layout(self, header: list[str], first_rows: list[list[str]]) -> None:
-        """Point out a last row of totals, and what may be amiss with a single column."""
+        """Point out single quotes, a last row of totals, and what may be amiss with one column."""
+        self.staging.notice(other_quote(self.name, header))
         if self.width > 1:
             with self.text.path.open("rb") as file:
                 file.seek(max(self.text.path.stat().st_size - 4096, 0))

@@ -77,7 +77,7 @@ def notice_titles(name: str, rows: Sequence[Row], staging: Staging) -> None:
 
 def name_columns(name: str, header: Row, staging: Staging) -> tuple[list[str], set[int]]:
     """A distinct name for each column, and the positions of those that the header left blank."""
-    given = [cell.strip() for cell in header]
+    given = [cell.lstrip("\ufeff").strip() for cell in header]  # a file may have been marked twice
     taken, names, renamed = set(given), [], []
     times: Counter[str] = Counter()
     for position, cell in enumerate(given):

@@ -31,6 +31,11 @@ def totals_row(file: str, last: Sequence[str]) -> str | None:
 
 def other_separator(file: str, lines: Sequence[str]) -> str | None:
     """For a file that was read as one column, though something divides all its lines alike."""
+    if len(lines) > 1 and len(counts := {line.count(",") for line in lines}) == 1 and counts != {0}:
+        return (
+            f"{file!r} was read as one column, since each of its lines is in quotes as a whole. "
+            "Export it again, split it in the function, or confirm with separator=','."
+        )
     for mark in (*"^~:\x01\x1f", " {2,}"):
         pattern = re.compile(mark if len(mark) > 1 else re.escape(mark))
         counts = {len(pattern.findall(line.strip())) for line in lines}
@@ -44,6 +49,15 @@ def other_separator(file: str, lines: Sequence[str]) -> str | None:
                 f"{file!r} was read as one column, though {cause}, or confirm with separator=','."
             )
     return None
+
+
+def other_quote(file: str, header: Sequence[str]) -> str | None:
+    if not all(re.fullmatch(r" ?'.*'", cell) for cell in header):
+        return None
+    return (
+        f"Each name in the header of {file!r} is in single quotes, which were kept. If they "
+        """enclose its fields, give quote_char="'"."""
+    )
 
 
 def serial_dates(file: str, column: str, values: Sequence[str]) -> str | None:

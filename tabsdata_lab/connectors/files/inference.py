@@ -6,21 +6,17 @@ value against it. If one objects, the columns at fault are widened and the pass 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
+import polars as pl
+
 from tabsdata_lab.connectors.files.columns import Column
-from tabsdata_lab.connectors.files.conversion import (
-    Job,
-    Text,
-    all_fit,
-    grouped,
-    misfits,
-    twins,
-    write,
-)
+from tabsdata_lab.connectors.files.conversion import Job, Text, grouped, surveyor, twins, write
 from tabsdata_lab.connectors.files.draft import Draft, declared_type
 from tabsdata_lab.connectors.files.errors import listed
+from tabsdata_lab.connectors.files.readings import COMMA_AMOUNTS, COMMA_FLOAT
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import SourceError, did_you_mean
 
@@ -47,6 +43,8 @@ def write_typed(
     _seek_twins(groups, columns.values())
     if _objection(groups, staging, advance):
         _widen(groups)
+        if _heed_decimal_commas(columns.values()):
+            _widen(groups)
         if _seek_twins(groups, columns.values()):
             _widen(groups)
         if objection := _objection(groups, staging, advance):
@@ -61,8 +59,11 @@ def write_typed(
                 "kept and make every column text. Remove them, or read the parts as separate "
                 "files with a wildcard."
             )
+    alike: dict[object, list[tuple[Column, pl.DataType]]] = {}
     for column, guess in zip(columns.values(), guesses, strict=True):
-        staging.notice(column.notice(guess))
+        alike.setdefault(column.shared_doubt, []).append((column, guess))
+    for (column, guess), *others in alike.values():
+        staging.notice(column.notice(guess, [other.name for other, _ in others]))
     return [job.path for job in jobs]
 
 
@@ -89,37 +90,48 @@ def _objection(
     return None
 
 
+def _heed_decimal_commas(columns: Collection[Column]) -> bool:
+    """A decimal comma far down one column puts 1.250 in doubt in all, as one at the top does."""
+    if not any(column.reading in (COMMA_FLOAT, COMMA_AMOUNTS) for column in columns):
+        return False
+    guessed = [column for column in columns if column.declared is None]
+    before = [column.reading for column in guessed]
+    for column in guessed:
+        column.join(replace(column.conventions, continental=True))
+        column.choose()
+    return before != [column.reading for column in guessed]
+
+
 def _seek_twins(groups: list[list[Job]], columns: Iterable[Column]) -> bool:
     """No check of one value at a time can find two that would become the same number."""
     suspects = {id(column): column for column in columns if column.may_hide_twins}
     found = twins(groups, set(suspects)) if suspects else {}
-    for key, value in found.items():
+    for key, pair in found.items():
         column = suspects[key]
-        column.witness([value, f"{value}0"], next(iter(column.evidence.values())))
+        column.witness(pair, next(iter(column.evidence.values())))
         column.choose()
     return bool(found)
 
 
 def _widen(groups: list[list[Job]]) -> None:
-    """Give each column a reading that fits all of its values. Every round rules one out."""
+    """Give each column a reading that fits all of its values. Every survey rules one out."""
+    tried: list[dict[str, object]] = [{} for _ in groups]
 
-    def in_question(job: Job) -> Text:
+    def untried(number: int) -> Text:
         return {
             key: column
-            for key, column in job.text.items()
-            if id(column) in unsure and column.reading is not None and not column.settled
+            for key, column in groups[number][0].text.items()
+            if column.reading is not None
+            and not column.settled
+            and tried[number].get(key) != (column.reading, column.padded)
         }
 
-    unsure = {id(column) for group in groups for column in group[0].text.values()}
-    while unsure:
-        changed: set[int] = set()
-        for group in groups:
-            if not (asked := in_question(group[0])) or all_fit(group, asked):
-                continue
-            for job in group:
-                for key, values in misfits(job.draft, in_question(job)).items():
-                    column = job.text[key]
-                    column.refuse(values, job.draft.name)
-                    column.choose()
-                    changed.add(id(column))
-        unsure = changed
+    # What a later group widens must be tried on the earlier ones again.
+    while numbers := list(filter(untried, range(len(groups)))):
+        for number in filter(untried, numbers):
+            misfits_of = surveyor(groups[number])
+            while asked := untried(number):
+                tried[number] |= {key: (c.reading, c.padded) for key, c in asked.items()}
+                for key, misfits in misfits_of(asked).items():
+                    asked[key].refuse(misfits)
+                    asked[key].choose()

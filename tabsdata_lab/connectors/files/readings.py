@@ -137,7 +137,7 @@ def _truths(true: str, false: str) -> Reading:
 _SPACES = " \u00a0\u202f'\u2019"
 _WHOLE = "(?:0|[1-9][0-9]*)"
 _LEAD = "[1-9][0-9]{0,2}"
-SPARE_ZERO = r"\.[0-9]+0$"
+_SPARE_ZERO = r"\.[0-9]+0$"
 _EXPONENT = "(?:[eE][+-]?[0-9]+)"
 
 
@@ -157,9 +157,10 @@ def _two_ways(mark: str, name: str) -> Reading:
 
 
 def _twin(values: Sequence[str]) -> str | None:
-    """A value such as 1.10, where 1.1 is there too."""
+    """A value such as 1.10 or 1.100, where 1.1 is there too."""
     known = set(values)
-    return next((v for v in values if "." in v and v[-1] == "0" and v[:-1] in known), None)
+    padded = (v for v in values if re.search(_SPARE_ZERO, v))
+    return next((v for v in padded if v[:-1] in known or v.rstrip("0") in known), None)
 
 
 def _ends_in_spare_zero(text: pl.Expr) -> pl.Expr:
@@ -169,7 +170,7 @@ def _ends_in_spare_zero(text: pl.Expr) -> pl.Expr:
 
 def could_have_twins(values: Collection[str]) -> bool:
     """Whether values that are not in sight could show these to be a numbering, as 1.1 would 1.10."""
-    return all(map(_NUMBERING.matches, values)) and any(re.search(SPARE_ZERO, v) for v in values)
+    return all(map(_NUMBERING.matches, values)) and any(re.search(_SPARE_ZERO, v) for v in values)
 
 
 def _localised(
@@ -195,13 +196,13 @@ FLOAT = Reading(
     f"-?{_WHOLE}|[+-]?(?:(?:{_WHOLE}\\.[0-9]*|\\.[0-9]+){_EXPONENT}?|{_WHOLE}{_EXPONENT}"
     "|[Ii]nf(?:inity)?|INF)|-?nan|NaN|NAN",
     _float,
-    needs=("\\.|[eE][+-]|[0-9]e|[nN]",),  # 2E5 alone may be a part number
+    needs=("\\.|[eE][+-]|^-?[0-9]e|[nN]",),  # 2E5 or 12e3 alone may be a code
 )
 BOOLEANS = (
     *(_truths(spell("true"), spell("false")) for spell in (str.lower, str.title, str.upper)),
     Reading(pl.Boolean(), "(?i:true|false)", lambda text: text.str.to_lowercase() == "true"),
 )
-_COMMA_NUMBER = f"-?{_grouped('.' + _SPACES)}(?:,[0-9]+{_EXPONENT}?)?"
+_COMMA_NUMBER = f"-?{_grouped('.' + _SPACES)}(?:,[0-9]+{_EXPONENT}?)?|-?[1-9][eE][+-][0-9]+"
 COMMA_FLOAT = _localised(pl.Float64(), _COMMA_NUMBER, True, needs=(",",))
 POINT_TWO_WAYS = _two_ways(".", "point")
 # Whoever writes decimals gives 2.000 beside 1.500, or 2 beside 1.5, and not 2 beside 1.500.
@@ -211,7 +212,7 @@ _NUMBERING = Reading(
     pl.String(),
     f"{_WHOLE}(?:\\.(?:0|{_LEAD}))?",
     unchanged,
-    doubt="as a number, {value} would equal another of its values, which lacks the last zero. "
+    doubt="as a number, {value} would equal another of its values, which has fewer zeros at its end. "
     "If they are the same, give {number_option}",
     sign=_twin,
 )
