@@ -66,6 +66,30 @@ def test_a_replace_never_cascades_to_another_table(request, kind):
     assert db.sql("SELECT * FROM child") == [(3,)]
 
 
+def test_a_replace_never_cascades_through_a_view(served):
+    served.sql(
+        "CREATE TABLE base (id INT PRIMARY KEY); CREATE VIEW v AS SELECT id FROM base; "
+        "CREATE VIEW t AS SELECT id FROM v"
+    )
+    served.write({"id": [1]}, "replace")
+    served.sql(
+        "CREATE TABLE child (id INT, FOREIGN KEY (id) REFERENCES base (id) ON DELETE CASCADE)"
+    )
+    with pytest.raises(DestinationError, match="would also change child"):
+        served.write({"id": [2]}, "replace")
+    assert served.sql("SELECT id FROM base") == [(1,)]
+
+
+def test_mariadb_refuses_to_replace_a_view_that_it_cannot_look_into(mariadb):
+    name = mariadb.sql("SELECT database()")[0][0]
+    mariadb.sql(
+        "CREATE TABLE base (id INT); CREATE VIEW t AS SELECT id FROM base; "
+        f"REVOKE SHOW VIEW ON {name}.* FROM tester"
+    )
+    with pytest.raises(DestinationError, match="grant SHOW VIEW"):
+        mariadb.write({"id": [1]}, "replace")
+
+
 def test_a_replace_never_cascades_to_a_namesake_in_another_schema(served):
     home = served.sql(f"SELECT {'database' if served.kind == 'mariadb' else 'current_schema'}()")
     served.sql(

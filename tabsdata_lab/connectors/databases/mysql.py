@@ -8,6 +8,7 @@ and lets the server ask for any of the client's files.
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -38,6 +39,8 @@ _STATEMENT_BYTES = 1 << 20
 _LOCK_SECONDS = 3_600
 _MODES = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
 _MATCHED = "tdlab_matched"
+_THIS = "table_schema = coalesce(:schema, database()) AND table_name = :name"
+_QUALIFIED = re.compile(r"`((?:[^`]|``)+)`(?:\.`((?:[^`]|``)+)`)?")
 
 
 class MySQLSession(AlchemySession):
@@ -104,10 +107,9 @@ class MySQLSession(AlchemySession):
         return list(self.connection.execute(sa.text(sql), names))
 
     def columns(self, table: TableName) -> dict[str, Column] | None:
-        this = "table_schema = coalesce(:schema, database()) AND table_name = :name"
         if engine := self._catalog(
             "SELECT engine FROM information_schema.tables JOIN information_schema.engines "
-            f"USING (engine) WHERE {this} AND transactions <> 'YES'",
+            f"USING (engine) WHERE {_THIS} AND transactions <> 'YES'",
             table,
         ):
             raise Unfit(
@@ -116,7 +118,7 @@ class MySQLSession(AlchemySession):
             )
         found = self._catalog(
             "SELECT column_name, column_type, numeric_scale, datetime_precision "
-            f"FROM information_schema.columns WHERE {this} ORDER BY ordinal_position",
+            f"FROM information_schema.columns WHERE {_THIS} ORDER BY ordinal_position",
             table,
         )
         return {
@@ -125,13 +127,32 @@ class MySQLSession(AlchemySession):
         } or None
 
     def referring(self, table: TableName) -> list[TableName]:
-        found = self._catalog(
+        sql = (
             "SELECT constraint_schema, table_name FROM information_schema.referential_constraints "
             "WHERE unique_constraint_schema = coalesce(:schema, database()) "
-            "AND referenced_table_name = :name AND delete_rule NOT IN ('RESTRICT', 'NO ACTION')",
-            table,
+            "AND referenced_table_name = :name AND delete_rule NOT IN ('RESTRICT', 'NO ACTION')"
         )
-        return [TableName(*row) for row in found]
+        return [
+            TableName(*row) for each in self._reached(table) for row in self._catalog(sql, each)
+        ]
+
+    def _reached(self, table: TableName) -> list[TableName]:
+        """It, and what it may be a view of. MariaDB tells that only in the view's text."""
+        reached, sql = (
+            [table],
+            f"SELECT view_definition FROM information_schema.views WHERE {_THIS}",
+        )
+        for each in reached:
+            for (text,) in self._catalog(sql, each):
+                if not text:
+                    raise Unfit(
+                        f"what a delete from the view {each} would change is hidden from this "
+                        "user. Use if_table_exists='merge', or grant SHOW VIEW"
+                    )
+                pairs = filter(all, _QUALIFIED.findall(text))
+                named = {TableName(*(part.replace("``", "`") for part in pair)) for pair in pairs}
+                reached += named - set(reached)
+        return reached
 
     def column_type(self, dtype: pl.DataType, key_columns: int) -> str:
         if key_columns and dtype in (pl.String, pl.Binary):
