@@ -1,12 +1,15 @@
 """Files as other programs save them."""
 
+from datetime import datetime
 from decimal import Decimal
 
 import polars as pl
 import pyarrow as pa
 import pytest
+from polars.testing import assert_frame_equal
 from pyarrow import parquet
 
+from tabsdata_lab.exceptions import SourceError
 from tabsdata_lab.storage.blocks import BLOCK_BYTES
 
 
@@ -102,6 +105,45 @@ def test_decimals_of_256_bits(files, name, writer, digits):
 
 
 @pytest.mark.parametrize("dtype", [pl.Int128, pl.Enum(["1"]), pl.Float16])
-def test_an_arrow_file_with_types_of_polars_own(files, dtype):
-    (table := pl.select(a=pl.lit("1").cast(dtype))).write_ipc("in.arrow")
-    assert files.read("in.arrow").equals(table)
+def test_a_file_with_types_of_polars_own(files, dtype):
+    table = pl.select(a=pl.lit("1").cast(dtype), t=pl.lit(1000).cast(pl.Datetime("ns")))
+    table.write_ipc("in.arrow")
+    table.write_parquet("in.parquet")
+    for name in ("in.arrow", "in.parquet"):
+        assert_frame_equal(files.read(name), table)
+
+
+def save_as_spark(stored_schema=False, **columns):
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": stored_schema}
+    parquet.write_table(pa.table(columns), "in.parquet", **options)
+
+
+@pytest.mark.parametrize("stored_schema", [False, True])
+def test_int96_times_keep_their_year(files, stored_schema):
+    moments = [datetime(9999, 12, 31), datetime.min, None, datetime(1960, 1, 1, 0, 0, 0, 1)]
+    for columns in ({"^t$": moments, "d": [Decimal("1.5")] * 4}, {"list": [moments]}):
+        save_as_spark(stored_schema, **columns)
+        assert files.read("in.parquet").to_dict(as_series=False) == columns
+
+
+def test_int96_nanoseconds_are_kept_or_refused(files):
+    fine = pa.array([1], pa.timestamp("ns"))
+    save_as_spark(t=fine)
+    assert files.read("in.parquet")["t"].dt.nanosecond().to_list() == [1]
+    save_as_spark(t=fine, until=[datetime(9999, 12, 31)])
+    with pytest.raises(SourceError, match=r"'until' .* 2262, and column 't' has nanoseconds"):
+        files.read("in.parquet")
+
+
+@pytest.mark.parametrize(
+    ("content", "is_table"),
+    [
+        ('{"a": {"0": 1, "1": 2}, "b": {"0": "x", "1": "y"}}', True),
+        ('{"a": [1, 2], "b": ["x", "y"]}', True),
+        ('{"columns": ["a"], "index": [0, 1], "data": [[1], [2]]}', True),
+        ('{"id": 1, "tags": ["x", "y"]}', False),
+    ],
+)
+def test_a_table_in_one_json_object_is_pointed_out(files, content, is_table):
+    assert files.parse(content, name="in.json").height == 1
+    assert ("orient='records'" in files.said) == is_table

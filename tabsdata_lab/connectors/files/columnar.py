@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -32,21 +32,32 @@ def read_parquet(file: InputFile, staging: Staging) -> Path:
     is_staged = file.path.is_relative_to(staging.folder)
     path = file.path if is_staged else shutil.copyfile(file.path, staging.new_path())
     with reading_as("Parquet", file):
-        if not any(map(_has_wide_decimal, staging.schema_of(path).values())):
+        schema = staging.schema_of(path)
+        # polars gives the schema of a file with such decimals, but cannot read its rows.
+        wide = _columns_with(schema, lambda part: getattr(part, "precision", 0) > MAX_DIGITS)
+        nanos = _columns_with(schema, lambda part: getattr(part, "time_unit", None) == "ns")
+        if not wide and not nanos:
             return path
         from pyarrow.parquet import ParquetFile
 
-        with ParquetFile(path) as source:
+        from tabsdata_lab.connectors.files.int96 import needs_microseconds
+
+        unit = "us" if nanos and needs_microseconds(path, nanos, file.name) else None
+        if not wide and not unit:
+            return path
+        with ParquetFile(path, coerce_int96_timestamp_unit=unit) as source:
             return _stage_arrow(source.iter_batches(), source.schema_arrow, file, staging)
 
 
-def _has_wide_decimal(dtype: Any) -> bool:
-    """polars gives the schema of a file that has one, but cannot read its rows."""
-    if isinstance(dtype, pl.Decimal):
-        return (dtype.precision or 0) > MAX_DIGITS
-    parts = [getattr(dtype, name, None) for name in ("inner", "key", "value")]
-    parts += [field.dtype for field in getattr(dtype, "fields", ())]
-    return any(_has_wide_decimal(part) for part in parts if part is not None)
+def _columns_with(schema: pl.Schema, is_wanted: Callable[[Any], bool]) -> list[str]:
+    """Those that have such a type, at any depth."""
+
+    def has(dtype: Any) -> bool:
+        parts = [getattr(dtype, name, None) for name in ("inner", "key", "value")]
+        parts += [field.dtype for field in getattr(dtype, "fields", ())]
+        return is_wanted(dtype) or any(has(part) for part in parts if part is not None)
+
+    return [name for name, dtype in schema.items() if has(dtype)]
 
 
 def read_arrow(file: InputFile, staging: Staging) -> Path:

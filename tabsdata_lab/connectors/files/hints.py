@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tabsdata_lab.connectors.files.errors import shown
 
@@ -57,6 +57,19 @@ def other_quote(file: str, header: Sequence[str]) -> str | None:
     return (
         f"Each name in the header of {file!r} is in single quotes, which were kept. If they "
         """enclose its fields, give quote_char="'"."""
+    )
+
+
+def table_in_one_object(file: str, document: Mapping[str, object]) -> str | None:
+    """For JSON that holds a table by its columns or by its index, as pandas writes by default."""
+    parts = list(document.values())
+    shapes = {tuple(p) if type(p) is dict else len(p) if type(p) is list else None for p in parts}
+    is_even = len(parts) > 1 and len(shapes) == 1 and all(shapes)
+    if not is_even and not {"columns", "data"} <= document.keys():
+        return None
+    return (
+        f"{file!r} is a single object, and was read as one row. If it is a table, save it as a "
+        "list of records, as pandas does with orient='records'."
     )
 
 

@@ -15,6 +15,7 @@ from tabsdata_lab.connectors.files.decoding import decoded
 from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft
 from tabsdata_lab.connectors.files.errors import listed, shown
 from tabsdata_lab.connectors.files.formats import JSONFormat, NDJSONFormat
+from tabsdata_lab.connectors.files.hints import table_in_one_object
 from tabsdata_lab.connectors.files.json_blocks import parse_block
 from tabsdata_lab.connectors.files.readings import float_survives
 from tabsdata_lab.connectors.files.staging import InputFile, Staging, empty_file, too_deep
@@ -208,6 +209,7 @@ def _unwrapped(name: str, document: Any, staging: Staging) -> list[Any]:
         if isinstance(items, list) and (type(items[0]) is dict if items else key in _ENVELOPE_KEYS)
     ]
     if not lists:
+        staging.notice(table_in_one_object(name, document))
         return [document]
     key = lists[0]
     if len(lists) > 1 or (len(document) > 1 and key not in _ENVELOPE_KEYS):
