@@ -12,7 +12,7 @@ from typing import Any
 
 from IPython.core.inputtransformer2 import TokenTransformBase
 
-_LINE_FORMS = ("td_publisher", "td_subscriber")
+LINE_FORMS = ("td_publisher", "td_subscriber")
 
 
 def argument_lines(lines: Sequence[str]) -> int:
@@ -80,7 +80,7 @@ class ContinuedLineMagic(TokenTransformBase):
             words = [token.string for token in tokens[:5]]
             at = 2 if words[1:2] == ["="] else 0
             sign, name, following = [*words[at:], "", "", ""][:3]
-            if sign == "%" and name in _LINE_FORMS and "?" not in following:
+            if sign == "%" and name in LINE_FORMS and "?" not in following:
                 return cls(tokens[at].start)
         return None
 

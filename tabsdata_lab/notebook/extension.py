@@ -16,6 +16,7 @@ from tabsdata_lab.notebook import asking, commands, querying, registering, widge
 from tabsdata_lab.notebook.completion import matcher_for
 from tabsdata_lab.notebook.continuation import ContinuedLineMagic, without_leading_comments
 from tabsdata_lab.notebook.failures import reporting
+from tabsdata_lab.notebook.stray_defs import StrayDefCheck
 from tabsdata_lab.notebook.workspace import Workspace
 from tabsdata_lab.operations.commands import first_words, help_for
 
@@ -40,6 +41,7 @@ def install(shell: Any) -> None:
         add(kind, partial(registering.line_magic, kind), registering.help_for(kind))
     shell.input_transformers_cleanup.append(without_leading_comments)
     shell.input_transformer_manager.token_transformers.append(ContinuedLineMagic)
+    shell.ast_transformers.append(StrayDefCheck())
     shell.Completer.custom_matchers.append(matcher_for(workspace))
     widgets.install_formatters(shell)
 
