@@ -1,4 +1,4 @@
-/** A failed plan also fails its cell, which would show the same report a second time. */
+/** A plan that fails or is interrupted also fails its cell, which would show the same report a second time. */
 
 import type { Link } from './connection';
 
@@ -8,10 +8,10 @@ export function hideEcho(link: Link, report: string): void {
   if (!area) {
     return;
   }
-  const start = `PlanFailed: ${report.split('\n')[0]}`;
+  const starts = ['PlanFailed', 'KeyboardInterrupt'].map(kind => `${kind}: ${report.split('\n')[0]}`);
   const hide = () => {
     for (const output of area.querySelectorAll<HTMLElement>('.jp-OutputArea-child')) {
-      if (output.textContent?.startsWith(start)) {
+      if (starts.some(start => output.textContent?.startsWith(start))) {
         output.style.display = 'none';
       }
     }

@@ -21,6 +21,8 @@ export interface Page {
   total: number;
   width: number;
   size: number;
+  /** These are only the first rows, of a number that is not known. */
+  more?: boolean;
 }
 
 export interface Query {
@@ -123,7 +125,7 @@ export class Grid {
     const paged = page.total > page.size;
     const rows = `${paged ? `${number(page.offset + 1)}–${number(last)} of ` : ''}${counted(page.total, 'row')}`;
     const some = page.columns.length < page.width ? `first ${page.columns.length} of ` : '';
-    fill(this.range, `${rows} · ${some}${counted(page.width, 'column')}`);
+    fill(this.range, `${page.more ? 'First ' : ''}${rows} · ${some}${counted(page.width, 'column')}`);
     this.turns.forEach((each, index) => {
       each.hidden = !paged;
       each.disabled = index < 2 ? page.offset === 0 : last >= page.total;
@@ -206,7 +208,7 @@ function text(value: Text): Child {
 
 export function table(link: Link, state: { page: Page; listing: boolean }): HTMLElement {
   const fetch = ({ offset, sort }: Query) => link.call<Page>('page', { offset, sort });
-  const { element } = new Grid(fetch, { sortable: true }).show(state.page);
+  const { element } = new Grid(fetch, { sortable: !state.page.more }).show(state.page);
   element.classList.toggle('listing', state.listing);
   return element;
 }

@@ -156,7 +156,7 @@ export function plan(link: Link, state: State): HTMLElement {
   }
 
   function showFailureOnce(): void {
-    if (current.status === 'failed' && current.error) {
+    if (current.status !== 'running' && current.error) {
       hideEcho(link, current.error);
     }
   }
@@ -208,7 +208,8 @@ export function plan(link: Link, state: State): HTMLElement {
     const over = all.filter(run => run.status !== 'waiting' && run.status !== 'running').length;
     const count =
       current.status === 'running' ? `${over} of ${counted(all.length, 'run')}` : counted(all.length, 'run');
-    elapsed.textContent = `${count} · ${duration(now - current.started_at)}`;
+    const took = duration(now - current.started_at);
+    elapsed.textContent = all.length ? `${count} · ${took}` : took;
     rows.forEach(row => row.tick(current.started_at, now));
     if (timed) {
       // While a cell runs, the kernel takes no clicks.

@@ -46,8 +46,9 @@ const STATUSES: Record<string, [symbol: string, tone: string]> = {
   failed: ['close', 'bad']
 };
 
-// Seconds. A rate over less would mean nothing.
+// Seconds. A rate over less would mean nothing, or in the end only tell how long starting took.
 const SHORTEST_RATE = 0.1;
+const SHORTEST_FINAL_RATE = 1;
 
 export const toneOf = (status: string) => STATUSES[status]?.[1] ?? '';
 
@@ -133,6 +134,7 @@ export class RunRow {
     const { started_at: from, stopped_at: to, status } = this.run;
     const share = (time: number) => 100 * clamp((time - start) / Math.max(now - start, 1e-3), 0, 1);
     this.extent.hidden = from === null;
+    this.line.classList.toggle('unstarted', from === null && status !== 'waiting');
     if (from !== null) {
       this.extent.style.left = `${share(from)}%`;
       this.extent.style.width = `${share(to ?? now) - share(from)}%`;
@@ -156,8 +158,8 @@ export class RunRow {
     const seconds = plugin_started ? (plugin_stopped ?? now) - plugin_started : 0;
     const finished = plugin_stopped && (running || toneOf(this.run.status) === 'good');
     const share = finished ? 1 : total && done !== undefined ? clamp(done / total, 0, 1) : null;
-    // A plugin that failed before it did anything has no progress to show.
-    this.plugin.hidden = !plugin_started || !(running || share || done || chunks);
+    // Once the run is over, a bar with nothing to count would only repeat its status.
+    this.plugin.hidden = !plugin_started || !(running || chunks || note || (done && share !== 1));
     this.meter.className = `meter ${toneOf(this.run.status)} ${share === null && active ? 'unknown' : ''}`;
     this.meter.ariaValueNow = share === null ? null : String(Math.round(100 * share));
     this.filled.style.width = `${100 * (share ?? 0)}%`;
@@ -166,7 +168,7 @@ export class RunRow {
       chunks && counted(chunks, 'chunk'),
       rows && counted(rows, 'row'),
       size && bytes(size),
-      seconds > SHORTEST_RATE &&
+      seconds > (active ? SHORTEST_RATE : SHORTEST_FINAL_RATE) &&
         (rows ? `${compact(rows / seconds)} rows/s` : done && `${compact(done / seconds)}/s`),
       active && share && share < 1 && `${duration(Math.ceil((seconds * (1 - share)) / share))} left`,
       note

@@ -9,6 +9,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from inspect import signature
+from itertools import product
 from typing import Any
 
 from tabsdata_lab.exceptions import DecoratorConfigurationError, TabsdataError, did_you_mean
@@ -21,6 +22,22 @@ _EXAMPLES = {
     "td_subscriber": 'tables="orders", destination="out/orders.csv"',
     "td_sql": 'into="df"',
     "td_ask": 'model="PROVIDER:NAME", new=True',
+}
+
+# What pandas and polars call the options of a file.
+_FAMILIAR_OPTIONS = {
+    "sep": "separator",
+    "delimiter": "separator",
+    "sheet_name": "sheet",
+    "dtype": "schema",
+    "schema_overrides": "schema",
+}
+_FAMILIAR_READING_OPTIONS = {
+    "skiprows": "input_skip_rows",
+    "header": "input_has_header",
+    "na_values": "input_null_values",
+    "decimal": "input_decimal_comma",
+    "thousands": "input_decimal_comma",
 }
 
 
@@ -58,6 +75,8 @@ class Arguments:
             raise InvalidSyntax(
                 f"The line of {magic} is not a list of Python arguments: {error.msg.split('. ')[0]}."
                 f" Put text in quotes, and commas between arguments, as in {_EXAMPLES[magic]}."
+                + " The query starts on the next line."
+                * (magic == "td_sql")
             ) from None
         call = getattr(self._source.tree, "body", None)
         if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
@@ -108,8 +127,11 @@ def _place_of(option: str, magic: str) -> str | None:
         return f'Give it to the table, as in td.Table("orders", {option}=...).'
     if file and option == "format":
         return f"Give it to the file, as in td.{file}(path, format=...)."
-    for format in (CSVFormat, ExcelFormat):
-        if file and option in signature(format).parameters:
-            written = f"td.{file}(path, format=td.{format.__name__}({option}=...))"
+    names = [_FAMILIAR_OPTIONS.get(option, option)]
+    if magic == "td_publisher":
+        names.append(_FAMILIAR_READING_OPTIONS.get(option, f"input_{option}"))
+    for format, name in product((CSVFormat, ExcelFormat), names):
+        if file and name in signature(format).parameters:
+            written = f"td.{file}(path, format=td.{format.__name__}({name}=...))"
             return f"Give it to the file's format, as in {written}."
     return None

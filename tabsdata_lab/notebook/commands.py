@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import getpass
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -16,7 +17,7 @@ from tabsdata_lab.operations.commands import asks_for_help, find_command, help_f
 from tabsdata_lab.operations.definition import Argument, Operation, operation
 from tabsdata_lab.operations.opening import check_reach
 from tabsdata_lab.operations.overview import overview
-from tabsdata_lab.operations.parsing import Invocation, UsageError, parse
+from tabsdata_lab.operations.parsing import Invocation, UsageError, options_of, parse
 from tabsdata_lab.operations.results import Done, Text
 from tabsdata_lab.operations.waiting import require_success, stopping_on_interrupt, until_stopped
 
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 PREFIX = "%td_"
 MOST_CARDS = 10
+# Listings that grow, shown newest first: a view opens at its top, where a terminal shows the end.
+_LOGS = ("plans", "audit")
 
 _OWN_MAGICS = """\
 Define a function:
@@ -60,6 +63,8 @@ def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]
         return follow(workspace, result, started_here=command.plan == "starts")
     if isinstance(result, pl.LazyFrame):  # a query's rows, and not a listing
         return workspace.shown_as(result.collect(), widgets.table)
+    if command.name in _LOGS and isinstance(result, pl.DataFrame):
+        return workspace.shown_as(result, lambda log: widgets.table(log.reverse(), listing=True))
     view = partial(_view, workspace)
     if command.only_reads:
         return workspace.shown_as(result, view)
@@ -70,10 +75,24 @@ def run(word: str, workspace: Workspace, line: str, variables: Mapping[str, Any]
 
 
 def _parse(command: Operation, rest: list[str], variables: Mapping[str, Any]) -> Invocation:
+    _refuse_keywords(command, rest)
     try:
         return parse(command, rest, PREFIX, expand=partial(words.expand, variables))
     except UsageError as error:
         raise UsageError(words.as_written(str(error))) from None
+
+
+def _refuse_keywords(command: Operation, rest: list[str]) -> None:
+    """The registering magics take `run=True`, so people write a command's options that way too."""
+    arguments = (*command.arguments, *options_of(command))
+    options = {each.name: each for each in arguments if each.form == "option"}
+    for before, word in pairwise(["", *rest]):
+        name, equals, _ = word.partition("=")
+        if equals and name in options and not before.startswith("--"):
+            written = options[name].label + f" {name.upper()}" * (options[name].type is not bool)
+            raise UsageError(
+                f"{PREFIX}{command.name} takes words, as in a terminal. For {name}=, write {written}."
+            )
 
 
 def _briefly(registrations: list[Registration]) -> list[Any]:
@@ -97,12 +116,14 @@ def _view(workspace: Workspace, result: Any) -> object:
     return result
 
 
-def follow(workspace: Workspace, plan: Plan, started_here: bool = True) -> Plan:
+def follow(
+    workspace: Workspace, plan: Plan, started_here: bool = True, said: Collection[str] = ()
+) -> Plan:
     """Show a plan live until it stops. Unless it succeeds, the cell fails."""
     view = None
     try:
         with stopping_on_interrupt(plan, started_here):
-            view = widgets.plan(workspace.lab, plan)
+            view = widgets.plan(workspace.lab, plan, said)
             workspace.display(view)
             until_stopped(plan)
     finally:

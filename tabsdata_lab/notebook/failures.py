@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from typing import Any
 from tabsdata_lab.exceptions import TabsdataError
 
 _PACKAGE = Path(__file__).parents[1]
+# How a message that is for every interface points to a listing.
+_LISTING = re.compile(r"`(functions|tables|plans|tags)`(?= lists| shows)")
 
 
 class InvalidSyntax(TabsdataError):
@@ -36,11 +39,17 @@ def reporting(shell: Any) -> Iterator[None]:
     except SyntaxError as error:
         raise InvalidSyntax.of(error) from None
     except Exception as error:
+        if isinstance(error, TabsdataError):
+            _show_as(error, [_LISTING.sub(_as_magic, line) for line in error._render_traceback_()])
         # One that never passed through the user's code is a fault of ours, and keeps its frames.
-        if not isinstance(error, TabsdataError) and (frames := _users_frames(error, shell)):
+        elif frames := _users_frames(error, shell):
             render = shell.InteractiveTB.structured_traceback
             _show_as(error, render(type(error), error, frames, tb_offset=0))
         raise
+
+
+def _as_magic(listing: re.Match[str]) -> str:
+    return "%td_tag" if listing[1] == "tags" else f"%td_{listing[1]}"
 
 
 def _show_as(error: BaseException, lines: list[str]) -> None:

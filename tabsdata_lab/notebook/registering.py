@@ -140,5 +140,5 @@ def register(
     done: Registration = lab.register(function, options["collection"], options["replace"])  # type: ignore[assignment]
     workspace.display(widgets.card(lab, done))
     if options["run"]:
-        return commands.follow(workspace, lab.trigger(done.name, wait=False))
+        return commands.follow(workspace, lab.trigger(done.name, wait=False), said=done.notices)
     return workspace.shown_as(done, None)

@@ -114,6 +114,9 @@ def test_a_run_stops_in_its_third_chunk_and_commits_nothing(ui, run, home, lab, 
         ui.interrupt_kernel()
     expect(status(view)).to_have_text("canceled")
     ui.wait_for_kernel()
+    echo = view.get_by_text("KeyboardInterrupt")
+    expect(echo).to_have_count(0 if detached else 1)
+    expect(echo).to_be_hidden()
     assert (lab.plan().status, lab.versions("chunks").height) == ("canceled", before)
 
 
@@ -272,6 +275,38 @@ def test_a_plugin_that_reports_nothing_and_fails_is_drawn_without_a_bar(run):
     run("%td_drop unheard")
 
 
+def test_a_finished_plan_spends_its_room_on_what_there_is_to_say(run):
+    view = run(
+        "%td_subscriber 'totals', 'out.parquet'\n"
+        "%td_subscriber ['totals', 'absent'], ['a.csv', 'b.csv'], name='held'\n"
+        "%td_trigger total"
+    )
+    exported, skipped = (
+        view.locator(f".run[data-function={name}]") for name in ("subscribe_totals", "held")
+    )
+    expect(exported.locator(".outcome")).to_have_text("exported")
+    expect(exported.locator(".meter")).to_be_hidden()
+    expect(skipped.locator(".outcome")).to_contain_text("skipped")
+    took, reason = (
+        row.locator(part).bounding_box()
+        for row, part in [(exported, ".took"), (skipped, ".outcome")]
+    )
+    assert reason["x"] + reason["width"] > took["x"]
+    run("%td_delete held\n%td_delete subscribe_totals")
+
+
+def test_a_lazy_frame_says_that_its_rows_are_the_first_and_does_not_sort_them(run):
+    view = run("lab.read('orders')")
+    expect(view.locator(".range")).to_have_text("First 50 rows · 3 columns")
+    expect(view.locator("button.heading")).to_have_count(0)
+
+
+def test_a_listing_has_no_types_or_row_numbers(run):
+    view = run("%td_plans")
+    expect(view.locator(".heading[title=plan]")).to_be_visible()
+    expect(view.locator(".type:visible, .grid tbody th:visible")).to_have_count(0)
+
+
 def test_a_view_can_be_an_ordinary_widget(run):
     view = run("import ipywidgets\nipywidgets.VBox([widgets.graph(lab, 'orders').widget()])")
     node(view.locator(".widget-vbox"), "t:orders").click()
@@ -301,3 +336,9 @@ def test_a_cleared_output_frees_its_frame_and_a_collapsed_one_stays_live(ui, run
     ui.command("notebook:show-all-cell-outputs")
     press(collapsed, "Next page")
     expect(collapsed.locator(".range")).to_contain_text("51–100")  # noqa: RUF001
+
+
+def test_a_restore_does_not_count_its_runs(run):
+    view = run("%td_restore 4 orders")
+    expect(status(view)).to_have_text("committed")
+    expect(view.locator(".elapsed")).not_to_contain_text("run")

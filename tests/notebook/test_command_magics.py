@@ -111,6 +111,13 @@ def test_open_switches_lab_and_returns_it(orders, tmp_path):
     [
         ("%td_trigger", "%td_trigger: the following arguments are required: FUNCTIONS"),
         ("%td_trigger a --resett", "unrecognized arguments: --resett"),
+        ("%td_trigger a reset=True", "For reset=, write --reset."),
+        ("%td_vacuum keep_last=3", "For keep_last=, write --keep-last KEEP_LAST."),
+        ("%td_diff a --key key=1", "There is no table 'a'"),
+        ("%td_trigger nobody", "%td_functions lists those that exist"),
+        ("%td_restore never", "%td_tag lists those that exist"),
+        ("%%td_sql\nSHOW TABLES", "%td_tables lists them"),
+        ("%%td_sql SELECT *\nFROM a", "The query starts on the next line"),
         ("%td_tables $extra", "unrecognized arguments: $extra"),
         ("%td_trigger 'a", "A ' on this line is never closed"),
         ("%td_trigger $nobody", "There is no variable 'nobody'"),
@@ -206,3 +213,19 @@ def test_many_registrations_make_one_listing_and_keep_their_notices(shell):
     listing, card = cell.shown
     assert len(cell.value) == 12 and "shape: (12," in listing
     assert "Notice:" in card and "nowhere" in card
+
+
+def test_plans_are_shown_newest_first_and_given_in_order(orders):
+    orders.run("%td_preview load")
+    listing = orders.run("%td_plans")
+    assert listing.text.index("preview") < listing.text.index("trigger")
+    assert listing.value["kind"].to_list() == ["trigger", "preview"]
+
+
+def test_a_table_frame_shows_its_first_rows_or_its_error_once(orders):
+    orders.run("lab = %td_open\nrows = lab.read('orders')")
+    assert orders.run("rows").text == repr(orders.variables["rows"].collect())
+    many = orders.run("rows.select(n=pl.int_range(1000))").text
+    assert many.startswith("The first 50 rows:") and "49" in many and "999" not in many
+    wrong = orders.run("rows.select('typo')").text
+    assert wrong.startswith("ColumnNotFoundError") and "parquet" not in wrong.lower()

@@ -142,6 +142,13 @@ def test_a_failed_run_shows_the_line_that_the_user_sees(orders):
         ("%td_publisher str(folder), 'a'", "NameError"),
         ("%td_publisher 'a.csv', 'a', mode='append'", 'td.Table("orders", mode=...)'),
         ("%td_publisher 'a.csv', 'a', separator=';'", "format=td.CSVFormat(separator=...)"),
+        ("%td_publisher 'a.csv', 'a', sep=';'", "format=td.CSVFormat(separator=...)"),
+        ("%td_publisher 'a.csv', 'a', encoding='cp850'", "td.CSVFormat(input_encoding=...)"),
+        ("%td_publisher 'a.csv', 'a', skiprows=3", "td.CSVFormat(input_skip_rows=...)"),
+        ("%td_publisher 'a.xlsx', 'a', sheet_name='A'", "td.ExcelFormat(sheet=...)"),
+        ("%td_subscriber 'a', 'a.csv', header=False", "Its arguments are tables"),
+        ("%td_publisher 'a.csv', 'a'\ndef f(a): ...", "start the cell with %%td_publisher"),
+        ("%td_subscriber 'a',\n 'a.csv'\nimport re\ndef mask(a): ...", "would ignore mask"),
         ("%td_subscriber 'a', 'a.xlsx', sheet='A'", "Destination(path, format=td.ExcelFormat("),
         ("# why\n\n%%td_transformer\nx = 1\ny = missing\ndef f(a): ...", "----> 5 y = missing"),
         ("%%td_transformer 'a') + ('b'\ndef f(a): ...", "closes a bracket that it did not open"),
@@ -159,3 +166,20 @@ def test_bad_input_is_explained_without_our_frames(shell, code, expected):
     assert expected in error
     assert "tabsdata_lab" not in error and "get_ipython" not in error
     assert shell.run("%td_functions").value.is_empty()
+
+
+def test_a_line_form_may_share_its_cell_with_a_def_that_has_another_use(orders, lab):
+    orders.run(
+        "def before(): ...\n"
+        "%td_subscriber 'orders', 'out.csv'\n"
+        "def rate():\n    return 2\n"
+        "@td.transformer('orders', 'doubled')\n"
+        "def double(orders):\n    return orders * rate()"
+    )
+    assert "subscribe_orders" in lab.functions()["function"]
+
+
+def test_a_notice_on_the_card_is_not_repeated_by_the_cells_plan(orders, lab):
+    cell = orders.attempt("%%td_transformer run=True\ndef big(order):\n    return order")
+    [notice] = lab.plan().notices
+    assert cell.text.count(notice) == 1

@@ -74,6 +74,13 @@ def test_a_late_cancel_leaves_a_failed_plan_to_be_recovered(browser, lab, card):
     assert lab.versions("rows").height == 1
 
 
+def test_a_previews_tables_are_in_the_order_of_their_runs(lab):
+    Path("raw.csv").write_text("n\n1\n")
+    lab.register(td.publisher("raw.csv", "raw", name="publish")(lambda raw: raw))
+    lab.register(td.transformer("raw", "clean", name="tidy")(lambda raw: raw))
+    assert widgets.plan(lab, lab.preview("publish")).on_tables() == ["raw", "clean"]
+
+
 def test_a_preview_shows_its_diffs_and_commits(browser, lab, card):
     plan = browser.call(card, "run", name="load", preview=True)
     Path("go").touch()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import polars as pl
+
 from tabsdata_lab.notebook.widgets.card_view import CardView
+from tabsdata_lab.notebook.widgets.cells import paragraph
 from tabsdata_lab.notebook.widgets.diff_view import DiffView
 from tabsdata_lab.notebook.widgets.explorer_view import ExplorerView
 from tabsdata_lab.notebook.widgets.graph_view import GraphView
 from tabsdata_lab.notebook.widgets.plan_view import PlanView
-from tabsdata_lab.notebook.widgets.table_view import TableView
+from tabsdata_lab.notebook.widgets.table_view import HeadView, TableView
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -25,11 +28,22 @@ table = TableView
 
 
 def install_formatters(shell: InteractiveShell) -> None:
-    """Have a bare Lab show its graph, and a Plan or a Diff its view."""
+    """Have a bare Lab show its graph, a TableFrame its first rows, and a Plan or a Diff its view."""
     formatter: Any = shell.display_formatter
     bundles = formatter.mimebundle_formatter
     bundles.for_type("tabsdata_lab.lab.Lab", lambda lab: GraphView(lab)._repr_mimebundle_())
     bundles.for_type("tabsdata_lab.query.diff.Diff", lambda it: DiffView(it)._repr_mimebundle_())
+    bundles.for_type("tabsdata_lab.tableframe.frame.TableFrame", _first_rows)
     formatter.ipython_display_formatter.for_type(
         "tabsdata_lab.execution.plan.Plan", lambda it: PlanView(it.lab, it)._ipython_display_()
     )
+
+
+def _first_rows(frame: pl.LazyFrame) -> dict[str, Any]:
+    try:
+        return HeadView(frame)._repr_mimebundle_()
+    except pl.exceptions.PolarsError as error:
+        # Raised from here, it would be shown again by each formatter that IPython goes on to try.
+        reason = str(error).partition("\n\nResolved plan")[0]
+        text = f"{type(error).__name__}: {reason}"
+        return {"text/plain": text, "text/html": paragraph(text)}

@@ -101,7 +101,8 @@ def static_table(names: Iterable[str], rows: Iterable[Sequence[Any]]) -> str:
 def static_grid(page: Grid) -> str:
     rows = page["rows"][:STATIC_ROWS]
     first = f"First {len(rows)} of " if len(rows) < page["total"] else ""
-    size = f"{first}{counted(page['total'], 'row')}, {counted(page['width'], 'column')}"
+    over = "over " if page.get("more") else ""
+    size = f"{first}{over}{counted(page['total'], 'row')}, {counted(page['width'], 'column')}"
     names = [column["name"] for column in page["columns"]]
     return f"{static_table(names, rows)}<p><small>{size}</small></p>"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -42,17 +42,21 @@ class PlanView(View):
 
     kind = "plan"
 
-    def __init__(self, lab: Lab, plan: Plan) -> None:
+    def __init__(self, lab: Lab, plan: Plan, said: Collection[str] = ()) -> None:
+        """`said` are the notices that the cell has shown already."""
         super().__init__()
-        self._lab = lab
+        self._lab, self._said = lab, said
         self._lock = threading.RLock()
         self._displayed = self._has_text = self._owes_text = False
         self._take(plan)
 
     def _take(self, plan: Plan) -> None:
-        self.plan, self._view = plan, plan.view()
+        self.plan, self._view = plan, self._unsaid(plan.view())
         self._sent, self._picture = plain(self._view), PlanPicture(self._lab)
         self._watcher: threading.Thread | None = None
+
+    def _unsaid(self, view: State) -> State:
+        return view | {"notices": [each for each in view["notices"] if each not in self._said]}
 
     def finish(self) -> None:
         """Bring the view and its saved output to the plan's final state."""
@@ -112,7 +116,10 @@ class PlanView(View):
         self._follow(self.plan.commit(wait=False))
 
     def on_tables(self) -> list[str]:
-        return list(self.plan.diffs)
+        """In the order of their runs, so that a change comes before what follows from it."""
+        written = [each.partition("@")[0] for run in self._view["runs"] for each in run["wrote"]]
+        place = {table: index for index, table in enumerate(written)}
+        return sorted(self.plan.diffs, key=lambda table: place.get(table, len(place)))
 
     def on_diff(self, table: str) -> State:
         return self._nest("diff", DiffView(self.plan.diffs[table]))
@@ -146,6 +153,7 @@ class PlanView(View):
             running = view["status"] == "running"
             if plan is not self.plan or (running and self._view["status"] != "running"):
                 return  # a look that a later one has overtaken
+            view = self._unsaid(view)
             before, self._view, self._sent = self._sent, view, plain(view)
             change = changes(before, self._sent)
             if "runs" in change:

@@ -42,3 +42,18 @@ class TableView(View):
             rows = rows.sort(by, descending=descending, nulls_last=True, maintain_order=True)
         page = rows.slice(offset, PAGE_ROWS).collect() if sort else self.frame[offset:][:PAGE_ROWS]
         return grid(page, self.frame.height, offset)
+
+
+class HeadView(TableView):
+    """The first rows of a lazy frame, whose length would take the whole query to learn."""
+
+    def __init__(self, frame: pl.LazyFrame) -> None:
+        head = frame.head(PAGE_ROWS + 1).collect()
+        super().__init__(head.head(PAGE_ROWS))
+        self._more = head.height > PAGE_ROWS
+
+    def text(self) -> str:
+        return f"The first {PAGE_ROWS} rows:\n" * self._more + super().text()
+
+    def on_page(self, offset: int = 0, sort: Sequence[tuple[str, bool]] = ()) -> Grid:
+        return super().on_page(offset, sort) | {"more": self._more}
