@@ -243,16 +243,15 @@ class RemoteLab(Lab):
         )
         return [Saved(each["digest"], Registration(**each["registration"])) for each in answer]
 
-    def _noted(self, candidate: Candidate, done: Registration) -> Registration:
+    def _place_notices(self, candidate: Candidate, done: Registration) -> list[str]:
         from tabsdata_lab.connectors.files.local import LocalFileDestination, LocalFileSource
 
         if not isinstance(candidate.connector, LocalFileSource | LocalFileDestination):
-            return done
-        notice = (
+            return []
+        return [
             f"{done.name} runs on the server, so {done.connector} is a path there. A relative one "
             "starts from the folder of `tdlab serve`."
-        )
-        return replace(done, notices=[*done.notices, notice])
+        ]
 
     def _registered(self, names: Sequence[str]) -> dict[str, str]:
         try:

@@ -27,14 +27,15 @@ def destinations_ahead(graph: Graph, memories: dict[str, Memory], made: list[Ver
     notices = []
     for name, memory in sorted(memories.items()):
         function = graph.functions.get(name)
-        differs = any(
-            new.table in memory.read and memory.read[new.table].identity != new.identity
+        differing = [
+            new
             for new in made
-        )
-        if function and function.kind == "subscriber" and differs:
+            if new.table in memory.read and memory.read[new.table].identity != new.identity
+        ]
+        if function and function.kind == "subscriber" and differing:
             remedy = (
                 "Correct it there"
-                if function.appends_to_destination
+                if function.appends_to_destination or any(new.absent for new in differing)
                 else f"Trigger {short(name)} to bring it back"
             )
             notices.append(

@@ -64,7 +64,9 @@ def _record_failure(store: Store, plan: PlanRecord, error: BaseException) -> Non
 
 def _target(db: sa.Connection, to: str | int | datetime) -> tuple[int, str]:
     """The commit to go back to, and how to speak of it."""
-    point = Time(in_utc(to)) if isinstance(to, datetime) else parse_point(str(to))
+    point = None
+    if "@" not in str(to):
+        point = Time(in_utc(to)) if isinstance(to, datetime) else parse_point(str(to))
     if isinstance(point, Number):
         plan = plans.get(db, point.number)
         commit = versions.last_commit_of(db, plan.id)

@@ -163,9 +163,9 @@ class Lab:
         with self._store.catalog.read() as db:
             yield db, self._user.readable(self._store.graph(db))
 
-    def _noted(self, candidate: Candidate, done: Registration) -> Registration:
-        """With what is worth knowing of where the function will run."""
-        return done
+    def _place_notices(self, candidate: Candidate, done: Registration) -> list[str]:
+        """What is worth knowing of where the function will run."""
+        return []
 
     def _authenticate(self, token: str) -> User:
         with self._store.catalog.read() as db:

@@ -47,7 +47,9 @@ def register(
     saved = self._save([candidate.submission() for candidate in candidates], replace)
     if notebooks.follow(self, candidates, saved):
         self._engine.warm()
-    done = list(map(self._noted, candidates, (each.registration for each in saved)))
+    done = [each.registration for each in saved]
+    for candidate, each in zip(candidates, done, strict=True):
+        each.notices.extend(candidate.notices() + self._place_notices(candidate, each))
     return done[0] if target is None or "::" in target else done
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,6 +72,9 @@ def _in_users_terms(message: str, sql: str) -> str:
     number, _, rest = quoted.partition(": ")
     if not sql:
         return reason
+    unknown = re.search(r'Referenced column (".*?") (?:was )?not found', reason)
+    if unknown and re.search(rf"(?i)(?:=|<>|like|in\s*\()\s*{re.escape(unknown[1])}", sql):
+        reason += "\nDouble quotes name a column. Text goes in single quotes."
     if not number.isdigit() or int(number) > len(lines):
         shown = sql.strip()
         return f"{reason}\n\n{shown[:600]}{'...' * (len(shown) > 600)}"

@@ -14,6 +14,7 @@ _ADVICE = {
     "Read the stream in batches, on a td.CronTrigger.": "KafkaTrigger Stage stream_publisher",
     "Give trigger_by= a table's name, or a list of them.": "TablesTrigger",
     "Tables have no system columns; in SQL, a range has _version and _committed_at.": "SysCol",
+    "That is a lab's method, as in lab = td.Lab().": "read sql register trigger",
     "Use td.Lab(), or td.connect(url, token).": "TabsdataServer api",
     "Give a table checks, with td.Table(name, checks=...).": "DataQuality dataquality",
     "Subclass td.SourcePlugin or td.DestinationPlugin.": "SrcPlugin DestPlugin",

@@ -138,6 +138,7 @@ def test_a_point_that_cannot_come_back_changes_nothing(lab):
         ("nope", "no tag 'nope'"),
         ("2001-01-01", "Nothing had been committed"),
         ("HEAD^", "version of one table"),
+        ("t@1", "version of one table"),
         (lab.refresh(), "committed nothing"),
     ]:
         with pytest.raises(td.TabsdataError, match=says):
@@ -234,3 +235,13 @@ def test_a_state_whose_owed_batch_is_gone_cannot_come_back(lab, owing):
     with pytest.raises(NotFound, match=r"log@2 has been removed.*Nothing changed"):
         lab.restore(back)
     assert ids(lab, "mirror") == [1, 2, 3, 5]
+
+
+def test_a_subscriber_is_offered_as_a_remedy_only_if_it_has_something_to_send(lab):
+    first = publish(lab, 1)
+    lab.register(passing("tr", "t", "late", "late"))
+    lab.register(passing("sub", "late", Outbox("replace"), "send"))
+    second = publish(lab, 2)
+    publish(lab, 3)
+    assert "Trigger send to bring it back" in "\n".join(lab.restore(second).notices)
+    assert "was undone. Correct it there" in "\n".join(lab.restore(first).notices)

@@ -87,6 +87,16 @@ def test_line_forms_pass_data_through_and_never_displace_an_export(shell):
     assert "updated" in shell.run('%td_subscriber "a", "c.csv", replace=True').text
 
 
+def test_a_function_says_which_helper_it_was_saved_without(orders, lab):
+    cell = "%%td_transformer\ndef neat(orders):\n    return tidy(orders)"
+    assert "neat was saved without tidy" in orders.run(cell).text
+    orders.run("def tidy(rows):\n    return rows")
+    assert "because tidy changed" in orders.run("%td_trigger neat").text
+    orders.run("def tidy(rows):\n    return rows.select(pl.first())")
+    assert "because tidy changed" in orders.run("%td_trigger neat").text
+    assert "saved without" not in orders.run(cell).text
+
+
 def test_a_changed_constant_helper_or_default_is_never_stale(orders, lab):
     def total():
         return lab.sql("SELECT amount FROM fees WHERE id = 1").item()

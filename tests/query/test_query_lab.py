@@ -87,3 +87,13 @@ def test_the_first_version_compares_with_no_rows(lab):
 def test_asking_duckdb_for_the_tables_points_to_the_listing(lab, query):
     with pytest.raises(td.TabsdataError, match="`tables` lists them"):
         lab.sql(query)
+
+
+@pytest.mark.parametrize(
+    ("query", "is_text"),
+    [("FROM (SELECT 'a' AS c) WHERE c = \"US\"", True), ('SELECT "US" FROM range(1)', False)],
+)
+def test_text_in_double_quotes_is_told_from_a_misspelled_column(lab, query, is_text):
+    with pytest.raises(td.TabsdataError, match="not found") as refused:
+        lab.sql(query)
+    assert ("Text goes in single quotes" in str(refused.value)) == is_text

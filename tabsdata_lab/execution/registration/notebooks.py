@@ -81,6 +81,8 @@ def refresh_from_notebook(lab: Registry, names: Sequence[str]) -> list[str]:
         if (now.digest, now.secrets) == (was.digest, was.secrets) or now.undefined - was.undefined:
             continue
         parts = sorted(part for part, digest in now.parts.items() if was.parts.get(part) != digest)
+        # What an edited helper has begun to use is no change of its own.
+        parts = [part for part in parts if part in was.parts or part in was.undefined] or parts
         parts += [
             secret for secret, value in now.secrets.items() if was.secrets.get(secret) != value
         ]

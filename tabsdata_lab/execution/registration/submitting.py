@@ -11,7 +11,7 @@ from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.execution.registration.describing import connector_of, describe
 from tabsdata_lab.execution.snapshot.capture import Snapshot, capture
 from tabsdata_lab.resources.functions import TabsdataFunction
-from tabsdata_lab.resources.names import check_name, qualify
+from tabsdata_lab.resources.names import check_name, qualify, short
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,6 +50,15 @@ class Candidate:
     @property
     def name(self) -> str:
         return qualify(self.collection, self.declared.name)
+
+    def notices(self) -> list[str]:
+        """No refusal, since a later cell may define the name, or the run may never reach it."""
+        if not (names := sorted(self.snapshot.identity.undefined)):
+            return []
+        return [
+            f"{short(self.name)} was saved without {', '.join(names)}, which it uses and nothing "
+            "has defined yet. Define that, then register it again, or it may fail with a NameError."
+        ]
 
     def submission(self) -> Submission:
         connector, snapshot, secrets = self.connector, self.snapshot, self.snapshot.secrets
