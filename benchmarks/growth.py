@@ -36,7 +36,8 @@ def slowdown(work, cases, repeat, once=False):
 
 
 def tenfold(what, cases, small, streams=False):
-    yield (row := slowdown("{:,} " + what, cases, 1 if small else 3, once=True))
+    """Work that `streams` is large, so its larger case runs once and its memory must stay flat."""
+    yield (row := slowdown("{:,} " + what, cases, 1 if small else 3, once=streams))
     few, many = (case.peak for case, _ in cases.values())
     yield Row(row.work, many / few, f"the peak memory of {min(cases):,}", FLAT if streams else None)
 
