@@ -57,7 +57,7 @@ class Coordinator:
         self._turn = Turn(self._store, request)
         self._first_notices = notices
         self._environment = dict(os.environ)
-        self._import_path = [entry for entry in sys.path if Path(entry).is_absolute()]
+        self._import_path = list(filter(os.path.isabs, sys.path))
         self._planner: Planner | None = None
         self._attempts: Attempts | None = None
         self._stop: str | None = None

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tabsdata_lab.storage.folder import Folder
-from tabsdata_lab.tableframe.frame import concat, scan, wrap
+from tabsdata_lab.tableframe.frame import TableFrame, concat, scan, wrap
 
 # None, a list of slots, or {"files": [paths in the lab]}, with "skip" for rows to leave out and
 # "mixed" where the files' schemas differ.
 Slot = Any
+
+_MOST_PRELOADED, _LARGEST_PRELOADED = 128, 256 << 10
 
 
 def files_of(slot: Slot) -> list[str]:
@@ -19,8 +24,16 @@ def files_of(slot: Slot) -> list[str]:
 
 
 def frames_of(slot: Slot, folder: Folder) -> Any:
+    files = files_of(slot)
+    preload = len(files) <= _MOST_PRELOADED and all(
+        os.stat(folder.locate(file)).st_size <= _LARGEST_PRELOADED for file in files  # noqa: PTH116
+    )
+    return _frames_of(slot, folder, partial(scan, preload=preload))
+
+
+def _frames_of(slot: Slot, folder: Folder, scan: Callable[[list[str]], TableFrame]) -> Any:
     if isinstance(slot, list):
-        return [frames_of(item, folder) for item in slot]
+        return [_frames_of(item, folder, scan) for item in slot]
     if slot is None:
         return None
     paths = [folder.locate(path) for path in slot["files"]]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,19 +14,27 @@ _BLOCKS_A_TASK = 8
 _Seen = TypeVar("_Seen")
 
 
-def map_blocks(path: str | Path, look: Callable[[bytes], _Seen]) -> Iterator[_Seen]:
-    """What `look` makes of each block, in order. It should be small, since it may wait its turn."""
+def map_blocks(
+    path: str | Path, look: Callable[[bytes], _Seen], overlap: int = 0
+) -> Iterator[_Seen]:
+    """What `look` makes of each block, in order. It should be small, since it may wait its turn.
 
-    def look_from(start: int) -> list[_Seen]:
+    A block comes with the first `overlap` bytes of the next.
+    """
+
+    def look_at(starts: range) -> list[_Seen]:
+        seen = []
         with open(path, "rb") as file:  # noqa: PTH123
-            file.seek(start)
-            blocks = (file.read(BLOCK_BYTES) for _ in range(_BLOCKS_A_TASK))
-            return list(map(look, takewhile(bool, blocks)))
+            for start in starts:
+                file.seek(start)
+                seen.append(look(file.read(BLOCK_BYTES + overlap)))
+        return seen
 
-    starts = range(0, os.stat(path).st_size, BLOCK_BYTES * _BLOCKS_A_TASK)  # noqa: PTH116
-    if len(starts) <= 1:
-        yield from look_from(0)
+    starts = range(0, os.stat(path).st_size, BLOCK_BYTES)  # noqa: PTH116
+    if len(starts) <= _BLOCKS_A_TASK:
+        yield from look_at(starts)
         return
+    tasks = [starts[at : at + _BLOCKS_A_TASK] for at in range(0, len(starts), _BLOCKS_A_TASK)]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        for seen in threads.map(look_from, starts):
+        for seen in threads.map(look_at, tasks):
             yield from seen

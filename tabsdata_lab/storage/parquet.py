@@ -23,12 +23,24 @@ PARQUET_OPTIONS: dict[str, Any] = {
     "metadata": _MARK,
     "credential_provider": None,
 }
+_GROUP_BYTES = 64 << 20
+_USUAL_ROW_BYTES = _GROUP_BYTES // PARQUET_OPTIONS["row_group_size"]
+_GROUP_ROWS = [1 << power for power in range(18, 13, -1)]
 
 
-def write_parquet(frame: pl.LazyFrame, path: str | Path) -> int:
+def options_for(row_bytes: float) -> dict[str, Any]:
+    """For rows of a known size. A writer holds a few row groups, and large ones pack better."""
+    fitting = (rows for rows in _GROUP_ROWS if rows * row_bytes <= _GROUP_BYTES)
+    return PARQUET_OPTIONS | {"row_group_size": next(fitting, _GROUP_ROWS[-1])}
+
+
+def write_parquet(frame: pl.LazyFrame, path: str | Path, width: int | None = None) -> int:
     """Stream `frame` to a file that can become a part as it is. Returns the number of rows."""
+    width = len(frame.collect_schema()) if width is None else width
     written: list[Any] = []
-    frame.sink_parquet(path, sinked_paths_callback=written.append, **PARQUET_OPTIONS)
+    # How long its text is cannot be known, so the guess is generous.
+    options = options_for(max(_USUAL_ROW_BYTES, 8 * width))
+    frame.sink_parquet(path, sinked_paths_callback=written.append, **options)
     return sum(file.num_rows for report in written for file in report.paths)
 
 

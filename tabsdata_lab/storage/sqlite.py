@@ -39,7 +39,8 @@ class SQLiteCatalog(Catalog):
         from filelock import FileLock
 
         path = self._locks / name
-        lock = FileLock(path, blocking=False, thread_local=False)
+        # A soft lock is a mere file, which would outlive a crash.
+        lock = FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False)
         lock.acquire()
 
         def release() -> None:

@@ -63,4 +63,4 @@ class Store:
         return str(folder)
 
     def resolved(self, folder: str) -> str:
-        return os.path.normpath(self.path / folder)
+        return os.path.normpath(os.path.join(self.path, folder))  # noqa: PTH118

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import polars as pl
@@ -241,10 +242,14 @@ def wrap(frame: pl.LazyFrame) -> TableFrame:
     return wrapped
 
 
-def scan(paths: Sequence[str]) -> TableFrame:
-    """The rows of local Parquet files that share one schema, in order."""
+def scan(paths: Sequence[str], *, preload: bool = False) -> TableFrame:
+    """The rows of local Parquet files that share one schema, in order.
+
+    `preload` takes their bytes now, which for small files is quicker than polars' own reading.
+    """
+    sources = [Path(path).read_bytes() for path in paths] if preload else list(paths)
     frame = wrap(
-        pl.scan_parquet(list(paths), glob=False, hive_partitioning=False, credential_provider=None)
+        pl.scan_parquet(sources, glob=False, hive_partitioning=False, credential_provider=None)
     )
     frame._pieces = tuple(paths)
     return frame

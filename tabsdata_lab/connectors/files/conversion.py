@@ -22,7 +22,7 @@ from tabsdata_lab.connectors.files.errors import first_line
 from tabsdata_lab.connectors.files.readings import EMPTY
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.storage.blocks import BLOCK_BYTES
-from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, read_schema
+from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, options_for, read_schema
 from tabsdata_lab.tableframe.frame import scan
 
 _GROUP_FILES = 100
@@ -73,8 +73,13 @@ def write(group: list[Job], staging: Staging) -> Iterator[tuple[Job, str | None]
 
 
 def _write_alone(job: Job, staging: Staging) -> str | None:
+    row_bytes = job.draft.row_bytes()
+    options = PARQUET_OPTIONS if row_bytes is None else options_for(row_bytes)
+
     def sink(rows: pl.LazyFrame) -> None:
-        _typed(job, rows).sink_parquet(job.path, optimizations=_AS_WRITTEN, **PARQUET_OPTIONS)
+        # Given a path, polars truncates the new file, and ext4 then flushes it while we wait.
+        with job.path.open("wb") as file:
+            _typed(job, rows).sink_parquet(file, optimizations=_AS_WRITTEN, **options)
 
     try:
         _parsing(job.draft, sink)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import shutil
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -127,18 +128,19 @@ def _as_utf8(file: InputFile, encoding: str, staging: Staging) -> Path:
     codec, errors = codec_of(encoding)
     decoder = codecs.getincrementaldecoder(codec)(errors)
     only_check = codec in ("utf-8", "utf-8-sig") and errors == "strict"
-    copy, lines = staging.new_path("txt"), 1
+    copy, sound_blocks = staging.new_path("txt"), 0
     with copy.open("wb") as out:
         try:
             for block in blocks_of(file.path):
                 text = decoder.decode(block)
-                lines += text.count("\n")
+                sound_blocks += 1
                 if not only_check:
                     out.write(text.encode())
             out.write(decoder.decode(b"", final=True).encode())
         except UnicodeError as error:
             before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
-            lines += before.count(b"\n")
+            sound = codecs.iterdecode(islice(blocks_of(file.path), sound_blocks), codec, "ignore")
+            lines = 1 + sum(text.count("\n") for text in sound) + before.count(b"\n")
             raise SourceError(
                 f"Line {lines:,} of {file.name!r} is not valid {encoding}. Give the file's "
                 "encoding, as in input_encoding='cp1252', or correct that line."

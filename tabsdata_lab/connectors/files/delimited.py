@@ -32,15 +32,9 @@ from tabsdata_lab.connectors.files.readings import (
     POINT_TWO_WAYS,
     Reading,
 )
-from tabsdata_lab.connectors.files.staging import (
-    InputFile,
-    Staging,
-    blocks_of,
-    check_width,
-    empty_file,
-)
+from tabsdata_lab.connectors.files.staging import InputFile, Staging, check_width, empty_file
 from tabsdata_lab.exceptions import SourceError
-from tabsdata_lab.storage.blocks import BLOCK_BYTES
+from tabsdata_lab.storage.blocks import BLOCK_BYTES, map_blocks
 
 _NOT_A_TABLE = re.compile(r'(?i)\s*(?:(<!doctype|<html|<\?xml)|\[?\s*\{\s*"[^"\n]*"\s*:)')
 
@@ -159,12 +153,12 @@ def _has_inner_quote(text: TextFile, dialect: Dialect) -> bool:
         return False
     quote = f"\\x{ord(dialect.quote):02x}"
     plain = f"[^\\x{ord(dialect.separator):02x}{quote}\\r\\n\ufeff]"
-    pattern, before = plain + quote + plain, b""
-    for block in blocks_of(text.path):
-        if pl.Series([(before + block).decode(errors="ignore")]).str.contains(pattern).item():
-            return True
-        before = block[-8:]
-    return False
+
+    def holds_one(data: bytes) -> bool:
+        found = pl.Series([data.decode(errors="ignore")]).str.contains(plain + quote + plain)
+        return bool(found.item())
+
+    return any(map_blocks(text.path, holds_one, overlap=8))
 
 
 def _samples(rows: list[list[str]], width: int, format: CSVFormat) -> dict[int, list[str]]:

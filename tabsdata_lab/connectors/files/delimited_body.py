@@ -122,7 +122,7 @@ class Body:
             deque(islice(file, self.skipped_lines), maxlen=0)
             while block := file.read(BLOCK_BYTES) + file.readline():
                 marks = block.strip(b"\r\n").translate(None, others) + b"\n"
-                if quote:
+                if quoted or (quote and quote in marks):
                     parts = marks.replace(quote * 2, b"").split(quote)
                     marks = b"".join(parts[quoted::2])
                     quoted ^= len(parts) % 2 == 0

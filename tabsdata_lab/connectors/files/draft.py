@@ -36,6 +36,12 @@ class Draft:
     tidy: Tidying | None = None
     size: int = 0  # of the file, in bytes
 
+    def row_bytes(self) -> float | None:
+        """Roughly what a row takes in memory, if every column has a sample to tell that."""
+        if len(self.samples) < len(self.columns):
+            return None
+        return sum(8 + sum(map(len, v)) / max(len(v), 1) for v in self.samples.values())
+
 
 def declared_type(schema: Schema | None, column: str) -> pl.DataType | str | None:
     kind = schema.get(column) if isinstance(schema, Mapping) else schema

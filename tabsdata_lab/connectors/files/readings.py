@@ -105,7 +105,7 @@ def either(usual: pl.Expr, rare: pl.Expr) -> pl.Expr:
 
 # Text is compared in the order + - . 0 1 ... 9 : and that is ten times faster than a pattern.
 def _no_leading_zero(text: pl.Expr) -> pl.Expr:
-    return either(text >= "1", (text == "0") | _between(text, "-1", "-:"))
+    return either(text >= "1", either(text == "0", _between(text, "-1", "-:")))
 
 
 def _is_short_float(text: pl.Expr) -> pl.Expr:
@@ -163,9 +163,9 @@ def _twin(values: Sequence[str]) -> str | None:
     return next((v for v in padded if v[:-1] in known or v.rstrip("0") in known), None)
 
 
-def _ends_in_spare_zero(text: pl.Expr) -> pl.Expr:
-    rare = text.str.contains(".", literal=True) & ~text.str.ends_with(".0")
-    return pl.when(text.str.ends_with("0")).then(rare).otherwise(False)
+def _no_spare_zero(text: pl.Expr) -> pl.Expr:
+    is_needed = text.str.ends_with(".0") | ~text.str.contains(".", literal=True)
+    return either(~text.str.ends_with("0"), is_needed)
 
 
 def could_have_twins(values: Collection[str]) -> bool:
@@ -220,7 +220,7 @@ _NUMBERING = Reading(
 _FLOAT_SO_FAR = replace(
     _SHORT_FLOAT,
     pattern=_NUMBERING.pattern,
-    quick_check=lambda text: _is_short_float(text) & ~_ends_in_spare_zero(text),
+    quick_check=lambda text: _is_short_float(text) & _no_spare_zero(text),
     sign=lambda values: None if could_have_twins(values) else values[0],
 )
 COMMA_TWO_WAYS = _two_ways(",", "comma")

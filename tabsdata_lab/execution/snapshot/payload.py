@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from importlib.util import MAGIC_NUMBER
+from itertools import takewhile
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -172,8 +173,8 @@ def explain(error: Exception) -> str:
 
 def _forget_local_modules(after: str) -> None:
     """Drop what a run imported from the user's files by itself, as with `import_module`."""
-    if next(reversed(sys.modules)) == after or after not in sys.modules:
+    if after not in sys.modules:
         return
-    names = list(sys.modules)
-    for name in list(filter(is_local_file_module, names[names.index(after) + 1 :])):
+    newer = list(takewhile(after.__ne__, reversed(sys.modules)))
+    for name in list(filter(is_local_file_module, newer)):
         del sys.modules[name]

@@ -73,12 +73,14 @@ def serve() -> None:
     threading.Thread(target=_keep_in_touch, args=(channel,), daemon=True).start()
     own_path, home, me = list(sys.path), os.path.expanduser("~"), psutil.Process()  # noqa: PTH111
     streams = sys.stdout, sys.stderr
+    environment = dict(os.environ)
     channel.send("ready")
     with suppress(EOFError, BrokenPipeError):
         while True:
             task: Task = pickle.load(tasks)
             channel.status = {"phase": "starting"}
-            _adopt_environment(task.environment)
+            if task.environment != environment:
+                _adopt_environment(environment := task.environment)
             sys.path[:] = dict.fromkeys([*own_path, *task.import_path])
             revealing.run_started(keeper_for_run(channel.ask))
             kind, values = attempt(task, channel)
@@ -89,6 +91,7 @@ def serve() -> None:
                 os.chdir(home)  # an idle worker must not hold on to the user's folder
             with channel.asking:  # a thread left behind must not take the next task for its reply
                 channel.send(kind, memory=me.memory_info().rss, **values)
+            _adopt_environment(environment)  # undoes the run's changes while no one waits
     _leave(0)
 
 

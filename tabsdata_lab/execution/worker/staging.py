@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import shutil
-import uuid
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -43,17 +43,16 @@ class Stager:
         folder.mkdir(exist_ok=True)
         return str(folder)
 
-    def store(self, frame: pl.LazyFrame, schema: pl.Schema | None = None) -> list[Part]:
-        """At least one part, holding the frame's rows in order, with `schema` if one is given."""
+    def store(self, frame: pl.LazyFrame, schema: pl.Schema, *, aligned: bool = False) -> list[Part]:
+        """At least one part, holding the frame's rows in order, with `schema`."""
         pieces = pieces_of(frame)
         if not any(isinstance(piece, str) for piece in pieces):
-            return [self.write(frame if schema is None else align(frame, schema))]
-        wanted = frame.collect_schema() if schema is None else schema
+            return [self.write(frame if aligned else align(frame, schema), len(schema))]
         # So many small files would be joined into a few parts anyway.
         small = list(map(self._is_new_and_small, pieces))
         are_many = sum(small) > MOST_ALLOWED
         shared = [
-            (piece, None if are_many and is_small else self._share(piece, wanted))
+            (piece, None if are_many and is_small else self._share(piece, schema))
             for piece, is_small in zip(pieces, small, strict=True)
         ]
         parts = []
@@ -62,12 +61,12 @@ class Stager:
                 parts += [part for _, part in group if part]
             else:
                 frames = _frames([piece for piece, _ in group])
-                parts.append(self.write(pl.concat([align(each, wanted) for each in frames])))
+                parts.append(self.write(pl.concat([align(each, schema) for each in frames])))
         return without_empty(parts)
 
-    def write(self, frame: pl.LazyFrame) -> Part:
+    def write(self, frame: pl.LazyFrame, width: int | None = None) -> Part:
         path = self._new_file()
-        return self._describe(path, write_parquet(frame, self.folder.locate(path)))
+        return self._describe(path, write_parquet(frame, self.folder.locate(path), width))
 
     def _is_new_and_small(self, piece: Piece) -> bool:
         is_new = isinstance(piece, str) and piece not in self._known
@@ -87,14 +86,14 @@ class Stager:
         return self._known[piece]
 
     def _describe(self, path: str, rows: int) -> Part:
-        file = Path(self.folder.locate(path))
-        part = self._known[str(file)] = Part(path, digest_of(file), rows, file.stat().st_size)
+        file = self.folder.locate(path)
+        part = self._known[file] = Part(path, digest_of(file), rows, os.stat(file).st_size)  # noqa: PTH116
         seal(file, part.digest)
         return part
 
     def _new_file(self) -> str:
         # Random, since warm workers remember schemas by path, and a lab may be deleted and remade.
-        return f"{self._task.staging}/{uuid.uuid4().hex}.parquet"
+        return f"{self._task.staging}/{os.urandom(16).hex()}.parquet"
 
     def keep_source(self, value: Any, working_dir: Path) -> Slot:
         """Move what a source gave into staging, where a retry or a recovery finds it."""

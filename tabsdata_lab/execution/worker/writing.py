@@ -37,7 +37,7 @@ def write_table(
             frame, returned = pl.LazyFrame(), pl.Schema()
     if base is None or not base.columns:
         notices += validation.schema_changes(target, returned, returned)
-        parts = changed = stager.store(frame)
+        parts = changed = stager.store(frame, returned, aligned=True)
         schema = returned
         validation.check_survived(table, schema, stager.path(parts[0]))
         if output.key:
