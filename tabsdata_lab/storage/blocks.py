@@ -21,16 +21,18 @@ def map_blocks(
 
     A block comes with the first `overlap` bytes of the next.
     """
+    size = os.stat(path).st_size  # noqa: PTH116
 
     def look_at(starts: range) -> list[_Seen]:
         seen = []
         with open(path, "rb") as file:  # noqa: PTH123
             for start in starts:
                 file.seek(start)
-                seen.append(look(file.read(BLOCK_BYTES + overlap)))
+                # Asking for more than there is would allocate that much.
+                seen.append(look(file.read(min(BLOCK_BYTES + overlap, size - start))))
         return seen
 
-    starts = range(0, os.stat(path).st_size, BLOCK_BYTES)  # noqa: PTH116
+    starts = range(0, size, BLOCK_BYTES)
     if len(starts) <= _BLOCKS_A_TASK:
         yield from look_at(starts)
         return
