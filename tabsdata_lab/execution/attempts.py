@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.execution.discretion import Discretion
@@ -182,12 +181,14 @@ class Attempts:
 def _make_storable(event: Event) -> None:
     """Half a surrogate pair, as in the name of a badly encoded file, fits in no catalog."""
 
-    def storable(value: Any) -> Any:
-        return value.encode(errors="backslashreplace").decode() if type(value) is str else value
+    def storable(text: str) -> str:
+        return text.encode(errors="backslashreplace").decode()
 
     outcome, status = event.get("read") or event.get("result") or {}, event.get("status") or {}
     for texts in (event, outcome, status) if event["kind"] != "asks" else (status,):
-        texts.update({name: storable(value) for name, value in texts.items()})
+        for name, value in texts.items():
+            if type(value) is str and not value.isascii():
+                texts[name] = storable(value)
     if outcome:
         outcome["notices"] = list(map(storable, outcome["notices"]))
 

@@ -25,9 +25,8 @@ def files_of(slot: Slot) -> list[str]:
 
 def frames_of(slot: Slot, folder: Folder) -> Any:
     files = files_of(slot)
-    preload = len(files) <= _MOST_PRELOADED and all(
-        os.stat(folder.locate(file)).st_size <= _LARGEST_PRELOADED for file in files  # noqa: PTH116
-    )
+    sizes = map(os.path.getsize, map(folder.locate, files))
+    preload = len(files) <= _MOST_PRELOADED and all(size <= _LARGEST_PRELOADED for size in sizes)
     return _frames_of(slot, folder, partial(scan, preload=preload))
 
 

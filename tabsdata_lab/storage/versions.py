@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from datetime import datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -152,6 +153,7 @@ def add_versions(db: sa.Connection, commit: int, made: list[Version]) -> None:
     insert(db, versions, rows)
 
 
+@lru_cache(maxsize=1024)
 def _digest(columns: Columns) -> str:
     return hashlib.sha256(json.dumps(columns).encode()).hexdigest()[:24]
 

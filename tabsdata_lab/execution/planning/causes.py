@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from tabsdata_lab.execution.planning.decide import Cause, Skip, Work, decide
 from tabsdata_lab.execution.planning.kept import Kept
@@ -28,15 +29,15 @@ class Causes:
         heads, triggers = transaction.heads_for(function), transaction.triggers_of(function)
         entry = transaction.owed.get(name)
         named, triggered = own and name in self._named, bool(triggers or entry)
-        stale = staleness(function, memory, heads)
-        if not (named or triggered or (own and name in self._renew and stale)):
+        stale = partial(staleness, function, memory, heads)
+        if not (named or triggered or (own and name in self._renew and stale())):
             return self._idle(transaction, function)
         reset = (
             (named and self._reset)
             or bool(entry and entry.reset)
             or not transaction.reset_tables.isdisjoint(triggers)
         )
-        if name in self.succeeded and not stale and not reset and function.kind != "publisher":
+        if name in self.succeeded and not stale() and not reset and function.kind != "publisher":
             return Skip("it has just run on these inputs")
         late = bool(entry and entry.late) or not transaction.passing.isdisjoint(triggers)
         source = self._kept_read(function, named or triggered)

@@ -73,8 +73,9 @@ class _Decision:
         self.state = view.state
         self.last = self.state.memory(function.name)
         self.notices: list[str] = []
-        self.memory, self.adopted = Memory(commit=self.last.commit), False
-        if not cause.reset:
+        if cause.reset:
+            self.memory, self.adopted = Memory(commit=self.last.commit), False
+        else:
             memory = rewiring.memory_for_its_tables(function, self.state, self.notices)
             counted = rewiring.rows_counted_otherwise(function, memory, self.heads, view)
             self.memory = replace(memory, consumed=memory.consumed | counted) if counted else memory
@@ -197,18 +198,16 @@ class _Decision:
             for table in self.function.new_inputs
             if (head := self.heads.get(table))
         }
-        after = replace(
+        return replace(
             memory,
             code=self.function.digest,
             stem=merge_stems([memory.stem, self.stem, self._wired_origins()]),
             read=self._seen(),
             anchors=numbers | memory.anchors if rewinds else numbers,
             consumed=consumed,
+            consumed_before=memory.consumed_before if redo else memory.consumed,
+            late_inputs=memory.late_inputs if redo else numbers if self.cause.late else {},
         )
-        if redo:
-            return after
-        late_inputs = numbers if self.cause.late else {}
-        return replace(after, consumed_before=memory.consumed, late_inputs=late_inputs)
 
     def _wired_origins(self) -> Stem:
         graph, name = self.state.graph, self.function.name

@@ -20,8 +20,20 @@ if TYPE_CHECKING:
 @dataclass
 class Kept:
     reads: dict[str, SourceRead] = field(default_factory=dict)  # by publisher
-    results: dict[str, Result] = field(default_factory=dict)  # by `signature`
+    _results: dict[str, Result] = field(default_factory=dict)
     preview: dict[str, Any] = field(default_factory=dict)
+    _unsigned: list[tuple[Work, SourceRead | None, Result]] = field(default_factory=list)
+
+    def add_result(self, work: Work, source: SourceRead | None, result: Result) -> None:
+        self._unsigned.append((work, source, result))
+
+    @property
+    def results(self) -> dict[str, Result]:
+        """By `signature`, which a plan that commits never has to work out."""
+        for work, source, result in self._unsigned:
+            self._results[signature(work, source)] = result
+        self._unsigned.clear()
+        return self._results
 
     def to_json(self) -> dict[str, Any]:
         return {

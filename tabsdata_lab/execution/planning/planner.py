@@ -101,7 +101,7 @@ class Planner:
             self._advance()
             return
         if start.work.function.kind != "subscriber":
-            self.kept.results[signature(start.work, start.source)] = result
+            self.kept.add_result(start.work, start.source, result)
         self._recomputed.update(result.written)
         self._accept(start, result, result.remark)
         self._advance()

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import lru_cache
 from typing import IO, Any, NoReturn
 
 import psutil
@@ -22,6 +23,7 @@ from tabsdata_lab.query import scratch
 from tabsdata_lab.security import revealing
 
 REPORT_SECONDS = 0.1
+WEIGHING_SECONDS = 0.05  # runs this close together share one look at the memory in use
 
 
 class Channel:
@@ -71,7 +73,7 @@ def serve() -> None:
     tasks, channel = _take_standard_streams()
     faulthandler.enable()
     threading.Thread(target=_keep_in_touch, args=(channel,), daemon=True).start()
-    own_path, home, me = list(sys.path), os.path.expanduser("~"), psutil.Process()  # noqa: PTH111
+    own_path, home = list(sys.path), os.path.expanduser("~")  # noqa: PTH111
     streams = sys.stdout, sys.stderr
     environment = dict(os.environ)
     channel.send("ready")
@@ -90,9 +92,14 @@ def serve() -> None:
             with suppress(OSError):
                 os.chdir(home)  # an idle worker must not hold on to the user's folder
             with channel.asking:  # a thread left behind must not take the next task for its reply
-                channel.send(kind, memory=me.memory_info().rss, **values)
+                channel.send(kind, memory=_memory(time.monotonic() // WEIGHING_SECONDS), **values)
             _adopt_environment(environment)  # undoes the run's changes while no one waits
     _leave(0)
+
+
+@lru_cache(maxsize=1)
+def _memory(period: float) -> int:
+    return int(psutil.Process().memory_info().rss)
 
 
 def _leave(code: int) -> NoReturn:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from tabsdata_lab.tableframe.widening import align
 
 class Stager:
     def __init__(self, task: Task) -> None:
-        self.folder = Folder(Path(task.root))
+        self.folder = _folder_at(task.root)
         self._task = task
         self._staging = self.folder.locate(task.staging)
         versions = task.versions()
@@ -128,6 +129,11 @@ class Stager:
         files = [moved[file] for file in value]
         schemas = [read_schema(self.folder.locate(path)) for path in files] if files[1:] else []
         return {"files": files, "mixed": any(schema != schemas[0] for schema in schemas)}
+
+
+@lru_cache(maxsize=16)
+def _folder_at(root: str) -> Folder:
+    return Folder(Path(root))
 
 
 def _frames(pieces: list[Piece]) -> list[pl.LazyFrame]:

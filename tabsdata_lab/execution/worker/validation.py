@@ -50,11 +50,11 @@ def check_survived(table: str, returned: pl.Schema, path: str) -> None:
             )
 
 
-def schema_changes(target: Target, schema: pl.Schema, returned: pl.Schema) -> list[str]:
-    """Notices of how the schema differs from HEAD's. Raises if the table's policy forbids that."""
-    if target.previous is None:
+def schema_changes(target: Target, columns: Columns, returned: pl.Schema) -> list[str]:
+    """Notices of how the columns differ from HEAD's. Raises if the table's policy forbids that."""
+    output = target.output
+    if target.previous is None or (columns == target.previous and output.mode != "append"):
         return []
-    output, columns = target.output, columns_of(schema)
     old, new, table = dict(target.previous), dict(columns), short(output.table)
     added = [f"{name} ({new[name]})" for name in new if name not in old]
     lacking = [name for name in new if name not in returned] if returned else []

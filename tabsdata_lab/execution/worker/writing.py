@@ -36,21 +36,22 @@ def write_table(
         elif not frame.select(pl.len()).collect().item():
             frame, returned = pl.LazyFrame(), pl.Schema()
     if base is None or not base.columns:
-        notices += validation.schema_changes(target, returned, returned)
-        parts = changed = stager.store(frame, returned, aligned=True)
-        schema = returned
+        schema, columns = returned, validation.columns_of(returned)
+        notices += validation.schema_changes(target, columns, returned)
+        parts = changed = stager.store(frame, schema, aligned=True)
         validation.check_survived(table, schema, stager.path(parts[0]))
         if output.key:
             validation.check_key(table, output.key, stager.scan(parts))
     else:
         with _about(table):
             schema = unite_schemas(read_schema(stager.path(base.parts[0])), returned)
-        notices += validation.schema_changes(target, schema, returned)
+        columns = validation.columns_of(schema)
+        notices += validation.schema_changes(target, columns, returned)
         combine = _append if output.mode == "append" else _merge
         parts, changed = combine(frame, base, schema, output.key, stager)
     if checks and schema:
         validation.run_checks(table, checks, stager.scan(parts), stager.scan(changed))
-    return Written(tuple(_compact(parts, stager)), validation.columns_of(schema))
+    return Written(tuple(_compact(parts, stager)), columns)
 
 
 def undo(target: Target, stager: Stager) -> Written:
