@@ -23,6 +23,15 @@ from tabsdata_lab.query import scratch
 MOST_LOG_BYTES_AT_ONCE = 128 << 10
 MOST_LOG_FILE_BYTES = 16 << 20
 OMITTED = "\n[... output omitted ...]\n"
+_ALLOCATOR = "_RJEM_MALLOC_CONF"
+
+
+def _starting_environment() -> dict[str, str]:
+    """With these settings polars' allocator reuses freed memory, even in the next run, where it
+    would give it back and ask for it again. Runs never see them, as each has its caller's."""
+    ours = f"narenas:{os.cpu_count() or 1},oversize_threshold:0,dirty_decay_ms:3000"
+    settings = filter(None, (os.environ.get(_ALLOCATOR), ours))
+    return {**os.environ, _ALLOCATOR: ",".join(settings)}
 
 
 class WorkerProcess:
@@ -36,7 +45,10 @@ class WorkerProcess:
         with Path(self._log_path).open("ab") as output:
             self._remove_log()
             self._process = processes.start(
-                "tabsdata_lab.execution.worker.process", "serve", stderr=output
+                "tabsdata_lab.execution.worker.process",
+                "serve",
+                stderr=output,
+                env=_starting_environment(),
             )
 
     def reply(self, answer: dict[str, Any]) -> None:
