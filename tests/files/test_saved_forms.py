@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
+from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
@@ -9,8 +10,10 @@ import pytest
 from polars.testing import assert_frame_equal
 from pyarrow import parquet
 
+import tabsdata_lab as td
 from tabsdata_lab.exceptions import SourceError
 from tabsdata_lab.storage.blocks import BLOCK_BYTES
+from tabsdata_lab.tableframe.frame import pieces_of
 
 
 @pytest.mark.parametrize(("character", "before"), [("é", 1), ("€", 2), ("😀", 3)])
@@ -18,6 +21,41 @@ def test_the_first_accent_may_lie_across_two_blocks(files, character, before):
     start = ("a,b\n" + "x,y\n" * 200 + "x,").ljust(BLOCK_BYTES - before, "y")
     assert files.parse(f"{start}{character}\n")["b"][-1][-2:] == f"y{character}"
     assert files.notices == []
+
+
+@pytest.mark.parametrize("before", [0, 1, 2])
+@pytest.mark.parametrize(("trap", "last"), [('5"x\n', 'y5"x'), ("5\r\r\n", "y5")])
+def test_what_misleads_polars_may_lie_across_two_blocks(files, trap, last, before):
+    start = ("a,b\n" + "x,y\n" * 200 + "x,").ljust(BLOCK_BYTES - before, "y")
+    table = files.parse(f"{start}{trap}x,z\n")
+    assert (table.height, table["b"][-2][-len(last) :], table["b"][-1]) == (202, last, "z")
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+@pytest.mark.parametrize(
+    ("row", "ending", "wanted"),
+    [
+        ("x\n", "y\rz\r", [("y",), ("z",)]),
+        ("x,w\n", "\ry,z\r\r\n", [("y", "z")]),
+        ('"x",w\n', '"y\ry",z\r\r\n', [("y\ry", "z")]),
+        ("x,w\r\n", '"y\ry",z\r\n', [("y\ry", "z")]),
+    ],
+)
+def test_a_lone_return_means_the_same_anywhere_in_a_file(files, row, ending, wanted, rows):
+    assert files.parse(row * (rows + 1) + ending).rows()[rows:] == wanted
+
+
+def test_a_bad_byte_in_a_later_block_is_named_by_its_line(files):
+    lines = BLOCK_BYTES // 2
+    with pytest.raises(SourceError, match=f"Line {lines + 1:,} of 'in.csv' is not valid utf-8"):
+        files.csv("é,b\n".encode() * lines + b"\xe9,b\n", input_encoding="utf-8")
+
+
+@pytest.mark.parametrize(("length", "groups"), [(5, 1), (3000, 2)])
+def test_long_rows_are_written_in_small_groups(files, length, groups):
+    Path("in.csv").write_text("a,b\n" + f"1,{'x' * length}\n" * 20_000)
+    [frame] = files.run(td.LocalFileSource("in.csv"))
+    assert parquet.read_metadata(pieces_of(frame)[0]).num_row_groups == groups
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

@@ -29,6 +29,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 class TextFile(NamedTuple):
     path: Path  # UTF-8, perhaps after a byte order mark
     has_quote: bool
+    has_return: bool
 
 
 def first_bytes(path: Path, count: int = 8) -> bytes:
@@ -71,23 +72,24 @@ def decoded(
         if start.startswith(magic):
             raise SourceError(f"{file.name!r} is not text: it is {advice}.")
 
-    def look(block: bytes) -> tuple[bool, bool, int]:
-        unbroken = 0 if b"\n" in block or b"\r" in block else len(block)
-        return block.isascii(), quote is not None and quote.encode() in block, unbroken
+    def look(block: bytes) -> tuple[bool, bool, bool, int]:
+        is_quoted, returns = quote is not None and quote.encode() in block, b"\r" in block
+        return block.isascii(), is_quoted, returns, 0 if returns or b"\n" in block else len(block)
 
     # The first block that is not ASCII shows the encoding, as do the zero bytes of a wide one.
     is_wide = b"\0" in start[:8] or b"\0\n" in start or b"\n\0" in start
-    telling, has_quote, line = 0 if is_wide else None, False, 0
+    telling, has_quote, has_return, line = 0 if is_wide else None, False, False, 0
     blocks = file.map_blocks(look) if file.map_blocks else map_blocks(file.path, look)
-    for number, (is_ascii, is_quoted, unbroken) in enumerate(blocks):
+    for number, (is_ascii, is_quoted, returns, unbroken) in enumerate(blocks):
         if telling is None and not is_ascii:
             telling = number
-        has_quote, line = has_quote or is_quoted, unbroken and line + unbroken
+        has_quote, has_return = has_quote or is_quoted, has_return or returns
+        line = unbroken and line + unbroken
         if limit_lines and line >= MAX_LINE_BYTES:
             raise long_line(file.name)
     if encoding is None:
         if telling is None:
-            return TextFile(file.path, has_quote)
+            return TextFile(file.path, has_quote, has_return)
         with file.path.open("rb") as stream:
             stream.seek(telling * BLOCK_BYTES)
             # The block's only such character may go on past its end.
@@ -95,7 +97,7 @@ def decoded(
     path = _as_utf8(file, encoding, staging)
     if quote is not None and path != file.path:  # not every encoding writes a quote as ASCII does
         has_quote = any(quote.encode() in block for block in blocks_of(path))
-    return TextFile(path, has_quote)
+    return TextFile(path, has_quote, has_return)
 
 
 def long_line(name: str) -> SourceError:

@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from tabsdata_lab.connectors.files.columns import Conventions
-from tabsdata_lab.connectors.files.decoding import TextFile, decoded
+from tabsdata_lab.connectors.files.decoding import decoded
 from tabsdata_lab.connectors.files.delimited_body import Body, broken_quote, lines_of, tidying
 from tabsdata_lab.connectors.files.dialect import Dialect, sniff, stated_separator
 from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft
@@ -33,8 +33,9 @@ from tabsdata_lab.connectors.files.readings import (
     Reading,
 )
 from tabsdata_lab.connectors.files.staging import InputFile, Staging, check_width, empty_file
+from tabsdata_lab.connectors.files.traps import misleads_polars
 from tabsdata_lab.exceptions import SourceError
-from tabsdata_lab.storage.blocks import BLOCK_BYTES, map_blocks
+from tabsdata_lab.storage.blocks import BLOCK_BYTES
 
 _NOT_A_TABLE = re.compile(r'(?i)\s*(?:(<!doctype|<html|<\?xml)|\[?\s*\{\s*"[^"\n]*"\s*:)')
 
@@ -71,12 +72,7 @@ def read_delimited(file: InputFile, format: CSVFormat, staging: Staging) -> Draf
     )
     table.notice_layout(rows[start], rows[body:])
     samples = _samples(rows[body:], len(names), format)
-    unusual = (
-        dialect.spaced
-        or format.eol_char not in "\r\n"
-        or re.search("\r(?!\n|$)", head)
-        or _has_inner_quote(text, dialect)
-    )
+    unusual = dialect.spaced or format.eol_char not in "\r\n" or misleads_polars(text, dialect)
     return Draft(
         file.name,
         table.rewrite() if unusual else table.scan,
@@ -145,20 +141,6 @@ def _quotes_missing_values(dialect: Dialect, header: str, head: str) -> bool:
     mark = re.escape(dialect.separator)
     habit = dialect.quote is not None and header.startswith(dialect.quote)
     return habit and not re.search(f"(?m){mark}(?:{mark}|\r?$)|^{mark}", head)
-
-
-def _has_inner_quote(text: TextFile, dialect: Dialect) -> bool:
-    """Whether any quote has plain text on both sides. polars may drop such a quote in silence."""
-    if not text.has_quote or dialect.quote is None:
-        return False
-    quote = f"\\x{ord(dialect.quote):02x}"
-    plain = f"[^\\x{ord(dialect.separator):02x}{quote}\\r\\n\ufeff]"
-
-    def holds_one(data: bytes) -> bool:
-        found = pl.Series([data.decode(errors="ignore")]).str.contains(plain + quote + plain)
-        return bool(found.item())
-
-    return any(map_blocks(text.path, holds_one, overlap=8))
 
 
 def _samples(rows: list[list[str]], width: int, format: CSVFormat) -> dict[int, list[str]]:
