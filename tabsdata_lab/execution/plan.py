@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import polars as pl
 
-from tabsdata_lab.exceptions import NotFound, PlanFailed, StorageError
+from tabsdata_lab.exceptions import NotFound, PlanFailed
 from tabsdata_lab.resources.names import DEFAULT_COLLECTION
 
 if TYPE_CHECKING:
@@ -63,16 +63,10 @@ class Diffs(Mapping[str, "Diff"]):
     def __init__(self, fetch: Callable[[], dict[str, Diff]]) -> None:
         self._fetch = fetch
         self._by_table = fetch()
-        self._taken: dict[str, Diff] = {}
 
     def __getitem__(self, table: str) -> Diff:
-        try:
-            self._by_table[table].worked_out()
-        except StorageError:
-            # A commit has moved the preview's files since, or the plan can say why they are gone.
-            self._by_table = self._fetch() | self._taken
-        self._taken[table] = self._by_table[table].worked_out()
-        return self._taken[table]
+        # A commit moves the preview's files, and if they are gone, the plan can say why.
+        return self._by_table[table].renewed_by(lambda: self._fetch()[table]).worked_out()
 
     def __contains__(self, table: object) -> bool:
         return table in self._by_table

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, Literal, NamedTuple, Protocol, Self, get_args
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar, get_args
 
 import polars as pl
 
-from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.exceptions import QueryError, StorageError
 from tabsdata_lab.query.comparison import compare_by_key, compare_rows
 from tabsdata_lab.query.dtypes import DType
 from tabsdata_lab.query.failures import reading
@@ -23,6 +23,7 @@ from tabsdata_lab.query.spool import Spool, WholeVersion
 from tabsdata_lab.storage.stored import Stored
 
 Kind = Literal["added", "removed", "changed"]
+_Read = TypeVar("_Read")
 
 MOST_ROWS_AT_ONCE = 500_000  # in a page that is sent or printed
 
@@ -74,6 +75,8 @@ class Diff:
     name be taken by the key, it gets a number: `flags` and `pairs` hold the names in use.
     """
 
+    _renew: Callable[[], Diff] | None = None
+
     def __init__(self, asked: _Comparison) -> None:
         self.old = label_of(asked.old) if asked.old else _NO_VERSION
         self.new = label_of(asked.new) if asked.new else _NO_VERSION
@@ -86,8 +89,22 @@ class Diff:
 
     def worked_out(self) -> Self:
         """Compare the rows now, if that has not been done, while their files are there."""
-        self._found()
+        self._reading(self._found)
         return self
+
+    def renewed_by(self, renew: Callable[[], Diff]) -> Self:
+        """For files that may move. `renew` gives the same diff from where they are now."""
+        self._renew = renew
+        return self
+
+    def _reading(self, read: Callable[[], _Read]) -> _Read:
+        try:
+            return read()
+        except StorageError:
+            if self._renew is None:
+                raise
+        self._state = self._renew()._state
+        return read()
 
     def _found(self) -> _Found:
         if isinstance(self._state, _Comparison):
@@ -126,8 +143,9 @@ class Diff:
         if kind not in get_args(Kind):
             raise QueryError(f"A diff's rows are 'added', 'removed' or 'changed', not {kind!r}.")
         check_window(offset, limit)
-        rows = self._found().rows[kind]
-        return rows.slice(min(offset, rows.height), min(limit, rows.height))
+        height = self.counts[kind]
+        window = min(offset, height), min(limit, height)
+        return self._reading(lambda: self._found().rows[kind].slice(*window))
 
     def facts(self) -> dict[str, Any]:
         """All but the rows: with those, enough for `from_facts` to make it again elsewhere."""

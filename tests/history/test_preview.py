@@ -46,6 +46,16 @@ def test_the_diffs_of_a_preview_outlive_its_commit(lab):
     assert lab.plan(preview.id).diffs["t"].removed["id"].to_list() == [1]
 
 
+def test_a_new_table_too_large_to_hold_can_be_paged_after_the_commit(lab, monkeypatch):
+    monkeypatch.setattr("tabsdata_lab.query.spool._MEMORY_CELLS", 0)
+    lab.register(passing("pub", Api(), "other", "fetch"))
+    with td.Lab(lab.path) as embedded:
+        preview = embedded.plan(lab.preview("fetch").id)
+        taken = preview.diffs["other"]
+        preview.commit()
+        assert taken.page("added", 1)["id"].to_list() == [3]
+
+
 def test_a_diff_is_worked_out_only_when_it_is_taken(lab, monkeypatch):
     asked, differences = [], diff._differences
     monkeypatch.setattr(diff, "_differences", lambda it: asked.append(it) or differences(it))
