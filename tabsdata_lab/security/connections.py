@@ -213,7 +213,7 @@ def _option(name: str, value: Any) -> Secret:
 
 
 def is_secret_option(name: str, value: str) -> bool:
-    is_key = name.lower().endswith("_key")
+    is_key = name.lower().endswith(("_key", "_key_base64"))
     return is_key or urls.names_parameter_credential(name) or bool(urls.find_credentials(value))
 
 
