@@ -101,10 +101,12 @@ class Users:
 
     def revoke_tokens(self, user: str, number: int | None = None) -> None:
         """Revoke all of a user's tokens, or the one with that number."""
-        which = "token" if number is None else f"token {number!r}"
+        if number is not None and not (type(number) is int and 0 < number < 2**31):
+            # It is not quoted: it may be the token itself.
+            raise NotFound("No token has that number. `user tokens` lists their numbers.")
+        which = "token" if number is None else f"token {number}"
         with self._catalog.write() as db:
-            is_number = number is None or (type(number) is int and 0 < number < 2**31)
-            if not is_number or not rows.revoke_tokens(db, _existing(db, user), number):
+            if not rows.revoke_tokens(db, _existing(db, user), number):
                 raise NotFound(f"{user} has no {which} to revoke. `user tokens` lists them.")
             rows.record(db, self._acting, "revoke token", f"{user}: {number or 'all'}")
 

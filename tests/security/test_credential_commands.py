@@ -142,3 +142,11 @@ def test_a_kernel_asks_without_echo_and_follows_a_changed_password(lab, planted,
         [message["content"] for message in outputs if message["msg_type"] != "execute_input"]
     )
     planted.nowhere_in(lab)
+
+
+def test_a_token_given_in_place_of_its_number_is_not_shown(lab):
+    token = lab.users.add("ann").removeprefix("tdlab_")
+    with pytest.raises(td.TabsdataError, match="No token has that number") as raised:
+        lab.users.revoke_tokens("ann", f"tdlab_{token}")
+    assert token not in str(raised.value)
+    assert lab.users.tokens()["status"].to_list() == ["valid"]
