@@ -155,7 +155,10 @@ def transformer(
         timeout: Seconds after which an attempt is stopped.
     """
     if callable(input_tables):
-        return transformer()(input_tables)
+        decorate = transformer(
+            None, output_tables, name, trigger_by, retries=retries, timeout=timeout
+        )
+        return decorate(input_tables)
     _check_arguments("transformer", input_tables, output_tables, trigger_by)
     return _decorator(
         "transformer", input_tables, output_tables, name, trigger_by, retries, timeout

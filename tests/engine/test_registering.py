@@ -174,6 +174,15 @@ def test_bad_arguments_are_refused_at_once(declare, says):
         declare()
 
 
+def test_a_transformer_given_its_function_keeps_its_other_arguments():
+    def clean(orders):
+        return orders
+
+    made = td.transformer(clean, "tidy", "f", None, retries=2, timeout=5)
+    assert [table.name for table in made.output_tables] == ["tidy"]
+    assert (made.name, made.trigger_tables, made.retries, made.timeout) == ("f", [], 2, 5)
+
+
 def test_a_collection_cannot_escape_the_folder(lab):
     with pytest.raises(td.TabsdataError, match="cannot name a collection"):
         lab.register(scaled(2), collection="../up")
