@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import sys
+from datetime import datetime, timedelta
 from typing import Any
 
 import polars as pl
@@ -59,10 +61,33 @@ def _name(label: object) -> str:
 def _series(name: str, values: Any) -> pl.Series:
     import pyarrow as pa
 
+    # Arrow keeps a period as a count since 1970, so that January 2024 would be stored as 648.
+    if getattr(values.dtype, "categories", values).dtype.name.startswith("period"):
+        values = values.astype(object).astype("string")
     try:
-        return pl.Series(name, pa.array(values, from_pandas=True))
+        array = pa.array(values, from_pandas=True)
+        # Polars has no zone for an offset such as +05:30.
+        if re.fullmatch(r"[+-]\d\d:(?!00)\d\d", getattr(array.type, "tz", None) or ""):
+            array = array.cast(pa.timestamp(array.type.unit, "UTC"))
+        series = pl.Series(name, array)
     except (pa.ArrowException, pl.exceptions.PolarsError, OverflowError) as error:
-        raise ResultError(
-            f"Column {name!r} of the pandas frame has no one type ({error}). Give it one, as "
-            f"with frame[{name!r}].astype(str)."
-        ) from None
+        raise _no_one_type(name, error) from None
+    # Among dates, Arrow takes a number for one, and drops a later value's time or zone.
+    if values.dtype == object and series.dtype.is_temporal():
+        kinds = set(map(_kind, values.dropna()))
+        if len(kinds) > 1:
+            raise _no_one_type(name, f"it mixes {' and '.join(sorted(kinds))}")
+    return series
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, datetime):
+        return "datetime with a zone" if value.tzinfo else "datetime"
+    return "timedelta" if isinstance(value, timedelta) else type(value).__name__
+
+
+def _no_one_type(name: str, reason: object) -> ResultError:
+    return ResultError(
+        f"Column {name!r} of the pandas frame has no one type ({reason}). Give it one, as "
+        f"with frame[{name!r}].astype(str)."
+    )

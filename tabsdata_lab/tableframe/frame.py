@@ -182,6 +182,14 @@ class TableFrame(pl.LazyFrame):
 
     if not TYPE_CHECKING:
 
+        def __getattr__(self, name):
+            if name == "groupby":
+                raise AttributeError(
+                    "A TableFrame has no 'groupby'. Write group_by(), as in polars, or call "
+                    "to_pandas() first."
+                )
+            return super().__getattr__(name)
+
         @functools.wraps(pl.LazyFrame.cast)
         def cast(self, dtypes, *, strict=True):
             if not isinstance(dtypes, Mapping):

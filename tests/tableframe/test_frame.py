@@ -174,6 +174,51 @@ def test_a_pandas_index_is_kept_when_it_holds_data():
     assert as_lazy([frame]) is as_lazy(td.col) is None
 
 
+def test_a_pandas_period_becomes_its_text():
+    months = pd.Series(pd.to_datetime(["2024-01-05", None])).dt.to_period("M")
+    frame = pd.DataFrame({"month": months, "grouped": months.astype("category"), "n": [1, 2]})
+    texts = ["2024-01", None]
+    assert td.TableFrame(frame).to_dict() == {"month": texts, "grouped": texts, "n": [1, 2]}
+    assert td.TableFrame(frame.groupby("month").n.sum()).first_row() == ("2024-01", 1)
+
+
+def test_a_pandas_time_at_any_offset_keeps_its_moment():
+    frame = pd.DataFrame({"at": pd.to_datetime(["2024-01-01T06:00+05:30"])})
+    assert td.TableFrame(frame).item() == datetime(2024, 1, 1, 0, 30, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [date(2024, 1, 1), datetime(2024, 1, 1, 5)],
+        [datetime(2024, 1, 1), 45292],
+        [date(2024, 1, 1), 3],
+        [time(5), 3],
+        [datetime(2024, 1, 1), datetime(2024, 1, 1, tzinfo=UTC)],
+    ],
+)
+def test_pandas_dates_mixed_with_other_values_are_refused(values):
+    with pytest.raises(td.TabsdataError, match=r"Column 'at' .* no one type \(it mixes"):
+        as_lazy(pd.DataFrame({"at": values}))
+
+
+def test_pandas_dates_of_one_kind_may_have_gaps():
+    noon = datetime(2024, 1, 1, 12)
+    columns = {"day": [noon.date(), None, pd.NaT], "at": [noon, pd.Timestamp(noon), float("nan")]}
+    assert td.TableFrame(pd.DataFrame(columns, dtype=object)).to_dict() == {
+        "day": [noon.date(), None, None],
+        "at": [noon, noon, None],
+    }
+
+
+def test_groupby_points_to_group_by():
+    frame = td.TableFrame(ROWS)
+    with pytest.raises(AttributeError, match=r"Write group_by\(\)"):
+        frame.groupby("k")
+    with pytest.raises(AttributeError, match="unpivot"):
+        frame.melt()
+
+
 @pytest.mark.parametrize("kind", [pl.DataFrame, pl.LazyFrame, pd.DataFrame, td.TableFrame])
 def test_a_direct_call_wraps_frames_and_returns_the_callers_kind(kind):
     @td.transformer(["a@HEAD^..HEAD", "b"], ["c", "d"])
