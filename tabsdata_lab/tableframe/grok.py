@@ -30,7 +30,8 @@ class Column:
 def captures(text: pl.Expr, pattern: str, schema: Mapping[str, Column]) -> pl.Expr:
     """A struct of the captures that `schema` names. They are null where a line does not match."""
     compiled, text = _compiled(pattern), text.cast(pl.String)
-    if not schema or not all(isinstance(column, Column) for column in schema.values()):
+    columns = schema.values() if isinstance(schema, Mapping) else ()
+    if not columns or not all(isinstance(column, Column) for column in columns):
         raise TabsdataError("grok's schema maps captures to columns: {'n': Column('n', td.Int64)}.")
     for name in schema:
         if name not in compiled.groupindex:

@@ -44,6 +44,11 @@ def test_a_bad_grok_pattern_is_refused_at_once(pattern, message):
         LOG.grok("line", pattern, {"a": Column()})
 
 
+def test_a_grok_schema_that_is_a_list_says_what_to_write():
+    with pytest.raises(td.TabsdataError, match="maps captures to columns"):
+        LOG.grok("line", "%{WORD:a}", ["a"])
+
+
 class Batch(UDFList):
     def on_batch(self, series):
         return [series[0] + series[1], series[0] * series[1]]
