@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,7 +45,7 @@ class Fetched:
         return self.digest_now()
 
     def digest_now(self) -> str:
-        return xxhash.xxh3_128_hexdigest(b"".join(map_blocks(self.local, xxhash.xxh3_128_digest)))
+        return _digest_of(map_blocks(self.local, xxhash.xxh3_128_digest))
 
     def as_input(self, given: FileFormat | None) -> InputFile:
         format = format_of(self.name, given)
@@ -55,11 +55,15 @@ class Fetched:
         return InputFile(self.name, self.local, format, self._map_and_hash if shared else None)
 
     def _map_and_hash(self, look: Callable[[bytes], Any]) -> Iterator[Any]:
-        digest = xxhash.xxh3_128()
+        hashes = []
         for hashed, seen in map_blocks(self.local, lambda b: (xxhash.xxh3_128_digest(b), look(b))):
-            digest.update(hashed)
+            hashes.append(hashed)
             yield seen
-        vars(self).setdefault("digest", digest.hexdigest())
+        vars(self).setdefault("digest", _digest_of(hashes))
+
+
+def _digest_of(block_hashes: Iterable[bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(block_hashes))
 
 
 def hash_and_read(
