@@ -46,7 +46,11 @@ def file_list(paths: Iterable[str]) -> str:
 def _open(spill: Scratch | None) -> Cursor:
     folder = str(spill.path) if spill else ""
     database = duckdb.connect(config={**CONFIG, "temp_directory": folder})
-    database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
+    # A Parquet file's min and max leave out NaN. Trusting them, DuckDB would filter wrongly.
+    database.execute(
+        "SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'; "
+        "SET GLOBAL parquet_can_have_nan = true"
+    )
     return database
 
 

@@ -17,6 +17,18 @@ from polars.testing import assert_frame_equal
 from tabsdata_lab.exceptions import QueryError, StorageError
 
 
+@pytest.mark.parametrize("confined", [False, True])
+@pytest.mark.parametrize("dtype", [pl.Float32, pl.Float64])
+@pytest.mark.parametrize(
+    ("test", "expected"),
+    [("isnan(x)", [2]), ("isfinite(x)", [1, 3]), ("x < 5", [1, 3]), ("x <> 1", [2])],
+)
+def test_nan_is_seen_though_a_files_statistics_omit_it(store, sql, test, expected, dtype, confined):
+    version = store({"id": [1, 2, 3], "x": pl.Series([1.0, float("nan"), 1.0], dtype=dtype)})
+    found = sql(f"SELECT id FROM t WHERE {test}", t=version, confined=confined)
+    assert found["id"].to_list() == expected
+
+
 def test_rows_keep_their_order_across_parts_and_row_groups(store, sql):
     frame = pl.select(n=pl.int_range(400_000).shuffle(seed=1))
     version = store(frame[:300_000], frame[300_000:], skip=5)
