@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 from fractions import Fraction
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query.database import literal
 from tabsdata_lab.query.dtypes import DType, meaning, sql_type, storage
 from tabsdata_lab.query.parts import positions_of, schema_of
 from tabsdata_lab.storage.stored import Stored
@@ -19,12 +21,14 @@ _COMPARISONS = {"=": "=", "!=": "IS DISTINCT FROM", "<": "<", "<=": "<=", ">": "
 _TEXT_TESTS = ("contains", "starts_with", "ends_with")
 _NULL_TESTS = {"is_null": "IS NULL", "is_not_null": "IS NOT NULL"}
 OPERATORS = (*_COMPARISONS, "in", *_TEXT_TESTS, *_NULL_TESTS)
+_ZONE_AFTER_TIME = re.compile(r"\d:\d[\d:.]*\s*[-+A-Za-z]")
 
 
 class Filter(NamedTuple):
     """A test of one column. `value` may be text as typed, such as "2024-05-01" for a date.
 
     `!=` keeps nulls. `in` takes a list. The tests of text ignore case, and work on any type.
+    A time that names no zone is in its column's.
     """
 
     column: str
@@ -51,7 +55,7 @@ class Condition:
         return f"${len(self.values)}"
 
     def _text_test(self, test: str, position: int, needle: str) -> str:
-        value = meaning(f"c{position}", self._dtypes[position])
+        value = _as_shown(f"c{position}", self._dtypes[position])
         return f"{test}(lower(({value})::VARCHAR), lower({needle}))"
 
     def _filter(self, test: Filter) -> str:
@@ -82,9 +86,22 @@ class Condition:
             return f"{raw}::VARCHAR {sign} {self._bind(str(test.value))}"
         if dtype == pl.Time:
             return f"{raw} {sign} {self._bind(str(test.value))}::TIME_NS"
+        if _is_zoned(dtype) and not _ZONE_AFTER_TIME.search(str(test.value)):
+            raw, dtype = _as_shown(raw, dtype), pl.Datetime(dtype.time_unit)
         # As a timestamp, a value with a time of day is not cut down to its date.
         wanted = "TIMESTAMP" if dtype == pl.Date else sql_type(dtype)
         return f"{meaning(raw, dtype)} {sign} CAST({self._bind(test.value)} AS {wanted})"
+
+
+def _is_zoned(dtype: DType) -> bool:
+    """Whether a column is shown in another zone than UTC, in which SQL runs."""
+    return isinstance(dtype, pl.Datetime) and dtype.time_zone not in (None, "UTC")
+
+
+def _as_shown(raw: str, dtype: DType) -> str:
+    if _is_zoned(dtype):
+        return f"timezone({literal(dtype.time_zone)}, {raw})"
+    return meaning(raw, dtype)
 
 
 def _exact_comparison(value: str, dtype: DType, test: Filter) -> str:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -19,6 +20,8 @@ from tabsdata_lab.storage.stored import Stored
 
 BINS = 20
 TOP_VALUES = 5
+EXACT_ROWS = 20_000
+EXACT_BYTES = 16 << 20  # of files
 
 _COLUMNS_AT_ONCE = 50  # DuckDB's time to plan grows faster than the number of aggregates.
 _CANDIDATES = 20
@@ -40,7 +43,7 @@ class ColumnProfile:
     name: str
     dtype: str
     nulls: int
-    distinct: int  # an estimate
+    distinct: int  # in a large table an estimate, as is the choice of top values
     not_finite: int = 0
     min: str | None = None
     max: str | None = None
@@ -57,11 +60,11 @@ def profile(stored: Stored, columns: Sequence[str] | None = None) -> list[Column
         names = list(schema if columns is None else columns)
         placed = zip(names, positions_of(names, stored), strict=True)
         wanted = [_Column(name, f"c{position}", schema[name]) for name, position in placed]
-        rows = raw_rows(stored)
+        rows, exact = raw_rows(stored), _is_small(stored)
         profiles = []
         for start in range(0, len(wanted), _COLUMNS_AT_ONCE):
             group = wanted[start : start + _COLUMNS_AT_ONCE]
-            facts = _aggregate(cursor, rows, [column.facts() for column in group])
+            facts = _aggregate(cursor, rows, [column.facts(exact) for column in group])
             asked = [column.shape(found) for column, found in zip(group, facts, strict=True)]
             shapes = _aggregate(cursor, rows, asked)
             for column, found, shape in zip(group, facts, shapes, strict=True):
@@ -69,11 +72,24 @@ def profile(stored: Stored, columns: Sequence[str] | None = None) -> list[Column
         return profiles
 
 
+def _is_small(stored: Stored) -> bool:
+    """Whether every distinct value can be held in memory, as counting them exactly needs."""
+    sizes = (Path(path).stat().st_size for path in stored.paths)
+    return stored.rows <= EXACT_ROWS and sum(sizes) <= EXACT_BYTES
+
+
 def _aggregate(cursor: Cursor, rows: str, asked: list[dict[str, str]]) -> list[dict[str, Any]]:
     """The value of each named aggregate, in one scan."""
     select = ", ".join(sql for column in asked for sql in column.values())
     values = iter(cursor.execute(f"SELECT {select} FROM {rows}").fetchall()[0] if select else ())
     return [{name: next(values) for name in column} for column in asked]
+
+
+def _commonest(text: str, exact: bool) -> str:
+    if not exact:
+        return f"approx_top_k({text}, {_CANDIDATES})"
+    ranks = f"[{{'rank': -e.value::BIGINT, 'text': e.key}} FOR e IN map_entries(histogram({text}))]"
+    return f"[top.text FOR top IN list_sort({ranks})[:{TOP_VALUES}]]"
 
 
 class _Column:
@@ -100,8 +116,9 @@ class _Column:
             return self.raw
         return self.value if self.is_whole else f"({self.value})::DOUBLE"
 
-    def facts(self) -> dict[str, str]:
-        asked = {"present": f"count({self.raw})", "distinct": f"approx_count_distinct({self.raw})"}
+    def facts(self, exact: bool) -> dict[str, str]:
+        distinct = f"count(DISTINCT {self.raw})" if exact else f"approx_count_distinct({self.raw})"
+        asked = {"present": f"count({self.raw})", "distinct": distinct}
         if self.is_measured:
             asked |= {"low": f"min({self.number})", "high": f"max({self.number})"}
         if self.is_counted or self.dtype.is_numeric():
@@ -109,7 +126,7 @@ class _Column:
         if self.dtype.is_numeric():
             asked |= {"finite": f"count({self.value})", "mean": f"avg(({self.value})::DOUBLE)"}
         if self.is_counted:
-            asked["candidates"] = f"approx_top_k({self.raw}::VARCHAR, {_CANDIDATES})"
+            asked["candidates"] = _commonest(f"{self.raw}::VARCHAR", exact)
         return asked
 
     def shape(self, facts: dict[str, Any]) -> dict[str, str]:

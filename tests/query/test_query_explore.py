@@ -94,6 +94,25 @@ def test_a_number_in_a_filter_is_never_rounded(orders, value):
         assert ids(orders, filters=[Filter("id", sign, value)]) == expected
 
 
+@pytest.mark.parametrize("unit", ["ms", "us", "ns"])
+def test_filters_and_search_take_a_time_as_its_column_shows_it(store, unit):
+    times = pl.Series([datetime(2024, 1, 1, 23), datetime(2024, 1, 2, 4)], dtype=pl.Datetime(unit))
+    version = store({"id": [1, 2], "at": times.dt.replace_time_zone("America/New_York")})
+    for test, expected in [
+        (("=", "2024-01-01 23:00:00"), [1]),
+        (("=", "2024-01-01T23:00"), [1]),
+        (("=", datetime(2024, 1, 2, 4)), [2]),
+        ((">=", "2024-01-02"), [2]),
+        (("<", date(2024, 1, 2)), [1]),
+        (("=", "2024-01-01 23:00:00-05:00"), [1]),
+        (("=", "2024-01-02T04:00:00.000Z"), [1]),
+        (("=", datetime(2024, 1, 2, 4, tzinfo=UTC)), [1]),
+        (("starts_with", "2024-01-02"), [2]),
+    ]:
+        assert ids(version, filters=[Filter("at", *test)]) == expected, test
+    assert ids(version, search="01-01 23:00") == [1]
+
+
 def test_search_looks_in_every_column(orders):
     assert ids(orders, search="OSLO") == [1]
     assert ids(orders, search="05-03") == [3]
@@ -135,6 +154,21 @@ def test_profiles(store):
     assert (at.min, at.max) == ("2024-05-01 00:00:00+00:00", "2024-05-04 00:00:00+00:00")
     assert sum(one.count for one in at.histogram) == 4
     assert same.histogram == (Bin("0.5", "0.5", 4),)
+
+
+def test_a_small_table_has_exact_distinct_counts_and_top_values(store):
+    rare = [f"rare {n}" for n in range(3_000)]
+    words = ["early"] * 3 + rare[:1_500] + ["middle"] * 2 + rare[1_500:] + [None] * 9
+    word, n = profile(store({"word": words, "n": [n % 1_234 for n in range(len(words))]}))
+    assert (word.distinct, n.distinct) == (3_002, 1_234)
+    assert word.top_values[:3] == (("early", 3), ("middle", 2), ("rare 0", 1))
+
+
+def test_a_large_table_has_estimated_distinct_counts(store):
+    n = pl.int_range(200_000)
+    word, number = profile(store(pl.select(word=(n % 3).cast(pl.String), n=n)))
+    assert (word.distinct, word.top_values[0]) == (3, ("0", 66_667))
+    assert 100_000 < number.distinct <= 200_000
 
 
 def test_profiles_of_empty_and_wide_tables(store):
