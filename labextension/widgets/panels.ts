@@ -11,6 +11,7 @@ interface Profile {
   dtype: string;
   nulls: number;
   distinct: number;
+  is_estimate: boolean;
   not_finite: number;
   min: string | null;
   max: string | null;
@@ -63,7 +64,7 @@ function profile(column: Profile, rows: number): HTMLElement {
   const end = (value: string | null) => h('span', { class: 'clip', title: value }, value);
   const facts = [
     nulls ? counted(nulls, 'null') : 'no nulls',
-    `≈${number(column.distinct)} distinct`,
+    `${column.is_estimate ? '≈' : ''}${number(column.distinct)} distinct`,
     column.not_finite && `${number(column.not_finite)} not finite`
   ];
   return div(

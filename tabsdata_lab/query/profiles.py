@@ -43,7 +43,8 @@ class ColumnProfile:
     name: str
     dtype: str
     nulls: int
-    distinct: int  # in a large table an estimate, as is the choice of top values
+    distinct: int
+    is_estimate: bool  # of `distinct`, and of which values are the top ones
     not_finite: int = 0
     min: str | None = None
     max: str | None = None
@@ -68,7 +69,7 @@ def profile(stored: Stored, columns: Sequence[str] | None = None) -> list[Column
             asked = [column.shape(found) for column, found in zip(group, facts, strict=True)]
             shapes = _aggregate(cursor, rows, asked)
             for column, found, shape in zip(group, facts, shapes, strict=True):
-                profiles.append(column.profile(stored.rows, found | shape))
+                profiles.append(column.profile(stored.rows, found | shape, exact))
         return profiles
 
 
@@ -165,13 +166,14 @@ class _Column:
             layout + "%:z" * bool(getattr(self.dtype, "time_zone", None))
         ).to_list()
 
-    def profile(self, rows: int, facts: dict[str, Any]) -> ColumnProfile:
+    def profile(self, rows: int, facts: dict[str, Any], exact: bool) -> ColumnProfile:
         present, mean, counts = facts["present"], facts.get("mean"), facts.get("counts") or {}
         found = ColumnProfile(
             self.name,
             str(self.stored_type),
             nulls=rows - present,
             distinct=min(facts["distinct"], present),
+            is_estimate=not exact,
             not_finite=present - facts.get("finite", present),
             min=facts.get("min"),
             max=facts.get("max"),
@@ -181,10 +183,10 @@ class _Column:
             top = sorted(
                 ((candidates[n], c) for n, c in counts.items()), key=lambda t: (-t[1], t[0])
             )
-            distinct = (
-                len(top) if sum(counts.values()) == present else max(found.distinct, len(top))
-            )
-            return replace(found, distinct=distinct, top_values=tuple(top[:TOP_VALUES]))
+            found = replace(found, top_values=tuple(top[:TOP_VALUES]))
+            if sum(counts.values()) == present:
+                return replace(found, distinct=len(top), is_estimate=False)
+            return replace(found, distinct=max(found.distinct, len(top)))
         if facts.get("low") is None:
             return found
         spans = list(pairwise(self._edges(facts["low"], facts["high"])))

@@ -200,6 +200,7 @@ def test_rows_are_sorted_filtered_paged_and_profiled(run):
     expect(view.get_by_text("No rows match")).to_be_visible()
     view.get_by_role("tab", name="Profile").click()
     expect(view.locator(".profile .ends").first).to_have_text("0159")
+    expect(view.locator(".profile").first).to_contain_text("no nulls · 160 distinct")
 
 
 def test_two_versions_differ_visibly_beyond_the_precision_of_doubles(run):

@@ -160,7 +160,7 @@ def test_a_small_table_has_exact_distinct_counts_and_top_values(store):
     rare = [f"rare {n}" for n in range(3_000)]
     words = ["early"] * 3 + rare[:1_500] + ["middle"] * 2 + rare[1_500:] + [None] * 9
     word, n = profile(store({"word": words, "n": [n % 1_234 for n in range(len(words))]}))
-    assert (word.distinct, n.distinct) == (3_002, 1_234)
+    assert (word.distinct, n.distinct, n.is_estimate) == (3_002, 1_234, False)
     assert word.top_values[:3] == (("early", 3), ("middle", 2), ("rare 0", 1))
 
 
@@ -169,6 +169,7 @@ def test_a_large_table_has_estimated_distinct_counts(store):
     word, number = profile(store(pl.select(word=(n % 3).cast(pl.String), n=n)))
     assert (word.distinct, word.top_values[0]) == (3, ("0", 66_667))
     assert 100_000 < number.distinct <= 200_000
+    assert (word.is_estimate, number.is_estimate) == (False, True)
 
 
 def test_profiles_of_empty_and_wide_tables(store):
