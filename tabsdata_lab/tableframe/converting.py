@@ -61,9 +61,11 @@ def _name(label: object) -> str:
 def _series(name: str, values: Any) -> pl.Series:
     import pyarrow as pa
 
-    # Arrow keeps a period as a count since 1970, so that January 2024 would be stored as 648.
-    if getattr(values.dtype, "categories", values).dtype.name.startswith("period"):
+    # Through Arrow, January 2024 would be stored as 648, and (0, 5] the same as [0, 5).
+    if getattr(values.dtype, "categories", values).dtype.name.startswith(("period", "interval")):
         values = values.astype(object).astype("string")
+    elif values.dtype.name.startswith("Sparse"):
+        values = values.sparse.to_dense()
     try:
         array = pa.array(values, from_pandas=True)
         # Polars has no zone for an offset such as +05:30.

@@ -182,6 +182,16 @@ def test_a_pandas_period_becomes_its_text():
     assert td.TableFrame(frame.groupby("month").n.sum()).first_row() == ("2024-01", 1)
 
 
+def test_pandas_bins_keep_their_closed_side_and_sparse_columns_their_values():
+    n = pd.Series([5, 7, 99])
+    columns = {"up_to": pd.cut(n, [0, 5, 10]), "from": pd.cut(n, [0, 5, 10], right=False)}
+    assert td.TableFrame(pd.DataFrame(columns | {"n": n.astype("Sparse[int]")})).to_dict() == {
+        "up_to": ["(0, 5]", "(5, 10]", None],
+        "from": ["[5, 10)", "[5, 10)", None],
+        "n": [5, 7, 99],
+    }
+
+
 def test_a_pandas_time_at_any_offset_keeps_its_moment():
     frame = pd.DataFrame({"at": pd.to_datetime(["2024-01-01T06:00+05:30"])})
     assert td.TableFrame(frame).item() == datetime(2024, 1, 1, 0, 30, tzinfo=UTC)
