@@ -21,12 +21,11 @@ from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.resources.references import Number, Tag, Time, in_utc, parse_point
 from tabsdata_lab.security.access import User
-from tabsdata_lab.storage import ledger, plans, registry, versions
+from tabsdata_lab.storage import ledger, plans, registry, schema, versions
 from tabsdata_lab.storage.folder import Folder, staging_path
 from tabsdata_lab.storage.parquet import digest_of, read_schema, write_parquet
 from tabsdata_lab.storage.plans import PlanRecord
 from tabsdata_lab.storage.records import Memory, Owed, Part, Version, now
-from tabsdata_lab.storage.schema import commits
 from tabsdata_lab.storage.store import Store
 
 
@@ -86,13 +85,20 @@ def _target(db: sa.Connection, to: str | int | datetime) -> tuple[int, str]:
     return commit, f"{'tag ' * isinstance(point, Tag)}{point}"
 
 
-def _scope(graph: Graph, tables: Sequence[str] | None) -> tuple[set[str], set[str]]:
+def _scope(
+    db: sa.Connection, graph: Graph, tables: Sequence[str] | None
+) -> tuple[set[str], set[str]]:
     """The functions and the tables that go back together."""
     if tables is None:
         return set(graph.functions), set(graph.tables)
     if not tables or not isinstance(tables, list | tuple | set):
         raise NotFound("Name at least one table to restore, or pass None for the whole lab.")
     chosen = {graph.table(name) for name in tables}
+    # A deleted writer's state goes back too, and it holds for all the tables that it wrote.
+    deleted = set(registry.last_writers(db, chosen)) - graph.functions.keys()
+    chosen.update(
+        db.scalars(sa.select(schema.tables.c.name).where(schema.tables.c.writer.in_(deleted)))
+    )
     readers = [name for table in chosen for name in graph.readers.get(table, ())]
     functions = graph.dependents([*graph.writers_of(chosen), *readers])
     return functions, chosen.union(*(graph.functions[name].outputs for name in functions))
@@ -106,7 +112,7 @@ def _request(
     to: str | int | datetime,
     tables: Sequence[str] | None,
 ) -> PlanRecord:
-    functions, restored = _scope(graph, tables)
+    functions, restored = _scope(db, graph, tables)
     user.require([*functions, *restored], CHANGES)
     _target(db, to)
     return PlanRecord("restore", functions=sorted(functions))
@@ -121,7 +127,7 @@ def _restore(
     plan: PlanRecord,
 ) -> None:
     target, label = _target(db, to)
-    functions, tables = _scope(graph, chosen)
+    functions, tables = _scope(db, graph, chosen)
     functions.update(registry.last_writers(db, tables - graph.writers.keys()))
     functions -= graph.functions.keys() - set(plan.functions)
     then, today = versions.heads(db, tables, target), versions.heads(db, tables)
@@ -139,7 +145,7 @@ def _restore(
         for name, memory in present.items()
         if name not in level and memory.to_json() != past.get(name, NO_MEMORY).to_json()
     }
-    previous = db.scalar(sa.select(commits.c.plan).where(commits.c.id == plan.pin))
+    previous = db.scalar(sa.select(schema.commits.c.plan).filter_by(id=plan.pin))
     commit, _ = versions.new_commit(db, plan.id)
     versions.add_versions(db, commit, made)
     ledger.remember(db, commit, memories)

@@ -245,3 +245,19 @@ def test_a_subscriber_is_offered_as_a_remedy_only_if_it_has_something_to_send(la
     publish(lab, 3)
     assert "Trigger send to bring it back" in "\n".join(lab.restore(second).notices)
     assert "was undone. Correct it there" in "\n".join(lab.restore(first).notices)
+
+
+def test_the_tables_of_a_deleted_writer_go_back_together(lab):
+    @td.publisher("in/*.csv", [appended("a"), appended("b")])
+    def both(files):
+        return td.concat(files), td.concat(files)
+
+    lab.register(both)
+    for id in (1, 2):
+        put(id, path=f"in/{id}.csv")
+        lab.trigger("both")
+    lab.delete("both")
+    lab.restore(1, "a")
+    lab.register(both)
+    lab.trigger("both")
+    assert (ids(lab, "a"), ids(lab, "b")) == ([1, 2], [1, 2])
