@@ -94,3 +94,36 @@ def test_json_files_in_memory_and_on_the_disk_go_together(files, monkeypatch):
     frames = frames_of(files, *(f'{{"a": {n}}}' for n in range(5)), extension="ndjson")
     assert pl.concat(frames)["a"].to_list() == list(range(5))
     assert len(list(files.scratch.rglob("*.arrow"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("contents", "value"),
+    [
+        (["k;x\na;1,5\n", "k,x\nb,1.250\n"], "1.250"),
+        (["k;x\na;1,5\n", 'k,x\nb,"1,250"\n'], "1,250"),
+        (['k,x\nb,"1,250.50"\n', "k;x\na;1,250\n"], "1,250"),
+        (["k;x\n3,5;1.250\n", "k;x\nb;1.5\n"], "1.250"),
+        (["k\tx\na\t1,5\n", "k\tx\n2.5\t1.250\n"], "1.250"),
+        (["k;x\na;1,5\n", "k,x\n" + "b,1\n" * 200 + "b,1.250\n"], "1.250"),
+    ],
+)
+def test_one_file_does_not_decide_what_a_mark_means_in_a_file_of_another_style(
+    files, contents, value
+):
+    assert value in pl.concat(frame["x"] for frame in frames_of(files, *contents)).to_list()
+    assert f"its files differ in their decimal mark, so {value!r}" in files.said
+    with pytest.raises(td.TabsdataError, match="differ in their decimal mark"):
+        files.read("*.csv", td.CSVFormat(schema={"x": pl.Float64}))
+
+
+@pytest.mark.parametrize(
+    ("contents", "values"),
+    [
+        (["k;x\na;1,5\n", "k;x\nb;1.250\n"], [1.5, 1250]),
+        (["k;x\na;1\n", "k;x\nb;1.250\nb;2.5\n"], [1, 1.25, 2.5]),
+        (["k;x\n3,5;1\n", "k,x\nb,2.5\n"], [1, 2.5]),
+        (["k;x\n", "k,x\nb,1.250\nb,2.5\n"], [1.25, 2.5]),
+    ],
+)
+def test_files_whose_marks_are_not_in_doubt_share_a_type_of_number(files, contents, values):
+    assert pl.concat(frame["x"] for frame in frames_of(files, *contents)).to_list() == values

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import islice
+from itertools import combinations, islice
 
 import polars as pl
 
@@ -20,10 +20,12 @@ from tabsdata_lab.connectors.files.readings import (
     COMMA_TWO_WAYS,
     EMPTY,
     INTEGER,
+    MIXED_MARKS,
     POINT_TWO_WAYS,
     Reading,
     could_have_twins,
     number_readings,
+    only_if_clear,
 )
 from tabsdata_lab.exceptions import SourceError
 
@@ -41,6 +43,12 @@ class Conventions:
     continental: bool = False
     comma_separated: bool = False
     ignore_errors: bool = False
+    mark: str | None = None  # the decimal mark that its first rows show, if they show one
+
+    def contradicts(self, other: Conventions) -> bool:
+        return {self.mark, other.mark} == {",", "."} or (
+            self.continental != other.continental and self.comma_separated != other.comma_separated
+        )
 
 
 @dataclass
@@ -55,6 +63,7 @@ class Column:
     refused: dict[Reading, str] = field(default_factory=dict)  # with a value that did not fit
     reading: Reading | None = None  # None is text
     settled: bool = False  # True once no value can change the reading
+    styles: set[Conventions] = field(default_factory=set)  # of the files that have rows
 
     def join(self, other: Conventions) -> None:
         """Add a file whose conventions may differ: what any one file leaves unclear is unclear."""
@@ -108,6 +117,16 @@ class Column:
         return _expressions(self.reading, key, self.padded)
 
     def _readings(self, example: str) -> Iterator[Reading]:
+        readings = self._usual_readings(example)
+        is_mixed = any(one.contradicts(other) for one, other in combinations(self.styles, 2))
+        if not is_mixed or self.conventions.decimal_comma is not None:
+            yield from readings
+            return
+        if self.declared is None or type_declared(self.declared).is_numeric():
+            yield MIXED_MARKS
+        yield from (only_if_clear(r) if r.dtype.is_numeric() else r for r in readings)
+
+    def _usual_readings(self, example: str) -> Iterator[Reading]:
         rules = self.conventions
         if self.declared is not None:
             comma = rules.decimal_comma

@@ -162,10 +162,12 @@ def _conventions(format: CSVFormat, dialect: Dialect, samples: dict[int, list[st
     with_commas = (values for values in samples.values() if "," in "".join(values))
     commas = shows(with_commas, COMMA_FLOAT, COMMA_AMOUNTS, unless=COMMA_TWO_WAYS)
     commas = commas and not (dialect.separator == "," and points())
+    mark = "," if commas else "." if dialect.separator == "," or points() else None
     return Conventions(
         dates=format.input_try_parse_dates,
         decimal_comma=format.input_decimal_comma,
-        continental=commas or (dialect.separator == ";" and not points()),
+        continental=commas or (dialect.separator == ";" and mark is None),
         comma_separated=dialect.separator == ",",
         ignore_errors=format.input_ignore_errors,
+        mark=mark,
     )

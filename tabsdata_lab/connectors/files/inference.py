@@ -28,12 +28,14 @@ def write_typed(
     columns: dict[tuple[str, bool], Column] = {}
     jobs = [Job(draft, {}, staging.new_path()) for draft in drafts]
     for draft, job in zip(drafts, jobs, strict=True):
+        styles = {draft.conventions} if any(draft.samples.values()) else set()
         for position, sample in draft.samples.items():
             name = draft.columns[position]
             if (key := (name, draft.conventions.numbers)) not in columns:
                 columns[key] = Column(name, draft.conventions, declared_type(draft.schema, name))
             column = job.text[str(position)] = columns[key]
             column.join(draft.conventions)
+            column.styles |= styles
             column.witness(sample, draft.name)
     for column in columns.values():
         column.choose()

@@ -6,7 +6,7 @@ import decimal
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import polars as pl
 
@@ -249,6 +249,25 @@ def _amounts(comma: bool) -> Reading:
 
 
 POINT_AMOUNTS, COMMA_AMOUNTS = _amounts(False), _amounts(True)
+
+
+_EITHER_WAY = f"^[-+]?{_LEAD}[.,][0-9]{{3}}$"
+MIXED_MARKS = Reading(
+    pl.String(),
+    f"[-+(\u2212]?[0-9.,{_SPACES}]+{_EXPONENT}?[-)]?",
+    unchanged,
+    doubt="its files differ in their decimal mark, so {value} may have thousands or decimals. "
+    "Read each kind of file with a source of its own",
+    sign=lambda values: next((v for v in values if re.match(_EITHER_WAY, v)), None),
+)
+
+
+@cache
+def only_if_clear(reading: Reading) -> Reading:
+    """The same, but refusing a value such as 1.250, whose mark could be of either kind."""
+    return replace(
+        reading, parse=lambda t: pl.when(~t.str.contains(_EITHER_WAY)).then(reading.parse(t))
+    )
 
 
 def number_readings(
