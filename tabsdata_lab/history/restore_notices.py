@@ -6,21 +6,34 @@ import sqlalchemy as sa
 
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
-from tabsdata_lab.storage import versions
+from tabsdata_lab.resources.references import Time
+from tabsdata_lab.storage import plans, versions
 from tabsdata_lab.storage.records import Memory, Version
+from tabsdata_lab.storage.schema import commits
 
 _NAMES_SHOWN = 8
 
 
-def summary(made: list[Version], label: str, previous: int | None) -> str:
+def summary(
+    db: sa.Connection, made: list[Version], label: str, pin: int | None, *, whole: bool
+) -> str:
+    """`pin` is the last commit before the restore."""
     if not made:
-        return f"Every table is already as it was at {label}."
+        same = (
+            "Every table is already as it was" if whole else "Those tables are already as they were"
+        )
+        return f"{same} at {label}."
     changes = [
         f"{short(new.table)} (to {f'version {new.copy_of}' if new.copy_of else 'no rows'})"
         for new in made[:_NAMES_SHOWN]
     ]
     more = f" and {len(made) - _NAMES_SHOWN} more" if len(made) > _NAMES_SHOWN else ""
-    return f"Restored {', '.join(changes)}{more}. To undo this, restore plan {previous}."
+    last = db.execute(sa.select(commits).filter_by(id=pin)).one()
+    # A plan names the state at its end, which for a running one comes after this restore.
+    is_running = plans.get(db, last.plan).status == "running"
+    undo = f"to {Time(last.at)}" if is_running else f"plan {last.plan}"
+    scope = "" if whole else " for the same tables"
+    return f"Restored {', '.join(changes)}{more}. To undo this, restore {undo}{scope}."
 
 
 def destinations_ahead(graph: Graph, memories: dict[str, Memory], made: list[Version]) -> list[str]:

@@ -145,7 +145,6 @@ def _restore(
         for name, memory in present.items()
         if name not in level and memory.to_json() != past.get(name, NO_MEMORY).to_json()
     }
-    previous = db.scalar(sa.select(schema.commits.c.plan).filter_by(id=plan.pin))
     commit, _ = versions.new_commit(db, plan.id)
     versions.add_versions(db, commit, made)
     ledger.remember(db, commit, memories)
@@ -153,7 +152,7 @@ def _restore(
     plan.status, plan.open, plan.stopped_at = "committed", False, now()
     plan.note = f"to {label}"
     plan.notices = [
-        restore_notices.summary(made, label, previous),
+        restore_notices.summary(db, made, label, plan.pin, whole=chosen is None),
         *owed_notices,
         *restore_notices.batches_skipped(db, graph, plan.functions, tables, target),
         *restore_notices.destinations_ahead(

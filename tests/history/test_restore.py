@@ -1,3 +1,4 @@
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -261,3 +262,23 @@ def test_the_tables_of_a_deleted_writer_go_back_together(lab):
     lab.register(both)
     lab.trigger("both")
     assert (ids(lab, "a"), ids(lab, "b")) == ([1, 2], [1, 2])
+
+
+def test_the_way_to_undo_a_restore_holds_though_another_plan_goes_on(lab):
+    lab.register(td.subscriber("apart", "out.csv", name="slow")(lambda t: wait_for("go") or t))
+    for id in (1, 2):
+        put(id)
+        lab.trigger("load")
+    running = lab.trigger("apart", wait=False)
+    wait_for(lambda: lab.versions("apart").height)
+    notice = lab.restore(1, "t").notices[0]
+    Path("go").touch()
+    running.wait()
+    lab.restore(re.search(r"restore (?:plan |to )(\S+) for the same tables", notice)[1], "t")
+    assert state(lab) == [[2], [1, 2], [1, 2], [2]]
+
+
+def test_a_restore_that_changes_nothing_speaks_only_of_its_tables(lab):
+    publish(lab, 1)
+    lab.trigger("apart")
+    assert lab.restore(1, "t").notices == ["Those tables are already as they were at plan 1."]
