@@ -33,9 +33,16 @@ def restore(
     store: Store, user: User, to: str | int | datetime, tables: Sequence[str] | None
 ) -> int:
     """Returns the id of the restore's plan."""
-    if isinstance(tables, list | tuple | set):
-        with store.catalog.read() as db:
-            tables = list(map(user.known(store.graph(db)).table, tables))
+    if tables is not None and not (isinstance(tables, list | tuple | set) and tables):
+        raise NotFound("Give a list of at least one table to restore, or None for the whole lab.")
+    with store.catalog.read() as db:
+        known = user.known(store.graph(db))
+        if str(to) in map(short, known.tables) and to not in versions.tag_commits(db):
+            raise InvalidReference(
+                f"{to} is a table. First say what to go back to, and then the table: a tag, a "
+                "time, or the plan that `versions` shows for one of its versions."
+            )
+        tables = tables and list(map(known.table, tables))
     turn = Turn(store, asked_by(user, _request, to=to, tables=tables))
     try:
         # The restore is written in the catalog transaction that takes its turn.
@@ -65,7 +72,13 @@ def _target(db: sa.Connection, to: str | int | datetime) -> tuple[int, str]:
     """The commit to go back to, and how to speak of it."""
     point = None
     if "@" not in str(to):
-        point = Time(in_utc(to)) if isinstance(to, datetime) else parse_point(str(to))
+        try:
+            point = Time(in_utc(to)) if isinstance(to, datetime) else parse_point(str(to))
+        except InvalidReference:
+            raise InvalidReference(
+                f"{to!r} is not a tag, a plan's number or an ISO time, such as 2026-03-01T06:00. "
+                "Restore to one of those."
+            ) from None
     if isinstance(point, Number):
         plan = plans.get(db, point.number)
         commit = versions.last_commit_of(db, plan.id)
@@ -91,8 +104,6 @@ def _scope(
     """The functions and the tables that go back together."""
     if tables is None:
         return set(graph.functions), set(graph.tables)
-    if not tables or not isinstance(tables, list | tuple | set):
-        raise NotFound("Name at least one table to restore, or pass None for the whole lab.")
     chosen = {graph.table(name) for name in tables}
     # A deleted writer's state goes back too, and it holds for all the tables that it wrote.
     deleted = set(registry.last_writers(db, chosen)) - graph.functions.keys()

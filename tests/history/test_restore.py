@@ -282,3 +282,19 @@ def test_a_restore_that_changes_nothing_speaks_only_of_its_tables(lab):
     publish(lab, 1)
     lab.trigger("apart")
     assert lab.restore(1, "t").notices == ["Those tables are already as they were at plan 1."]
+
+
+def test_slips_in_a_restore_are_explained(lab):
+    publish(lab, 1)
+    lab.tag("good")
+    for arguments, says in [
+        (("t", "good"), "t is a table. First say what to go back to"),
+        (("t",), "t is a table. First say what to go back to"),
+        (("3/1/2026",), "'3/1/2026' is not a tag, a plan's number or an ISO time"),
+        (("0",), "'0' is not a tag, a plan's number or an ISO time"),
+        (("good", lab.tables()["table"].clear()), "list of at least one table"),
+    ]:
+        with pytest.raises(td.TabsdataError, match=says):
+            lab.restore(*arguments)
+    lab.tag("t")
+    assert lab.restore("t", "t").status == "committed"
