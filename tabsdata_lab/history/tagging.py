@@ -32,7 +32,7 @@ def tag(db: sa.Connection, graph: Graph, user: User, name: str, move: bool) -> N
 
 
 def untag(db: sa.Connection, graph: Graph, user: User, name: str) -> None:
-    versions.commit_at(db, Tag(name))
+    versions.commit_at(db, Tag(check_tag(name)))
     _remove(db, graph, user, name)
     users.record(db, user.name, "untag", name)
 

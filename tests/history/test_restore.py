@@ -162,6 +162,8 @@ def test_a_tag_moves_only_on_request(lab):
         lab.read("t@v1.0")
     with pytest.raises(td.TabsdataError, match="cannot name a tag"):
         lab.tag("head")
+    with pytest.raises(td.TabsdataError):
+        lab.untag(None)
 
 
 def test_what_was_owed_then_is_owed_again(lab):
