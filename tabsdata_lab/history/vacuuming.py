@@ -15,7 +15,7 @@ from tabsdata_lab.execution import aftermath, requests
 from tabsdata_lab.history.needs import needed_digests, needed_versions
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
-from tabsdata_lab.resources.references import in_utc
+from tabsdata_lab.resources.references import Time, in_utc
 from tabsdata_lab.storage import plans, versions
 from tabsdata_lab.storage.catalog import clock
 from tabsdata_lab.storage.folder import PART_NAME, PARTS, digest_in
@@ -89,7 +89,13 @@ def _cutoff(older_than: timedelta | datetime | str, now: datetime) -> datetime:
                 datetime.fromisoformat(older_than) if seconds is None else timedelta(0, seconds)
             )
         if isinstance(older_than, datetime):
-            return in_utc(older_than)
+            if (moment := in_utc(older_than)) > now:
+                # A wrong year or zone, which would take all of the history.
+                raise TabsdataError(
+                    f"older_than is {Time(moment)}, which is in the future, so nothing was "
+                    "removed. A time with no zone is in UTC. Give an earlier time, or an age."
+                )
+            return moment
         if isinstance(older_than, timedelta) and older_than >= timedelta(0):
             return now - older_than
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -125,6 +125,16 @@ def test_a_running_plan_keeps_what_it_has_pinned_and_written(lab):
 def test_unclear_limits_are_refused(lab, options):
     with pytest.raises(td.TabsdataError, match="Give "):
         lab.vacuum(**options)
+
+
+def test_a_time_that_has_not_come_yet_removes_nothing(lab):
+    publish(lab, 1, 2)
+    an_hour_ago_in_tokyo = datetime.now(UTC).replace(tzinfo=None) + timedelta(hours=8)
+    for slip in (an_hour_ago_in_tokyo, "2926-01-01"):
+        with pytest.raises(td.TabsdataError, match="is in the future"):
+            lab.vacuum(older_than=slip)
+    assert kept(lab) == [1, 2]
+    assert lab.vacuum(older_than=datetime.now(UTC)).versions == {"t": [1]}
 
 
 @pytest.mark.parametrize("harm", ["remove", "cut", "flip"])
