@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from tabsdata_lab.connectors.files.errors import first_line
 from tabsdata_lab.connectors.files.staging import MAX_DIGITS, InputFile, Staging
 from tabsdata_lab.exceptions import SourceError
 from tabsdata_lab.storage.parquet import write_parquet
+from tabsdata_lab.tableframe.frame import scan
 
 _DAMAGE = (pl.exceptions.PolarsError, ValueError, OSError)
 
@@ -32,21 +34,29 @@ def read_parquet(file: InputFile, staging: Staging) -> Path:
     is_staged = file.path.is_relative_to(staging.folder)
     path = file.path if is_staged else shutil.copyfile(file.path, staging.new_path())
     with reading_as("Parquet", file):
-        schema = staging.schema_of(path)
-        # polars gives the schema of a file with such decimals, but cannot read its rows.
-        wide = _columns_with(schema, lambda part: getattr(part, "precision", 0) > MAX_DIGITS)
-        nanos = _columns_with(schema, lambda part: getattr(part, "time_unit", None) == "ns")
-        if not wide and not nanos:
-            return path
-        from pyarrow.parquet import ParquetFile
+        readable = _readable(path, file, staging)
+        with path.open("rb") as stream:
+            metadata = pl.read_parquet_metadata(stream)
+        return _with_range_index(readable, metadata.get("pandas"), staging)
 
-        from tabsdata_lab.connectors.files.int96 import needs_microseconds
 
-        unit = "us" if nanos and needs_microseconds(path, nanos, file.name) else None
-        if not wide and not unit:
-            return path
-        with ParquetFile(path, coerce_int96_timestamp_unit=unit) as source:
-            return _stage_arrow(source.iter_batches(), source.schema_arrow, file, staging)
+def _readable(path: Path, file: InputFile, staging: Staging) -> Path:
+    """The Parquet file itself, or a copy by way of Arrow if polars would misread it."""
+    schema = staging.schema_of(path)
+    # polars gives the schema of a file with such decimals, but cannot read its rows.
+    wide = _columns_with(schema, lambda part: getattr(part, "precision", 0) > MAX_DIGITS)
+    nanos = _columns_with(schema, lambda part: getattr(part, "time_unit", None) == "ns")
+    if not wide and not nanos:
+        return path
+    from pyarrow.parquet import ParquetFile
+
+    from tabsdata_lab.connectors.files.int96 import needs_microseconds
+
+    unit = "us" if nanos and needs_microseconds(path, nanos, file.name) else None
+    if not wide and not unit:
+        return path
+    with ParquetFile(path, coerce_int96_timestamp_unit=unit) as source:
+        return _stage_arrow(source.iter_batches(), source.schema_arrow, file, staging)
 
 
 def _columns_with(schema: pl.Schema, is_wanted: Callable[[Any], bool]) -> list[str]:
@@ -61,19 +71,39 @@ def _columns_with(schema: pl.Schema, is_wanted: Callable[[Any], bool]) -> list[s
 
 
 def read_arrow(file: InputFile, staging: Staging) -> Path:
+    with reading_as("Arrow", file):
+        path, metadata = _from_arrow(file, staging)
+        return _with_range_index(path, (metadata or {}).get(b"pandas"), staging)
+
+
+def _from_arrow(file: InputFile, staging: Staging) -> tuple[Path, dict[bytes, bytes] | None]:
     import pyarrow as pa
 
-    with reading_as("Arrow", file), pa.OSFile(str(file.path)) as source:
+    with pa.OSFile(str(file.path)) as source:
         if first_bytes(file.path, 6) != b"ARROW1":
             stream = pa.ipc.open_stream(source)
-            return _stage_arrow(stream, stream.schema, file, staging)
+            return _stage_arrow(stream, stream.schema, file, staging), stream.schema.metadata
+        metadata = None
         with suppress(pa.ArrowNotImplementedError):  # as it is for polars' Int128
             table = pa.ipc.open_file(source)
+            metadata = table.schema.metadata
             if "decimal256" in str(table.schema.types):
                 batches = map(table.get_batch, range(table.num_record_batches))
-                return _stage_arrow(batches, table.schema, file, staging)
-        rows = pl.scan_ipc(file.path, glob=False, hive_partitioning=False, credential_provider=None)
-        return stage(rows, staging)
+                return _stage_arrow(batches, table.schema, file, staging), metadata
+    rows = pl.scan_ipc(file.path, glob=False, hive_partitioning=False, credential_provider=None)
+    return stage(rows, staging), metadata
+
+
+def _with_range_index(path: Path, pandas_metadata: str | bytes | None, staging: Staging) -> Path:
+    """pandas keeps an index of evenly spaced integers, such as ids or years, in metadata alone."""
+    match json.loads(pandas_metadata or "{}"):
+        case {"index_columns": [{"name": name, "start": start, "stop": stop, "step": step}]}:
+            is_lost = name is not None and str(name) not in staging.schema_of(path)
+            # A tool that filters or splits a table may leave the metadata as it was.
+            if is_lost and len(range(start, stop, step)) == staging.rows_in(path):
+                values = start + step * pl.row_index().cast(pl.Int64)
+                return stage(scan([str(path)]).with_columns(values.alias(str(name))), staging)
+    return path
 
 
 def _stage_arrow(batches: Iterable[Any], schema: Any, file: InputFile, staging: Staging) -> Path:
