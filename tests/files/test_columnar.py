@@ -1,5 +1,6 @@
 """Parquet and Arrow, as other tools write them."""
 
+import duckdb
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,3 +20,10 @@ def test_no_index_is_made_up(files):
     table.to_parquet("unnamed.parquet")
     pq.write_table(pa.Table.from_pandas(table.rename_axis("id")).slice(1), "part.parquet")
     assert files.read("unnamed.parquet").columns == files.read("part.parquet").columns == ["kg"]
+
+
+def test_a_uuid_in_parquet_is_text_and_other_bytes_are_not(files):
+    key = "00112233-4455-4677-8899-aabbccddeeff"
+    rows = f"FROM (VALUES ('{key}'::UUID, 'sixteen letters.'::BLOB), (NULL, NULL)) t(id, raw)"
+    duckdb.connect().execute(f"COPY ({rows}) TO 'in.parquet'")
+    assert files.read("in.parquet").rows() == [(key, b"sixteen letters."), (None, None)]

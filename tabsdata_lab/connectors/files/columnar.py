@@ -37,6 +37,7 @@ def read_parquet(file: InputFile, staging: Staging) -> Path:
         readable = _readable(path, file, staging)
         with path.open("rb") as stream:
             metadata = pl.read_parquet_metadata(stream)
+        readable = _with_uuids_as_text(readable, path, staging)
         return _with_range_index(readable, metadata.get("pandas"), staging)
 
 
@@ -57,6 +58,25 @@ def _readable(path: Path, file: InputFile, staging: Staging) -> Path:
         return path
     with ParquetFile(path, coerce_int96_timestamp_unit=unit) as source:
         return _stage_arrow(source.iter_batches(), source.schema_arrow, file, staging)
+
+
+def _with_uuids_as_text(path: Path, original: Path, staging: Staging) -> Path:
+    """polars reads Parquet's UUIDs as plain bytes."""
+    names = [name for name, dtype in staging.schema_of(path).items() if dtype == pl.Binary]
+    if not names:
+        return path
+    import pyarrow as pa
+    from pyarrow.parquet import read_schema
+
+    try:
+        fields = read_schema(original)
+    except pa.ArrowNotImplementedError:  # Int128, from polars, which writes no UUID
+        return path
+    if not (names := [name for name in names if fields.field(name).type == pa.uuid()]):
+        return path
+    digits = pl.selectors.by_name(names).as_expr().bin.encode("hex")
+    texts = digits.str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-")
+    return stage(scan([str(path)]).with_columns(texts), staging)
 
 
 def _columns_with(schema: pl.Schema, is_wanted: Callable[[Any], bool]) -> list[str]:
