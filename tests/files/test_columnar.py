@@ -6,6 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tabsdata_lab.exceptions import SourceError
+
 
 @pytest.mark.parametrize("kind", ["parquet", "feather"])
 @pytest.mark.parametrize("years", [[2020, 2021, 2022], [2030, 2020, 2010], [2020, 2021, 2024]])
@@ -27,3 +29,9 @@ def test_a_uuid_in_parquet_is_text_and_other_bytes_are_not(files):
     rows = f"FROM (VALUES ('{key}'::UUID, 'sixteen letters.'::BLOB), (NULL, NULL)) t(id, raw)"
     duckdb.connect().execute(f"COPY ({rows}) TO 'in.parquet'")
     assert files.read("in.parquet").rows() == [(key, b"sixteen letters."), (None, None)]
+
+
+def test_intervals_are_not_blamed_on_damage(files):
+    duckdb.connect().execute("COPY (SELECT INTERVAL 3 DAY AS wait) TO 'in.parquet'")
+    with pytest.raises(SourceError, match=r"'in\.parquet' has a column of intervals"):
+        files.read("in.parquet")

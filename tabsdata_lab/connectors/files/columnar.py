@@ -158,6 +158,11 @@ def reading_as(
             raise
         if code := re.search(r"\(os error (\d+)\)", str(error)):  # as polars words a full disk
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+        if re.search(r"import from `month_day_\w+_interval`", str(error)):
+            raise SourceError(
+                f"{file.name!r} has a column of intervals, whose months no type here can hold. "
+                "Export that column as text, or as a number of seconds."
+            ) from None
         raise SourceError(
             f"{file.name!r} cannot be read as {kind} ({first_line(error)}). Fetch it again, or "
             "give its true format=."
