@@ -72,12 +72,14 @@ def _dispatch(arguments: list[str]) -> None:
     elif leading.help or asks_for_help(words):
         print(help_for(words, _PREFIX, _OPTIONS))
     else:
-        invocation = parse(*find_command(words, _PREFIX), _PREFIX, _OPTIONS)
-        format = invocation.options["format"] or leading.format or "table"
+        operation, rest = find_command(words, _PREFIX)
+        before = arguments[: -len(words)]
+        invocation = parse(operation, [*before, *rest], _PREFIX, _OPTIONS)
+        format = invocation.options["format"] or "table"
         if format not in FORMATS:
             raise UsageError(f"There is no format {format!r}. Choose table, csv or json.")
         _read_input(invocation)
-        run(invocation, invocation.options["lab"] or leading.lab, format)
+        run(invocation, invocation.options["lab"], format)
 
 
 def _top_parser() -> Parser:

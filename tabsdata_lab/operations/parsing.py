@@ -129,6 +129,9 @@ def _value(argument: Argument, given: Any, expand: Expand, parser: Parser) -> An
 
 
 def _converted(argument: Argument, word: str, parser: Parser) -> Any:
+    if not word:
+        # As from a variable that was never set. The default, such as ./.tdlab, was not meant.
+        parser.error(f"{argument.label} is empty")
     try:
         value = argument.type(word)
     except ValueError:

@@ -193,3 +193,15 @@ def test_credentials_piped_from_windows_lose_their_mark_and_line_ends(tdlab, mon
         shop = td.Connection("shop").resolve()
         assert td.Secret("api").secret_value == shop.password == "pässword"
         assert shop.options == {"role": "reader"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("--lab", "", "vacuum", "--keep-last", "1"),
+        ("vacuum", "--keep-last", "1", "--lab", ""),
+        ("copy", ""),
+    ],
+)
+def test_an_unset_shell_variable_does_not_mean_the_default_lab(pipeline, tdlab, words):
+    assert "is empty" in tdlab(*words, code=2).err
