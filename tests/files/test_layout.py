@@ -221,3 +221,12 @@ def test_an_error_of_ours_does_not_come_under_one_of_polars(files):
 def test_quotes_are_found_in_an_encoding_unlike_ascii(files):
     table = files.csv('a,b\n1,"x"\n'.encode("cp037"), input_encoding="cp037")
     assert table.rows() == [(1, "x")]
+
+
+@pytest.mark.parametrize(
+    ("first", "is_record"),
+    [("ann|london|34.5", True), ("A-1|2024-01-05|paid", True), ("country|code|1990", False)],
+)
+def test_one_value_anywhere_in_the_header_gets_a_notice(files, first, is_record):
+    files.csv(f"{first}\nbob|paris|41\n")
+    assert ("input_has_header=False" in files.said) == is_record

@@ -96,7 +96,8 @@ def name_columns(name: str, header: Row, staging: Staging) -> tuple[list[str], s
         )
     written = [cell for cell in given if cell]
     data = [cell for cell in written if _DATUM.fullmatch(cell) and not re.fullmatch("20..", cell)]
-    if data and (len(data) * 2 >= len(written) or data[0] == given[0]):
+    are_years = all(re.fullmatch("1[89]..", cell) for cell in data)
+    if data and (not are_years or len(data) * 2 >= len(written) or data[0] == given[0]):
         staging.notice(
             f"The header of {name!r} holds {shown(data[0])}, which looks like a value. If the "
             "first row is a record, give input_has_header=False."
