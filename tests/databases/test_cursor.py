@@ -165,3 +165,21 @@ def test_a_change_that_would_repeat_or_skip_rows_asks_for_a_reset(sqlite, change
     setattr(new.source, *change)
     with pytest.raises(SourceError, match="reset=True"):
         new()
+
+
+@pytest.mark.parametrize(("start", "step"), [(1, 1), (NINE, timedelta(seconds=1))])
+def test_rows_that_leave_and_return_are_not_appended_twice(sqlite, start, step):
+    new = following(sqlite, key="id")
+
+    def refilled(*ids):
+        sqlite.sql("DELETE FROM t")
+        if ids:
+            sqlite.write({"id": ids, "at": [start + id * step for id in ids]})
+        return new()
+
+    sqlite.write({"id": [0], "at": [start]})
+    assert (refilled(1, 2), refilled(), refilled(2), refilled()) == ([1, 2], None, None, None)
+    assert refilled(1, 2, 3) == [3]
+    assert refilled(5_000) == [5_000]
+    [[state]] = new.source.initial_values.values()
+    assert state["absent"] == []

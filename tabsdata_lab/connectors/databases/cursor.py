@@ -10,7 +10,7 @@ import base64
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -69,7 +69,9 @@ class Cursor:
                 f"known. Put it back for one run, with key= naming columns that stay. Or: {_RESET}"
             )
         floor, newest = self._bounds(paths, column, old)
-        known = Counter(() if gone else _unpack(old["seen"]))
+        # Each group of digests comes with a value that none of its rows is past.
+        groups = [] if gone else [(_not_future(old["newest"]), old["seen"]), *old.get("absent", ())]
+        known = Counter(digest for _, digests in groups for digest in _unpack(digests))
         seen, kept = bytearray(), []
         for path in paths:
             position = _positions(path, column)
@@ -86,6 +88,7 @@ class Cursor:
                 kept.append(path)
             elif is_new.any():
                 kept.append(save(scan([path]).collect().filter(is_new).lazy(), Path(path).parent))
+        keeps_absent = self.appends and identity == old["identity"]
         return kept, {
             "column": column,
             "is_text": schema[column] == pl.String,
@@ -93,6 +96,7 @@ class Cursor:
             "newest": newest,
             "identity": identity,
             "seen": base64.b64encode(seen).decode(),
+            "absent": list(_absent(groups, known, floor)) if keeps_absent else [],
         }
 
     def _bounds(self, paths: list[str], column: str, old: State) -> tuple[Any, Any]:
@@ -144,11 +148,27 @@ def _kind(value: Any) -> object:
 def _present(position: pl.Series) -> pl.Series:
     if not position.dtype.is_temporal():
         return position
+    return position.filter(position <= _not_future(position.max()))
+
+
+def _not_future(value: Any) -> Any:
+    """The value, or the present if that is earlier."""
+    if not isinstance(value, date):
+        return value
     now = datetime.now(UTC)
-    if getattr(position.dtype, "time_zone", None):
-        return position.filter(position <= now)
-    now = (now + _FURTHEST_ZONE).replace(tzinfo=None)
-    return position.filter(position <= (now.date() if position.dtype == pl.Date else now))
+    if not getattr(value, "tzinfo", None):
+        now = (now + _FURTHEST_ZONE).replace(tzinfo=None)
+    return min(value, now if isinstance(value, datetime) else now.date())
+
+
+def _absent(
+    groups: Iterable[tuple[Any, str]], unmet: Counter[bytes], floor: Any
+) -> Iterator[tuple[Any, str]]:
+    """The known rows that a read did not give. They may return, as to a table that is refilled."""
+    for newest, digests in groups:
+        is_in_reach = floor is None or (newest is not None and newest >= floor)
+        if is_in_reach and (left := b"".join(d for d in _unpack(digests) if _take(unmet, d))):
+            yield newest, base64.b64encode(left).decode()
 
 
 def _before(value: Any, lookback: Any) -> Any:
