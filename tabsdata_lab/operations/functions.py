@@ -77,5 +77,10 @@ def delete(lab: Lab, function: str) -> Done:
 
 @operation("export", only_reads=True)
 def export(lab: Lab) -> Code:
-    """Write the functions as a Python module that `register` takes back."""
+    """Write the functions as a Python module that `register` takes back.
+
+    To write a table to a file instead:
+      in a notebook   %td_subscriber "orders", "out.csv", run=True
+      in a terminal   tdlab sql "FROM orders" --format csv > out.csv
+    """
     return Code(lab.export())

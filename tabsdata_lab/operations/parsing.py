@@ -43,7 +43,9 @@ class Invocation:
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, program: str, arguments: Sequence[Argument], **texts: Any) -> None:
+    def __init__(
+        self, program: str, arguments: Sequence[Argument], about: str = "", **texts: Any
+    ) -> None:
         super().__init__(
             program,
             add_help=False,
@@ -51,6 +53,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             **texts,
         )
+        self._about = about
         for argument in arguments:
             self._add(argument)
 
@@ -75,7 +78,9 @@ class Parser(argparse.ArgumentParser):
             message = (
                 "it has too many arguments. A password or token is asked for, and never typed here"
             )
-        raise UsageError(f"{self.prog}: {message}.\n{self.format_usage().rstrip()}")
+        # Words that are left over often mean that the command was taken for another.
+        about = f"\n\n{self._about}" if self._about and message.startswith("unrecognized") else ""
+        raise UsageError(f"{self.prog}: {message}.\n{self.format_usage().rstrip()}{about}")
 
 
 def options_of(operation: Operation) -> tuple[Argument, ...]:
@@ -92,7 +97,7 @@ def parse(
     """Parse the words after a command's name. `prefix` is what the user writes before that name,
     and `options` are the interface's own."""
     options = (*options_of(operation), *options)
-    parser = Parser(prefix + operation.name, (*operation.arguments, *options))
+    parser = Parser(prefix + operation.name, (*operation.arguments, *options), operation.help)
     # argparse would work this out itself, and then trip over the % of a magic's name.
     parser.usage = parser.format_usage().partition(" ")[2].rstrip().replace("%", "%%")
     # Intermixed parsing lets options stand between positions, but loses a "--".

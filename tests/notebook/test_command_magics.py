@@ -119,6 +119,8 @@ def test_open_switches_lab_and_returns_it(orders, tmp_path):
         ("%%td_sql\nSHOW TABLES", "%td_tables lists them"),
         ("%%td_sql SELECT *\nFROM a", "The query starts on the next line"),
         ("%td_tables $extra", "unrecognized arguments: $extra"),
+        ("%td_export cases out.csv", '%td_subscriber "orders", "out.csv", run=True'),
+        ("%td_vacuum cases", "With no limit given, only garbage is removed"),
         ("%td_trigger 'a", "A ' on this line is never closed"),
         ("%td_trigger $nobody", "There is no variable 'nobody'"),
         ("%td_trigger $pl", "$pl holds a module"),
