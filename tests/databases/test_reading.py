@@ -98,6 +98,16 @@ def test_mariadb_types(mariadb):
         mariadb.read("SELECT CAST('30:00' AS TIME)")
 
 
+def test_mariadb_computed_bits_are_not_taken_for_their_digits(mariadb):
+    mariadb.sql("CREATE TABLE t (b BIT, n BIT(8), m BIT(8)); INSERT INTO t VALUES (1, 200, 49)")
+    assert mariadb.read().row(0) == (True, 200, 49)
+    assert mariadb.read("SELECT max(b), coalesce(n, m), max(m) FROM t").row(0) == (True, 200, 49)
+    mariadb.sql("UPDATE t SET n = 1")
+    with pytest.raises(SourceError, match=r"could mean 1 or 49. Add \+ 0"):
+        mariadb.read("SELECT max(n) FROM t")
+    assert mariadb.read("SELECT max(n) + 0 FROM t").item() == 1
+
+
 def test_sqlite_types_come_from_declarations_in_every_chunk(sqlite, small_chunks):
     sqlite.sql("CREATE TABLE t (id integer, kg real)")
     query = "SELECT *, kg * 2 AS twice FROM t"

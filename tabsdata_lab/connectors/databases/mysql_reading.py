@@ -9,7 +9,7 @@ import polars as pl
 
 from tabsdata_lab.connectors.databases import values
 from tabsdata_lab.connectors.databases.session import Session
-from tabsdata_lab.connectors.databases.values import refuse
+from tabsdata_lab.connectors.databases.values import Unfit, refuse
 
 # The protocol's numbers for column types.
 _TINY, _FLOAT, _DOUBLE, _NULL, _VARCHAR, _BIT = 1, 4, 5, 6, 15, 16
@@ -23,14 +23,14 @@ _INTEGERS = {
     9: (pl.Int32, pl.UInt32),
     13: (pl.Int16, pl.Int16),  # YEAR
 }
-_UNSIGNED_FLAG, _BINARY_CHARSET = 32, 63
+_UNSIGNED_FLAG, _BINARY_FLAG, _BINARY_CHARSET = 32, 128, 63
 _AS_TEXT = "CAST it AS CHAR in the query"
 
 
 def series(session: Session, field: Any, name: str, given: Sequence[Any]) -> pl.Series:
     code, is_unsigned = field.type_code, bool(field.flags & _UNSIGNED_FLAG)
     if code == _BIT:
-        numbers = [None if bits is None else int.from_bytes(bits) for bits in given]
+        numbers = [None if bits is None else _number(field, bits) for bits in given]
         series = pl.Series(name, numbers, pl.UInt64)
         return values.flags(series) if field.length == 1 else series
     if code > _DECIMALS[1] or code == _VARCHAR:  # the kinds of text and of binary
@@ -51,6 +51,19 @@ def series(session: Session, field: Any, name: str, given: Sequence[Any]) -> pl.
     if code in (_DATE, _DATETIME, _TIMESTAMP):
         return _moments(session, text, code)
     return text.cast(pl.Null) if code == _NULL else text
+
+
+def _number(field: Any, bits: bytes) -> int:
+    """A computed BIT, such as a MAX, may come as digits. Only its value can tell."""
+    packed = int.from_bytes(bits)
+    if not (field.flags & _BINARY_FLAG and bits.isdigit()):
+        return packed
+    if len(bits) == (field.length + 7) // 8 and packed.bit_length() <= field.length:
+        raise Unfit(
+            f"column {field.name!r} is a computed BIT, which the server sends in a form that could "
+            f"mean {int(bits)} or {packed}. Add + 0 to it in the query"
+        )
+    return int(bits)
 
 
 def _moments(session: Session, text: pl.Series, code: int) -> pl.Series:
