@@ -12,6 +12,8 @@ from tabsdata_lab.exceptions import DecoratorConfigurationError
 from tabsdata_lab.notebook import commands, widgets
 from tabsdata_lab.notebook.cells import Arguments, Source, check_keywords, split_cell
 from tabsdata_lab.notebook.workspace import Workspace
+from tabsdata_lab.operations.commands import HELP_WORDS
+from tabsdata_lab.operations.results import Text
 from tabsdata_lab.resources import functions
 from tabsdata_lab.resources.functions import Kind, TabsdataFunction
 from tabsdata_lab.resources.names import DEFAULT_COLLECTION
@@ -92,6 +94,8 @@ def _last_def(source: Source, kind: Kind) -> str:
 
 
 def line_magic(kind: Kind, workspace: Workspace, line: str, variables: Mapping[str, Any]) -> Any:
+    if line.strip() in HELP_WORDS:
+        return Text(help_for(kind))
     magic, publishes = f"td_{kind}", kind == "publisher"
     args, kwargs = Arguments(workspace.shell, magic, line).evaluate(variables)
     given, options = bind(DECORATORS[kind], magic, args, kwargs)

@@ -193,3 +193,8 @@ def test_a_notice_on_the_card_is_not_repeated_by_the_cells_plan(orders, lab):
     cell = orders.attempt("%%td_transformer run=True\ndef big(order):\n    return order")
     [notice] = lab.plan().notices
     assert cell.text.count(notice) == 1
+
+
+@pytest.mark.parametrize("kind", ["publisher", "subscriber"])
+def test_a_line_form_answers_help_as_the_commands_do(shell, kind):
+    assert shell.run(f"%td_{kind} --help").text == shell.run(f"%td_help {kind}").text
