@@ -3,6 +3,7 @@ import gzip
 import pyarrow as pa
 import pytest
 
+import tabsdata_lab as td
 from tabsdata_lab.connectors.files.delimited_body import Body
 from tabsdata_lab.connectors.files.staging import MAX_COLUMNS, MAX_LINE_BYTES
 from tabsdata_lab.exceptions import SourceError
@@ -230,3 +231,9 @@ def test_quotes_are_found_in_an_encoding_unlike_ascii(files):
 def test_one_value_anywhere_in_the_header_gets_a_notice(files, first, is_record):
     files.csv(f"{first}\nbob|paris|41\n")
     assert ("input_has_header=False" in files.said) == is_record
+
+
+@pytest.mark.parametrize("name", ["in.csv.bz2", "in.csv.xz", "in.zip", "in.tar.gz"])
+def test_another_compression_is_not_taken_for_a_missing_format(name):
+    with pytest.raises(td.TabsdataError, match="packed in a way that is not supported"):
+        td.LocalFileSource(name)

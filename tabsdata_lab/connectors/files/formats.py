@@ -212,6 +212,11 @@ def as_format(given: object) -> FileFormat | None:
 def format_of(path: str, given: FileFormat | None) -> FileFormat:
     if found := given or _BY_EXTENSION.get(extension_of(path)):
         return found
+    if extension_of(path) in ("zip", "bz2", "xz", "7z", "tar", "tgz"):
+        raise FormatConfigurationError(
+            f"{path!r} is packed in a way that is not supported. Use a plain file, or one that is "
+            "compressed with gzip (.gz) or zstd (.zst)."
+        )
     raise FormatConfigurationError(
         f"The name {path!r} does not tell its format. Give format=, as one of {_names()}."
     )
