@@ -211,6 +211,17 @@ def test_values_are_bound(db, condition, values, ids):
     assert (None if rows is None else rows["id"].to_list()) == ids
 
 
+@pytest.mark.parametrize(
+    "spelling", ["2024-01-01T0{}:00:00", "2024-01-01 0{}:00:00.000000", "2024-01-01 0{}:00+05:30"]
+)
+def test_sqlite_compares_a_bound_time_with_any_spelling(sqlite, spelling):
+    rows = ", ".join(f"({id}, '{spelling.format(id)}')" for id in (1, 2, 3))
+    sqlite.sql(f"CREATE TABLE t (id INT, at DATETIME); INSERT INTO t VALUES {rows}")
+    values = {"since": sqlite.read()["at"][1]}
+    later = sqlite.read("SELECT id FROM t WHERE at > :since", initial_values=values)
+    assert later.rows() == [(3,)]
+
+
 @pytest.mark.parametrize("since", [None, "2024-01-01"])
 def test_postgres_syntax_around_parameters(postgres, since):
     rows = postgres.read(

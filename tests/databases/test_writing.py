@@ -151,6 +151,27 @@ def test_a_merge_needs_no_index_and_keeps_other_columns(db):
     assert db.sql("SELECT * FROM t ORDER BY b") == [(1, "x", 5, 9), (1, "y", 6, None)]
 
 
+@pytest.mark.parametrize(
+    ("declared", "first", "second"),
+    [
+        ("DATETIME", "2024-01-01 09:00:00.000000", "2024-01-01T09:00"),
+        ("TIMESTAMPTZ", "2023-12-31T23:00:00-05:00", "2024-01-01T04:00:00Z"),
+        ("TIME", "09:00", "09:00:00.000"),
+    ],
+)
+def test_sqlite_merges_on_a_time_however_it_is_spelled(sqlite, declared, first, second):
+    sqlite.sql(
+        f"CREATE TABLE t (id INT, at {declared}, n INT, PRIMARY KEY (id, at)); "
+        f"INSERT INTO t VALUES (1, '{first}', 0), (2, '{second}', 0)"
+    )
+    rows = sqlite.read().with_columns(n=1)
+    sqlite.write(
+        pl.concat([rows, rows.head(1).with_columns(pl.col("id") + 2)]), "merge", key=["id", "at"]
+    )
+    assert sqlite.sql("SELECT at FROM t WHERE id < 3 ORDER BY id") == [(first,), (second,)]
+    assert sqlite.read()["n"].to_list() == [1, 1, 1]
+
+
 def test_text_keys_differ_by_case_and_spaces(db):
     for keys in (["a"], ["A", "a ", "a"]):
         db.write({"k": keys}, "merge", key={"t": "k"})

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import date, datetime, time, timedelta
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,7 @@ _DECLARED: dict[str, pl.DataType] = {
     "REAL|FLOA|DOUB": pl.Float64(),
 }
 _DECIMAL = re.compile(r"(?:DECIMAL|NUMERIC)(_TEXT)?\s*(?:\(\s*(\d+)\s*(?:,\s*(\d+)\s*)?\))?")
+_DAY_OR_CLOCK = re.compile(r"(?P<day>\d{4}-\d\d-\d\d)|\d\d:\d\d")
 _ISO = {pl.Date: "%Y-%m-%d", pl.Time: "%H:%M:%S%.f", pl.Datetime: "%Y-%m-%d %H:%M:%S%.f"}
 
 
@@ -69,6 +71,8 @@ class SQLiteSession(Session):
             isolation_level=None,
             uri=True,
         )
+        self.connection.create_function("tdlab_time", 1, _one_spelling, deterministic=True)
+        self.connection.create_collation("tdlab_time", _compare_times)
 
     def run(self, sql: str, *values: object) -> list[Any]:
         return self.connection.execute(sql, values).fetchall()
@@ -94,7 +98,7 @@ class SQLiteSession(Session):
 
     def read(self, query: Query) -> Iterator[pl.DataFrame]:
         declared = self._declared_types(query)
-        sql = "".join("?" if isinstance(part, Bound) else part for part in query)
+        sql = "".join(_mark(part.value) if isinstance(part, Bound) else part for part in query)
         bound = [_parameter(part.value) for part in query if isinstance(part, Bound)]
         cursor = self.connection.execute(sql, bound)
         names = [column[0] for column in cursor.description or ()]
@@ -178,12 +182,63 @@ class SQLiteSession(Session):
                 frame.iter_rows(),
             )
 
+    def merge(
+        self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]
+    ) -> None:
+        declared = {name: _dtype(each.type) for name, each in (self.columns(table) or {}).items()}
+        dtypes = {self.quote(name): declared[name] for name in key}
+        if any(dtype and dtype.is_temporal() for dtype in dtypes.values()):
+            self._respell(self.spell(table), self.spell(stage), dtypes)
+        super().merge(table, stage, columns, key)
+
+    def _respell(self, table: str, stage: str, key: Mapping[str, pl.DataType | None]) -> None:
+        """Give each staged key the spelling that its times have in the table, so that they match."""
+        times = [name for name, dtype in key.items() if dtype and dtype.is_temporal()]
+        compared = [f"tdlab_time({name})" if name in times else name for name in key]
+        listed = ", ".join(f"{value} AS k{at}" for at, value in enumerate(compared))
+        spelled = ", ".join(f"{name} AS t{at}" for at, name in enumerate(times))
+        # This spares the older rows a call to Python. An offset can move a date by a day.
+        recent = " AND ".join(
+            f"{name} >= (SELECT coalesce(date(min({name}), '-1 day'), '') FROM {stage})"
+            for name in times
+            if key[name] != pl.Time
+        )
+        changes = ", ".join(f"{name} = tdlab_known.t{at}" for at, name in enumerate(times))
+        same = " AND ".join(
+            f"tdlab_known.k{at} = " + (f"tdlab_time(s.{name})" if name in times else f"s.{name}")
+            for at, name in enumerate(key)
+        )
+        self.run(
+            f"WITH tdlab_known AS MATERIALIZED (SELECT {listed}, {spelled} FROM {table} "
+            f"WHERE {recent or 1}) UPDATE {stage} AS s SET {changes} FROM tdlab_known WHERE {same}"
+        )
+
 
 def _dtype(declared: str) -> pl.DataType | None:
     declared = declared.upper()
     if found := _DECIMAL.fullmatch(declared):
         return values.decimal_type(int(found[2] or 0), int(found[3] or 0))
     return next((t for pattern, t in _DECLARED.items() if re.search(pattern, declared)), None)
+
+
+def _one_spelling(value: Any) -> Any:
+    """A time is text here, and each program writes it in a way of its own."""
+    if isinstance(value, str) and (found := _DAY_OR_CLOCK.match(value)):
+        with suppress(ValueError, OverflowError):
+            if not found["day"]:
+                return time.fromisoformat(value).isoformat()
+            moment = datetime.fromisoformat(value)
+            return str(moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment)
+    return value
+
+
+def _compare_times(one: str, other: str) -> int:
+    one, other = _one_spelling(one), _one_spelling(other)
+    return (one > other) - (one < other)
+
+
+def _mark(value: Any) -> str:
+    return "? COLLATE tdlab_time" if isinstance(value, datetime | time) else "?"
 
 
 def _parameter(value: Any) -> Any:
