@@ -127,3 +127,8 @@ def test_one_file_does_not_decide_what_a_mark_means_in_a_file_of_another_style(
 )
 def test_files_whose_marks_are_not_in_doubt_share_a_type_of_number(files, contents, values):
     assert pl.concat(frame["x"] for frame in frames_of(files, *contents)).to_list() == values
+
+
+def test_an_empty_page_of_json_adds_no_row(files):
+    frames = frames_of(files, '{"items": [{"a": 1}]}', '{"items": []}', extension="json")
+    assert [frame.rows() for frame in frames] == [[(1,)], []]

@@ -203,6 +203,8 @@ def _unwrapped(name: str, document: Any, staging: Staging) -> list[Any]:
     """The records of a file that is a single object, such as the reply of a web service."""
     if not isinstance(document, dict):
         return [document]
+    if list(document.values()) == [[]]:
+        return []
     lists = [
         key
         for key, items in document.items()
