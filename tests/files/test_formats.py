@@ -193,6 +193,29 @@ def test_a_sheet_whose_cells_are_not_what_they_seem(files):
     assert files.read("in.xlsx", td.ExcelFormat(schema={"price": pl.Float64}))["price"][0] == 19.9
 
 
+def test_a_date_before_1900_is_not_read_as_a_time(files):
+    with xlsxwriter.Workbook("in.xlsx") as book:
+        for name, moment in {"Old": date(1850, 1, 2), "Times": time(6)}.items():
+            sheet = book.add_worksheet(name)
+            sheet.write_row("B2", ["n", "at"])
+            sheet.write("B3", -1)
+            sheet.write_datetime("C3", moment, book.add_format({"num_format": "yyyy-mm-dd hh:mm"}))
+    with pytest.raises(SourceError, match=r"Cell C3 of sheet 'Old' .* a date before 1900"):
+        files.read("in.xlsx")
+    assert files.read("in.xlsx", td.ExcelFormat("Times")).rows() == [(-1, time(6))]
+
+
+@pytest.mark.parametrize(("cells", "is_noticed"), [("A2:A3", True), ("A4:B4", False)])
+def test_cells_merged_over_rows_get_a_notice(files, cells, is_noticed):
+    with xlsxwriter.Workbook("in.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row("A1", ["region", "kg"])
+        sheet.write_column("B2", [1, 2])
+        sheet.merge_range(cells, "North")
+    files.read("in.xlsx")
+    assert (f"merged over several rows, as in {cells}" in files.said) == is_noticed
+
+
 def test_a_stray_far_cell_is_refused(files):
     with xlsxwriter.Workbook("in.xlsx") as book:
         sheet = book.add_worksheet()

@@ -1,10 +1,13 @@
-"""What the reader cannot report of a sheet: a vast extent, and formulas without results."""
+"""What the reader cannot report of a sheet: a vast extent, and values that it leaves out."""
 
 from __future__ import annotations
 
 import posixpath
 import re
 import zipfile
+from collections.abc import Iterator
+from datetime import time
+from typing import Any
 from xml.etree import ElementTree
 
 from tabsdata_lab.connectors.files.staging import InputFile, Staging
@@ -17,27 +20,55 @@ _EXTENT = re.compile(rb'<(?:\w+:)?dimension ref="[A-Z]+[0-9]+:([A-Z]+)([0-9]+)"'
 _UNCALCULATED = re.compile(
     rb'<c r="([A-Z]+[0-9]+)"(?![^>]*t="str")[^<]*<f[^<]*</f>(?:<v ?/>|<v></v>)?</c>'
 )
+_MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+([0-9]+):[A-Z]+(?!\2")[0-9]+)"')
+_NEGATIVE = re.compile(rb'<c r="([A-Z]+)([0-9]+)"[^<]*(?:<f[^<]*(?:</f>)?)?<v>-')
 
 
 def inspect_sheet(file: InputFile, position: int, name: str, staging: Staging) -> None:
-    """Only .xlsx and .xlsm keep a sheet as this XML."""
+    place, formula, merged = f"Sheet {name!r} of {file.name!r}", None, None
+    for number, block in enumerate(_xml_of(file, position)):
+        if number == 0:
+            _check_extent(place, block)
+        formula = formula or (b"</f>" in block and _UNCALCULATED.search(block))
+        merged = merged or (b"mergeCell " in block and _MERGED_DOWN.search(block))
+    if formula:
+        staging.notice(
+            f"{place} has formulas that were never calculated, as in cell {formula[1].decode()}, "
+            "and they read as null. Open it in a spreadsheet and save."
+        )
+    if merged:
+        staging.notice(
+            f"{place} has cells merged over several rows, as in {merged[1].decode()}, and only the "
+            "first row gets the value. If it holds for all, use .forward_fill() in the function, "
+            "or save without merging, as pandas does with merge_cells=False."
+        )
+
+
+def refuse_early_dates(file: InputFile, position: int, name: str, rows: list[list[Any]]) -> None:
+    """The reader gives only the time of day of a negative date, and writers differ on its day."""
+    if not any(time in map(type, row) for row in rows):
+        return
+    for block in _xml_of(file, position):
+        for letters, line in _NEGATIVE.findall(block) if b"<v>-" in block else ():
+            if type(rows[int(line) - 1][_column_number(letters) - 1]) is time:
+                raise SourceError(
+                    f"Cell {(letters + line).decode()} of sheet {name!r} of {file.name!r} holds a "
+                    "date before 1900 or a negative time, which a sheet cannot tell exactly. Save "
+                    "its column as text, or use another format."
+                )
+
+
+def _xml_of(file: InputFile, position: int) -> Iterator[bytes]:
+    """Blocks that overlap. Only .xlsx and .xlsm keep a sheet as this XML."""
     if not zipfile.is_zipfile(file.path):
         return
-    place = f"Sheet {name!r} of {file.name!r}"
     with zipfile.ZipFile(file.path) as archive:
         if (member := _member(archive, position)) is None:
             return
         with archive.open(member) as sheet:
-            block = sheet.read(BLOCK_BYTES)
-            _check_extent(place, block)
-            while block and not (found := b"</f>" in block and _UNCALCULATED.search(block)):
-                more = sheet.read(BLOCK_BYTES)
-                block = more and block[-10_000:] + more
-    if block and found:
-        staging.notice(
-            f"{place} has formulas that were never calculated, as in cell {found[1].decode()}, and "
-            "they read as null. Open it in a spreadsheet and save."
-        )
+            block = b""
+            while more := sheet.read(BLOCK_BYTES):
+                yield (block := block[-10_000:] + more)
 
 
 def _member(archive: zipfile.ZipFile, position: int) -> str | None:
@@ -53,10 +84,13 @@ def _member(archive: zipfile.ZipFile, position: int) -> str | None:
 
 def _check_extent(place: str, sheet_start: bytes) -> None:
     """The reader makes room for every cell up to the last, however few are filled."""
-    if extent := _EXTENT.search(sheet_start):
-        width = sum((letter - 64) * 26**i for i, letter in enumerate(reversed(extent[1])))
-        if width * int(extent[2]) > _MAX_CELLS:
-            raise SourceError(
-                f"{place} reaches to cell {(extent[1] + extent[2]).decode()}, past the limit of "
-                f"{_MAX_CELLS:,} cells. Delete the stray rows and columns."
-            )
+    extent = _EXTENT.search(sheet_start)
+    if extent and _column_number(extent[1]) * int(extent[2]) > _MAX_CELLS:
+        raise SourceError(
+            f"{place} reaches to cell {(extent[1] + extent[2]).decode()}, past the limit of "
+            f"{_MAX_CELLS:,} cells. Delete the stray rows and columns."
+        )
+
+
+def _column_number(letters: bytes) -> int:
+    return int(sum((letter - 64) * 26**i for i, letter in enumerate(reversed(letters))))

@@ -13,7 +13,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft, declared_type
 from tabsdata_lab.connectors.files.errors import first_line, listed
-from tabsdata_lab.connectors.files.excel_inspection import inspect_sheet
+from tabsdata_lab.connectors.files.excel_inspection import inspect_sheet, refuse_early_dates
 from tabsdata_lab.connectors.files.formats import ExcelFormat, null_words
 from tabsdata_lab.connectors.files.header import find_header, is_blank, name_columns, notice_titles
 from tabsdata_lab.connectors.files.hints import numbers_as_text, serial_dates, totals_row
@@ -82,7 +82,9 @@ def _sheet_rows(file: InputFile, format: ExcelFormat, staging: Staging) -> list[
                     f"{file.name!r} has the sheets {listed(others)}, and only {name!r} was read. "
                     f"Choose with ExcelFormat(sheet={name!r})."
                 )
-            return list(sheet.to_python(False, preserve_errors=True, empty_as_none=True))
+            rows = list(sheet.to_python(False, preserve_errors=True, empty_as_none=True))
+            refuse_early_dates(file, names.index(name), name, rows)
+            return rows
     except (CalamineError, zipfile.BadZipFile, zlib.error, ParseError) as error:
         raise SourceError(
             f"{file.name!r} cannot be opened as a workbook ({first_line(error)}). Save it again "
