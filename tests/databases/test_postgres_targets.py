@@ -37,7 +37,6 @@ PARTITIONED = (
         ("interval(0)", timedelta(seconds=2), timedelta(seconds=1.5), "would round"),
         ("interval day", timedelta(days=2), timedelta(hours=49), "would round"),
         ("interval month", timedelta(0), timedelta(days=30), "would round"),
-        ("time", datetime.min.time(), datetime(2024, 1, 1), "would drop the date"),
         ("mood", "glad", "sad", "invalid input value"),
     ],
 )

@@ -200,6 +200,8 @@ def test_a_merge_refuses_unclear_keys(sqlite, rows, message):
         ("DECIMAL(10,2)", "1.500", "1.505", "would round"),
         ("DATE", datetime(2024, 1, 1), datetime(2024, 1, 1, 9), r"dt.date\(\)"),
         ("TIME(0)", time(9), time(9, 0, 0, 5), r"truncate\('1s'\)"),
+        ("TIME", time(9), datetime(2024, 1, 1, 9), "another value. Convert it from Datetime"),
+        ("TIME", time(9), timedelta(hours=30), "another value. Convert it from Duration"),
         ("SMALLINT", 1, 70_000, "(?i)out of range"),
         ("VARCHAR(3)", "abc", "abcd", "too long"),
         ("CHAR(3)", 123, 1234, "too long"),
@@ -211,6 +213,24 @@ def test_a_value_that_its_column_would_change_is_refused(served, declared, fits,
     with pytest.raises(DestinationError, match=message):
         served.write({"v": [unfit]})
     assert served.read().height == 1
+
+
+@pytest.mark.parametrize(
+    ("declared", "fits", "unfit"),
+    [
+        ("DATETIME", datetime(2024, 1, 1), time(10, 11, 12)),
+        ("ENUM('5', '1')", "1", 1),
+        ("ENUM('false', 'true')", "true", True),
+        ("BIT(8)", 1, "1"),
+    ],
+)
+def test_mariadb_is_given_no_value_that_it_would_take_for_another(mariadb, declared, fits, unfit):
+    mariadb.sql(f"CREATE TABLE t (v {declared})")
+    mariadb.write({"v": [fits]})
+    mariadb.write({"v": [None]})
+    with pytest.raises(DestinationError, match="would take for another value"):
+        mariadb.write({"v": [unfit]})
+    assert mariadb.read()["v"].to_list() == [fits, None]
 
 
 def test_values_are_converted_to_an_existing_column(served):

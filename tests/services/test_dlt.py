@@ -294,6 +294,12 @@ def test_a_value_that_its_column_would_round_is_refused(first, finer):
     assert sql("FROM sales.t") == [(first,)]
 
 
+def test_a_number_is_not_taken_for_true():
+    run(warehouse(mode="replace"), pl.LazyFrame({"flag": [True]}))
+    with pytest.raises(DestinationError, match=r"'flag' holds '5'.* another value"):
+        run(warehouse(mode="replace"), pl.LazyFrame({"flag": [5]}))
+
+
 def test_a_coarser_batch_does_not_narrow_its_column():
     more = {"big": pl.Series([2**64 - 1], dtype=pl.UInt64), "span": [timedelta(seconds=1)]}
     for number in (2.5, 1, 3.5):

@@ -22,6 +22,7 @@ from tabsdata_lab.connectors.databases.alchemy import AlchemySession
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.queries import Bound, Query, Syntax
 from tabsdata_lab.connectors.databases.session import CONNECT_SECONDS, Column
+from tabsdata_lab.connectors.databases.storable import NUMBERS
 from tabsdata_lab.connectors.databases.values import Unfit, refuse
 from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.security.connections import Resolved
@@ -32,6 +33,13 @@ _TYPES: dict[Any, str] = {
     pl.Time: "TIME(6)",
     pl.Binary: "LONGBLOB",
     pl.String: "LONGTEXT CHARACTER SET utf8mb4",
+}
+# Even in strict mode, 130 is the time 00:01:30, '10:11:12' a day in 2010, and 1 an enum's first item.
+_MISREAD = {
+    "time": (*NUMBERS, pl.Boolean, pl.Datetime),
+    **dict.fromkeys(["date", "datetime", "timestamp"], (*NUMBERS, pl.Boolean, pl.Time)),
+    **dict.fromkeys(["enum", "set"], (*NUMBERS, pl.Boolean)),
+    "bit": (pl.String,),
 }
 _TIMESTAMP_RANGE = (datetime(1970, 1, 1, 0, 0, 1, tzinfo=UTC), datetime(2038, 1, 19, tzinfo=UTC))
 _KEY_CHARACTERS = 700  # of four bytes each, in an index of 3,072
@@ -117,13 +125,18 @@ class MySQLSession(AlchemySession):
                 f"ALTER TABLE {self.spell(table)} ENGINE=InnoDB"
             )
         found = self._catalog(
-            "SELECT column_name, column_type, numeric_scale, datetime_precision "
+            "SELECT column_name, data_type, column_type, numeric_scale, datetime_precision "
             f"FROM information_schema.columns WHERE {_THIS} ORDER BY ordinal_position",
             table,
         )
         return {
-            name: Column(type, places, seconds="date" if type == "date" else seconds)
-            for name, type, places, seconds in found
+            name: Column(
+                type,
+                places,
+                seconds="date" if type == "date" else seconds,
+                misreads=_MISREAD.get(kind, ()),
+            )
+            for name, kind, type, places, seconds in found
         } or None
 
     def referring(self, table: TableName) -> list[TableName]:

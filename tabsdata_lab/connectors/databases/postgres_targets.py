@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+import polars as pl
+
 from tabsdata_lab.connectors.databases.session import Column
-from tabsdata_lab.connectors.databases.values import Unfit
 
 # Domains and arrays nest in any order. Each step takes off one of them.
 ATTRIBUTES = """
@@ -78,7 +79,9 @@ class Attribute(NamedTuple):
             step = 10 ** (6 - (6 if digits is None else digits))
             return Column(type, microseconds=_MICROSECONDS.get(item.split()[-1], step))
         if item.startswith("time"):
-            return Column(type, seconds=digits)
+            # A time of day drops a date, and a duration's whole days.
+            misreads = (pl.Datetime, pl.Duration) if self.bare_item.startswith("time ") else ()
+            return Column(type, seconds=digits, misreads=misreads)
         return Column(type, seconds="date" if item == "date" else None, bytes=_CUT_AT.get(item))
 
     def takes_copy(self, sent: str) -> bool:
@@ -102,11 +105,6 @@ class Attribute(NamedTuple):
             return f"CAST(CAST({quoted} AS text{'[]' * self.is_array}) AS {wanted})"
         if given == "interval" and self.item == "interval day":
             return f"justify_hours({quoted})"  # it drops hours, and a duration is sent as those
-        if given.startswith("timestamp") and self.bare_item.startswith("time "):
-            raise Unfit(
-                f"column {self.name!r} is of type {self.declared}, which would drop the date. "
-                "Use .dt.time() first, or change the column's type"
-            )
         return quoted
 
     @property

@@ -33,6 +33,7 @@ class Column:
     seconds: int | Literal["date"] | None = None  # places after a second's point
     microseconds: int | None = None  # a duration is kept as a multiple of so many
     bytes: int | None = None  # where longer text is cut without an error
+    misreads: tuple[Any, ...] = ()  # storable types that it takes for other values
 
 
 class Session(ABC):

@@ -26,6 +26,7 @@ _WIDER: dict[Any, pl.DataType] = {
     pl.Null: pl.String(),
     pl.Duration: pl.Duration("us"),
 }
+NUMBERS = (pl.Int16, pl.Int32, pl.Int64, pl.Float32, pl.Float64, pl.Decimal, pl.Duration)
 _ALTER = "first, or change the column's type"
 
 
@@ -74,6 +75,10 @@ def check_fit(values: pl.Series, column: Column) -> None:
     """Databases round a number or a time to fit its column, and do not say so."""
     values = _items(values)
     dtype, lost = values.dtype, f"which a column of type {column.type} would round."
+    if dtype.base_type() in column.misreads:
+        changed = f"which a column of type {column.type} would take for another value."
+        advice = f"Convert it from {dtype.base_type()} {_ALTER}"
+        refuse(values, values.is_not_null(), f"{changed} {advice}")
     if column.places is not None:
         places = max(column.places, 0)
         if dtype.is_float() or (isinstance(dtype, pl.Decimal) and dtype.scale > places):

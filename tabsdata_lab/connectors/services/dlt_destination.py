@@ -10,7 +10,7 @@ import polars as pl
 
 from tabsdata_lab.connectors.databases.exporting import check_key
 from tabsdata_lab.connectors.databases.session import Column, options_of
-from tabsdata_lab.connectors.databases.storable import check_fit, storable
+from tabsdata_lab.connectors.databases.storable import NUMBERS, check_fit, storable
 from tabsdata_lab.connectors.databases.values import Unfit
 from tabsdata_lab.connectors.destination import DestinationPlugin
 from tabsdata_lab.connectors.services.dlt_appending import Append
@@ -197,7 +197,12 @@ def _known_columns(pipeline: Any, table: str, names: Iterable[str]) -> dict[str,
         column = made.get(naming.normalize_path(name).casefold(), {})
         if kind := column.get("data_type"):
             places = {"bigint": 0, "decimal": column.get("scale")}.get(kind)
-            columns[name] = Column(kind, places, seconds="date" if kind == "date" else None)
+            columns[name] = Column(
+                kind,
+                places,
+                seconds="date" if kind == "date" else None,
+                misreads=NUMBERS if kind == "bool" else (),
+            )
     return columns
 
 
