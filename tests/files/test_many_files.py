@@ -132,3 +132,18 @@ def test_files_whose_marks_are_not_in_doubt_share_a_type_of_number(files, conten
 def test_an_empty_page_of_json_adds_no_row(files):
     frames = frames_of(files, '{"items": [{"a": 1}]}', '{"items": []}', extension="json")
     assert [frame.rows() for frame in frames] == [[(1,)], []]
+
+
+@pytest.mark.parametrize("count", [1, 30_000])
+def test_an_object_that_is_empty_in_one_file_takes_its_keys_from_another(files, count):
+    empty = '{"meta": {}, "lines": [{"n": 1, "tags": {}}]}\n' * count
+    filled = '{"meta": {"k": 1}, "lines": [{"n": 2, "tags": {"t": "x"}}]}'
+    first, second = frames_of(files, empty, filled, extension="jsonl")
+    assert first.rows() == [({"k": None}, [{"n": 1, "tags": {"t": None}}])] * count
+    assert second.rows() == [({"k": 1}, [{"n": 2, "tags": {"t": "x"}}])]
+
+
+def test_keys_are_shared_at_every_depth(files):
+    contents = '{"a": {}}', '{"a": {"b": {"c": 1}}}', '{"a": {"b": {}}}'
+    frames = frames_of(files, *contents, extension="jsonl")
+    assert [frame.item() for frame in frames] == [{"b": None}, {"b": {"c": 1}}, {"b": {"c": None}}]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 
@@ -14,6 +15,8 @@ SAMPLE_ROWS = 100
 
 Scan = Callable[[], pl.LazyFrame]
 Tidying = Callable[[pl.LazyFrame], pl.LazyFrame]
+Place = tuple[str | None, ...]  # the keys that lead to a value, with None for the items of a list
+Objects = dict[Place, Any]  # shapes, which only the reader of values looks into
 
 
 @dataclass
@@ -35,6 +38,10 @@ class Draft:
     # Works row by row and lets other columns through, so that it can serve many files at once.
     tidy: Tidying | None = None
     size: int = 0  # of the file, in bytes
+    # The objects at each place in its records: None where they never have a key.
+    objects: Objects = field(default_factory=dict)
+    # Reads the file again, with other files' keys for the objects that have none.
+    redraft: Callable[[Objects], Draft] | None = None
 
     def row_bytes(self) -> float | None:
         """Roughly what a row takes in memory, if every column has a sample to tell that."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from tabsdata_lab.connectors.files.agreement import agree
@@ -36,9 +37,20 @@ def read_files(
         else:
             advance(file.name)
     drafts = [result for result in results if isinstance(result, Draft)]
-    typed = iter(write_typed(drafts, staging, advance) if drafts else ())
+    typed = iter(write_typed(_with_shared_keys(drafts), staging, advance) if drafts else ())
     paths = [next(typed) if isinstance(result, Draft) else result for result in results]
     return agree([file.name for file in files], paths, staging) if len(files) > 1 else paths
+
+
+def _with_shared_keys(drafts: list[Draft]) -> list[Draft]:
+    """An object that is always {} in one file takes the keys that it has in another."""
+    known = {place: shape for draft in drafts for place, shape in draft.objects.items() if shape}
+
+    def completed(draft: Draft) -> Draft:
+        gains = any(place in known for place, shape in draft.objects.items() if not shape)
+        return replace(draft.redraft(known), size=draft.size) if gains and draft.redraft else draft
+
+    return list(map(completed, drafts))
 
 
 def _read(file: InputFile, staging: Staging) -> Path | Draft:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, time, timedelta
+from functools import partial
 from itertools import chain
 from types import NoneType
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 
 from tabsdata_lab.connectors.files.columns import Conventions
-from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft, declared_type
+from tabsdata_lab.connectors.files.draft import SAMPLE_ROWS, Draft, Objects, Place, declared_type
 from tabsdata_lab.connectors.files.errors import shown
 from tabsdata_lab.connectors.files.formats import Schema
 from tabsdata_lab.connectors.files.staging import MAX_NESTING, Staging, check_width, too_deep
@@ -94,7 +95,8 @@ class _Shape:
             self.item.absorb_typed(values.explode())
         elif kind is dict:
             for part in values.struct.unnest():
-                self.fields[part.name].absorb_typed(part)
+                if part.name in self.fields:  # and not only in a type that was lent
+                    self.fields[part.name].absorb_typed(part)
 
     def odd_one(self) -> Any:
         """A value that keeps the others from sharing a type, if there is one."""
@@ -105,15 +107,29 @@ class _Shape:
             return self.largest
         return None
 
-    def arrow_type(self) -> Any:
+    def arrow_type(self, place: Place, lent: Objects) -> Any:
         if self.odd_one() is not None:
             return pa.large_string()
         if self.item is not None:
-            return pa.large_list(self.item.arrow_type())
+            return pa.large_list(self.item.arrow_type((*place, None), lent))
         if self.fields:
-            return pa.struct({key: shape.arrow_type() for key, shape in self.fields.items()})
+            return pa.struct(
+                {key: shape.arrow_type((*place, key), lent) for key, shape in self.fields.items()}
+            )
+        if dict in self.examples and place in lent:
+            return lent[place].arrow_type(place, lent)
         # Parquet has no place for an object without keys.
         return _TYPES.get(frozenset(self.examples), pa.large_string())
+
+    def objects(self, place: Place) -> Iterator[tuple[Place, _Shape | None]]:
+        if self.odd_one() is not None:
+            return
+        if dict in self.examples:
+            yield place, self if self.fields else None
+        if self.item is not None:
+            yield from self.item.objects((*place, None))
+        for key, shape in self.fields.items():
+            yield from shape.objects((*place, key))
 
     def oddities(self, place: str) -> Iterable[tuple[str, Any]]:
         if (value := self.odd_one()) is not None:
@@ -173,6 +189,7 @@ def draft_of_values(
     schema: Schema | None,
     staging: Staging,
     advice: Callable[[str, Any], str] | None = None,
+    lent: Objects | None = None,
 ) -> Draft:
     """Read the batches once, and again those before one that changes a type."""
     shapes: dict[str, _Shape] = {}
@@ -181,7 +198,9 @@ def draft_of_values(
     def type_of(column: str) -> Any:
         declared = declared_type(schema, column)
         nested = isinstance(declared, pl.DataType) and declared.is_nested()
-        return shapes[column].arrow_type() if declared is None or nested else pa.large_string()
+        if declared is None or nested:
+            return shapes[column].arrow_type((column,), lent or {})
+        return pa.large_string()
 
     def type_so_far() -> Any:
         return pa.struct({name: type_of(name) for name in shapes})
@@ -233,4 +252,8 @@ def draft_of_values(
     names = list(shapes)
     texts = {position: samples[name] for position, name in enumerate(names) if name in samples}
     rows = pl.concat(parts) if names else pl.LazyFrame()
-    return Draft(file, lambda: rows, names, texts, Conventions(numbers=False), schema)
+    draft = Draft(file, lambda: rows, names, texts, Conventions(numbers=False), schema)
+    draft.objects = dict(pair for name in names for pair in shapes[name].objects((name,)))
+    if None in draft.objects.values():
+        draft.redraft = partial(draft_of_values, file, batches, schema, staging, advice)
+    return draft
