@@ -199,6 +199,9 @@ def test_a_merge_refuses_unclear_keys(sqlite, rows, message):
         ("DECIMAL(10,2)", Decimal("1.500"), Decimal("1.505"), r"round\(2\)"),
         ("DECIMAL(10,2)", "1.500", "1.505", "would round"),
         ("DATE", datetime(2024, 1, 1), datetime(2024, 1, 1, 9), r"dt.date\(\)"),
+        ("DECIMAL(10,2)", "1.505e1", "1e-3", "would round"),
+        ("DATE", "2024-01-01 00:00:00", "2024-01-01 09:30", "would round"),
+        ("TIMESTAMP(0)", "2024-01-01 09:30:01.000", "2024-01-01 09:30:01.7", "would round"),
         ("TIME(0)", time(9), time(9, 0, 0, 5), r"truncate\('1s'\)"),
         ("TIME", time(9), datetime(2024, 1, 1, 9), "another value. Convert it from Datetime"),
         ("TIME", time(9), timedelta(hours=30), "another value. Convert it from Duration"),
@@ -231,6 +234,12 @@ def test_mariadb_is_given_no_value_that_it_would_take_for_another(mariadb, decla
     with pytest.raises(DestinationError, match="would take for another value"):
         mariadb.write({"v": [unfit]})
     assert mariadb.read()["v"].to_list() == [fits, None]
+
+
+def test_postgres_heeds_an_offset_in_text(postgres):
+    postgres.sql("CREATE TABLE t (v timestamp)")
+    postgres.write({"v": ["2024-01-01T11:00:00+02:00", "2024-01-01 09:00"]})
+    assert postgres.sql("TABLE t") == [(datetime(2024, 1, 1, 9),)] * 2
 
 
 def test_values_are_converted_to_an_existing_column(served):

@@ -97,6 +97,8 @@ class Attribute(NamedTuple):
         given, wanted = sent.removesuffix("[]"), self._bare
         if sent != "text" and wanted in ("json", "jsonb"):
             return f"to_{wanted}({quoted})"
+        if given == "text" and self.bare_item == "timestamp without time zone":
+            wanted = wanted.replace("without", "with")  # or an offset would be ignored
         # A cast to a domain, or to a length, would cut text short where an assignment fails.
         if given == "text" and (self.is_array or not self.is_text):
             return f"CAST({quoted} AS {wanted})"

@@ -86,7 +86,9 @@ def check_fit(values: pl.Series, column: Column) -> None:
             exact = values.cast(pl.String).cast(pl.Float64) if dtype == pl.Float32 else values
             refuse(values, exact.round(places) != exact, f"{lost} Use .round({places}) {_ALTER}")
         elif dtype == pl.String:
-            finer = values.str.contains(rf"^\s*[+-]?\d*\.\d{{{places}}}\d*[1-9]")
+            finer = values.str.contains(rf"^\s*[+-]?\d*\.\d{{{places}}}\d*[1-9]0*\s*$")
+            numbers = values.cast(pl.Float64, strict=False)
+            finer |= values.str.contains("[eE]") & (numbers.round(places) != numbers)
             refuse(values, finer, f"{lost} Round it {_ALTER}")
         if column.places < 0 and dtype.is_numeric():
             step = 10**-column.places
@@ -99,7 +101,11 @@ def check_fit(values: pl.Series, column: Column) -> None:
     if column.digits and isinstance(dtype, pl.Decimal) and (dtype.precision or 0) > column.digits:
         digits = pl.select(significant_digits(pl.lit(values))).to_series()
         refuse(values, digits > column.digits, f"{lost} Round it {_ALTER}")
-    if column.seconds == "date" and dtype == pl.Datetime:
+    if column.seconds is not None and dtype == pl.String:
+        clock = r"^\s*\d{4}-\d\d-\d\d[T ][0:.]*[1-9]"
+        rest = clock if column.seconds == "date" else rf":\d\d\.\d{{{column.seconds}}}\d*[1-9]"
+        refuse(values, values.str.contains(rest), f"{lost} Shorten it {_ALTER}")
+    elif column.seconds == "date" and dtype == pl.Datetime:
         refuse(values, values.dt.truncate("1d") != values, f"{lost} Use .dt.date() {_ALTER}")
     elif isinstance(column.seconds, int) and column.seconds < 6 and dtype in (pl.Datetime, pl.Time):
         finer = values.dt.microsecond() % 10 ** (6 - column.seconds) != 0
