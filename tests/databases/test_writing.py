@@ -172,6 +172,33 @@ def test_sqlite_merges_on_a_time_however_it_is_spelled(sqlite, declared, first, 
     assert sqlite.read()["n"].to_list() == [1, 1, 1]
 
 
+@pytest.mark.parametrize(
+    ("kind", "declared", "keys"),
+    [
+        *((kind, "INT", ["1", "01"]) for kind in ("postgres", "mariadb", "sqlite", "generic")),
+        ("mariadb", "TEXT", ["a", "A"]),
+        ("sqlite", "TEXT COLLATE NOCASE", ["a", "A"]),
+    ],
+)
+def test_a_merge_refuses_keys_that_the_table_takes_for_one(request, kind, declared, keys):
+    db = request.getfixturevalue(kind)
+    db.sql(f"CREATE TABLE t (k {declared}, n INT); INSERT INTO t VALUES ('{keys[0]}', 0)")
+    with pytest.raises(DestinationError, match="1 of the result's keys would repeat"):
+        db.write({"k": keys, "n": [1, 2]}, "merge", key="k")
+    assert db.sql("SELECT n FROM t") == [(0,)]
+
+
+@pytest.mark.parametrize("id", [2, 3])
+def test_a_merge_displaces_no_row_of_sqlite(sqlite, id):
+    sqlite.sql(
+        "CREATE TABLE t (id INT, mail TEXT UNIQUE ON CONFLICT REPLACE); "
+        "INSERT INTO t VALUES (1, 'a'), (2, 'b')"
+    )
+    with pytest.raises(DestinationError, match="UNIQUE constraint failed"):
+        sqlite.write({"id": [id], "mail": ["a"]}, "merge", key="id")
+    assert sqlite.sql("SELECT * FROM t") == [(1, "a"), (2, "b")]
+
+
 def test_text_keys_differ_by_case_and_spaces(db):
     for keys in (["a"], ["A", "a ", "a"]):
         db.write({"k": keys}, "merge", key={"t": "k"})

@@ -87,7 +87,7 @@ class Export:
             for load in self._each(loads):
                 session.insert(load.stage or load.table, self._frames(load))
                 if load.stage:
-                    session.merge(load.table, load.stage, [*load.names.values()], load.table_key)
+                    self._merge(load, load.stage)
             session.check_deferred()
             self.is_committing = True
             session.commit()
@@ -147,6 +147,16 @@ class Export:
         if self._mode == "merge":
             name = f"tdlab_stage_{uuid.uuid4().hex[:12]}"
             load.stage = session.create_stage(name, table, [*load.names.values()], load.table_key)
+
+    def _merge(self, load: Load, stage: TableName) -> None:
+        session, schema = self._session, read_schema(load.files[0])
+        has_text = any(storable_type(schema[name]) == pl.String for name in load.key)
+        if has_text and (repeated := session.repeated_keys(load.table, stage, load.table_key)):
+            raise Unfit(
+                f"{repeated:,} of the result's keys would repeat there, since the table takes "
+                "texts such as 'a' and 'A', or '1' and '01', for one. Keep one row of each"
+            )
+        session.merge(load.table, stage, [*load.names.values()], load.table_key)
 
     def _check_cascades(self, load: Load, loads: Sequence[Load]) -> None:
         if others := self._session.cascades(load.table, [each.table for each in loads]):

@@ -217,8 +217,7 @@ class MySQLSession(AlchemySession):
         types = self.columns(table) or {}
         is_long = [types[column].type.endswith(("text", "blob")) for column in key]
         indexed = (self.quote(c) + "(100)" * long for c, long in zip(key, is_long, strict=True))
-        # A unique index catches two keys that the table's collation takes for one.
-        index = f"{'' if any(is_long) else 'UNIQUE '}INDEX ({', '.join(indexed)})"
+        index = f"INDEX ({', '.join(indexed)})"
         stage = TableName(table.schema, name)
         self.run(
             f"CREATE TEMPORARY TABLE {self.spell(stage)} ({_MATCHED} BOOLEAN NULL, {index}) "

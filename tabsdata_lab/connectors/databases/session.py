@@ -46,6 +46,8 @@ class Session(ABC):
     has_transactional_ddl = True
     # What an INSERT says before its SELECT, to fill a column that numbers itself.
     overriding = ""
+    # What an INSERT or an UPDATE says next, to fail where the table would drop a row instead.
+    on_conflict = ""
 
     def __init__(self, address: Resolved, writes: bool, notice: Callable[[str], Any]) -> None:
         self._notice = notice
@@ -170,21 +172,29 @@ class Session(ABC):
     def drop_stage(self, stage: TableName) -> None:  # noqa: B027
         """Called once the transaction has ended. A temporary table needs nothing."""
 
+    def repeated_keys(self, table: TableName, stage: TableName, key: Sequence[str]) -> int:
+        """How many staged keys repeat. The empty first part lends them the table's collations."""
+        listed = self.listed(key)
+        keys = f"{self.no_rows_of(table, key)} UNION ALL SELECT {listed} FROM {self.spell(stage)}"
+        groups = f"SELECT {listed} FROM ({keys}) k GROUP BY {listed} HAVING COUNT(*) > 1"
+        return int(self.run(f"SELECT COUNT(*) FROM ({groups}) g")[0][0])
+
     def merge(
         self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]
     ) -> None:
         """Update and insert, which needs no unique index and keeps the table's other columns."""
         target, source, same = self.spell(table), self.spell(stage), self.matching(key)
         if changes := self.changes(columns, key):
-            self.run(f"UPDATE {target} AS t SET {changes} FROM {source} AS s WHERE {same}")
+            update = f"UPDATE {self.on_conflict}{target} AS t SET {changes}"
+            self.run(f"{update} FROM {source} AS s WHERE {same}")
         self.insert_unmatched(table, stage, columns, key)
 
     def insert_unmatched(
         self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]
     ) -> None:
         self.run(
-            f"INSERT INTO {self.spell(table)} ({self.listed(columns)}) {self.overriding}"
-            f"SELECT {self.listed(columns, 's.')} FROM {self.spell(stage)} s "
+            f"INSERT {self.on_conflict}INTO {self.spell(table)} ({self.listed(columns)}) "
+            f"{self.overriding}SELECT {self.listed(columns, 's.')} FROM {self.spell(stage)} s "
             f"LEFT JOIN {self.spell(table)} t ON {self.matching(key)} "
             f"WHERE t.{self.quote(key[0])} IS NULL"
         )

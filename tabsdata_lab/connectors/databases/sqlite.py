@@ -54,6 +54,7 @@ _ISO = {pl.Date: "%Y-%m-%d", pl.Time: "%H:%M:%S%.f", pl.Datetime: "%Y-%m-%d %H:%
 class SQLiteSession(Session):
     connection: sqlite3.Connection
     product = "SQLite"
+    on_conflict = "OR ABORT "
     syntax = Syntax(name=r'"(?:[^"]|"")*"|`[^`]*`|\[[^\]]*\]', casts_typed_strings=False)
 
     def connect(self, address: Resolved, writes: bool) -> None:
@@ -177,8 +178,8 @@ class SQLiteSession(Session):
         for frame in frames:
             frame = pl.DataFrame({c.name: _decimal(c, c.name in numeric) for c in frame})
             self.connection.executemany(
-                f"INSERT OR ABORT INTO {self.spell(table)} ({self.listed(frame.columns)}) "
-                f"VALUES ({', '.join('?' * frame.width)})",
+                f"INSERT {self.on_conflict}INTO {self.spell(table)} "
+                f"({self.listed(frame.columns)}) VALUES ({', '.join('?' * frame.width)})",
                 frame.iter_rows(),
             )
 
