@@ -1,6 +1,6 @@
 """Exports to tables that a database's owner has defined."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 from decimal import Decimal
 
 import polars as pl
