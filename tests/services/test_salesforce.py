@@ -95,7 +95,7 @@ def test_tied_late_and_changed_records_each_come_once(org, sign):
     assert (names(source), names(source)) == (["tied", "late"], None)
     org.save("a", "11:00:00", Name="changed")
     assert (names(source), names(source)) == (["changed"], None)
-    assert list(source.initial_values["account"]["seen"].values()) == ["a"]
+    assert list(source.initial_values["account"][0]["seen"].values()) == ["a"]
 
 
 def test_a_change_seen_on_a_late_page_does_not_hide_earlier_ones(org):
@@ -187,3 +187,16 @@ def test_text_in_quotes_is_left_alone():
         datetime(2025, 1, 1, tzinfo=UTC), ["Id"]
     )
     assert filled == f"SELECT Name, Id FROM A {where} 2025-01-01T00:00:00Z"
+
+
+def test_a_query_never_takes_the_place_of_another_on_its_object(org):
+    org.save("a", "08:00:00", Name="early")
+    org.save("b", "11:00:00", Name="late")
+    source, notices = SalesforceSource(LOGIN, CHANGES, org.url), []
+    run(source)
+    source.query = [CHANGES.replace("Name", "Id, Name"), CHANGES]
+    added, kept = run(source, notice=notices.append)
+    assert (added.collect().height, kept, notices) == (2, None, [])
+    source.query[1] = CHANGES.replace("Name", "Name, IsDeleted")
+    assert run(source, notice=notices.append) == [None, None]
+    assert ["kept its place" in notice for notice in notices] == [True]

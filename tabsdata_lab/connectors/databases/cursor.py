@@ -20,13 +20,13 @@ from typing import Any
 import polars as pl
 
 from tabsdata_lab.connectors.databases.names import spelled
+from tabsdata_lab.connectors.databases.places import State
 from tabsdata_lab.connectors.databases.staging import save
 from tabsdata_lab.connectors.databases.values import Unfit, json_text, moments
 from tabsdata_lab.exceptions import did_you_mean
 from tabsdata_lab.tableframe.frame import scan
 
 Lookback = timedelta | int | float | Decimal
-State = dict[str, Any]
 
 _TIME_LOOKBACK = timedelta(minutes=10)
 _NUMBER_LOOKBACK = 1_000

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, time, timedelta
@@ -13,7 +12,8 @@ from uuid import UUID
 import polars as pl
 
 from tabsdata_lab.connectors.databases.connecting import Address, Database, connected, explain
-from tabsdata_lab.connectors.databases.cursor import Cursor, Lookback, State
+from tabsdata_lab.connectors.databases.cursor import Cursor, Lookback
+from tabsdata_lab.connectors.databases.places import State, paired, signed
 from tabsdata_lab.connectors.databases.queries import parse
 from tabsdata_lab.connectors.databases.session import Session
 from tabsdata_lab.connectors.databases.staging import stage
@@ -121,7 +121,7 @@ class SQLSource(Database, SourcePlugin):
     def stream(self, working_dir: str) -> list[Any]:
         queries, cursor = self._queries(), self._cursor(self._context.feeds_append)
         self._context.skips_when_empty = cursor is not None
-        states = _paired(queries, self.initial_values.get(_CURSORS, []))
+        states = paired(queries, self.initial_values.get(_CURSORS, []))
         address = self._endpoint.resolve()
         module = self._module_for(address.scheme)
         frames, self._rows = [], 0
@@ -156,13 +156,8 @@ class SQLSource(Database, SourcePlugin):
         paths = stage(self._counted(session.read(query)), folder, self._count_staged)
         is_incremental = bool(state) if cursor else self._has_parameters()
         if cursor:
-            if state and state["query"] != _digest(sql):
-                session.notice(
-                    "A query was edited, and its cursor kept its place. If it now selects older "
-                    "rows too, trigger with reset=True to read them."
-                )
-            paths, state = cursor.advance(paths, state)
-            state["query"] = _digest(sql)
+            paths, advanced = cursor.advance(paths, state)
+            state = signed(sql, state, advanced, session.notice)
         return [path for path in paths if count_rows(path)] or paths[: not is_incremental], state
 
     def _counted(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
@@ -204,15 +199,3 @@ def _parameters(given: object, what: str, error: type[Exception]) -> dict[str, A
                 "a time; .item() takes one out of a frame."
             )
     return values
-
-
-def _digest(sql: str) -> str:
-    return hashlib.sha256(" ".join(sql.split()).encode()).hexdigest()[:16]
-
-
-def _paired(queries: Sequence[str], saved: Sequence[State]) -> list[State | None]:
-    """Each query's state. One that has moved keeps its own, and one edited in place does too."""
-    digests = list(map(_digest, queries))
-    by_text = {state["query"]: state for state in saved}
-    edited = {at: state for at, state in enumerate(saved) if state["query"] not in digests}
-    return [by_text.get(digest, edited.get(at)) for at, digest in enumerate(digests)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import polars as pl
 
+from tabsdata_lab.connectors.databases.places import State, paired, signed
 from tabsdata_lab.connectors.files.incremental import starting_time
 from tabsdata_lab.connectors.services.salesforce_api import Session
 from tabsdata_lab.connectors.services.salesforce_records import Records
@@ -81,21 +82,26 @@ class SalesforceSource(SourcePlugin):
             endpoint = Endpoint(self.credentials)
         else:
             endpoint = Endpoint(self.instance_url or "login.salesforce.com", self.credentials)
-        session, state, frames = Session(endpoint.resolve()), {}, []
-        for query in self._queries():
-            cursor = None
-            # By object, so that adding or reordering queries gives none another's place.
-            key = query.object.lower()
-            while key in state:
-                key += "+"
-            if query.is_incremental:
-                start = starting_time(self.initial_last_modified) or _EPOCH
-                cursor = _Cursor(self.initial_values.get(key) or {"since": start, "seen": {}})
+        session, queries, frames = Session(endpoint.resolve()), self._queries(), []
+        places, states = self._places(queries), dict[str, list[State]]()
+        first = {"since": starting_time(self.initial_last_modified) or _EPOCH, "seen": {}}
+        for query in queries:
+            cursor = _Cursor(places[query] or first) if query.is_incremental else None
             frames.append(self._read(session, query, cursor, working_dir))
             if cursor:
-                state[key] = cursor.saved()
-        self.initial_values = {**self.initial_values, **state}
+                state = signed(query.text, places[query], cursor.saved(), self._context.notice)
+                states.setdefault(query.object.lower(), []).append(state)
+        self.initial_values = {**self.initial_values, **states}
         return frames
+
+    def _places(self, queries: list[Query]) -> dict[Query, State | None]:
+        """By object, so that a query of another object starts afresh."""
+        places: dict[Query, State | None] = {}
+        for name in {query.object.lower() for query in queries}:
+            alike = [q for q in queries if q.is_incremental and q.object.lower() == name]
+            found = paired([query.text for query in alike], self.initial_values.get(name, []))
+            places |= zip(alike, found, strict=True)
+        return places
 
     def _read(
         self, session: Session, query: Query, cursor: _Cursor | None, working_dir: str
