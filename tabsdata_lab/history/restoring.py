@@ -39,8 +39,8 @@ def restore(
         known = user.known(store.graph(db))
         if str(to) in map(short, known.tables) and to not in versions.tag_commits(db):
             raise InvalidReference(
-                f"{to} is a table. First say what to go back to, and then the table: a tag, a "
-                "time, or the plan that `versions` shows for one of its versions."
+                f"{to} is a table. First say what to go back to: a tag, a time, or the plan that "
+                "`versions` shows for one of its versions. Tables come after that."
             )
         tables = tables and list(map(known.table, tables))
     turn = Turn(store, asked_by(user, _request, to=to, tables=tables))
