@@ -152,6 +152,21 @@ def test_each_field_is_one_column_with_every_value():
     assert (empty.height, empty.schema) == (0, frame.schema)
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "texts"),
+    [
+        (48201, "00731", ["48201", "00731"]),
+        (True, 5, ["True", "5"]),
+        (date(2025, 1, 1), datetime(2025, 1, 1, 9), ["2025-01-01", "2025-01-01T09:00:00"]),
+    ],
+)
+def test_a_value_is_not_forced_into_the_type_of_the_one_before(first, second, texts):
+    notices = []
+    source = DltSource(lambda: [{"v": first}, {"v": second}, {"v": None}])
+    assert run(source, notice=notices.append)[0].collect()["v"].to_list() == [*texts, None]
+    assert notices == ["The column 'v' has values of several types, so it is text."]
+
+
 def test_nothing_is_reported_and_nothing_is_left_behind(tmp_path):
     (home := tmp_path / "home").mkdir()
     code = """

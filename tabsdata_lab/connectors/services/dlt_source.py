@@ -6,8 +6,12 @@ import base64
 import io
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from numbers import Number
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import polars as pl
@@ -18,6 +22,11 @@ from tabsdata_lab.exceptions import SourceConfigurationError, SourceError, did_y
 from tabsdata_lab.tableframe.frame import concat, scan
 
 _DLT_COLUMNS = ("_dlt_id", "_dlt_load_id")
+_MIXED = "The column {!r} has values of several types, so it is text."
+_KINDS: tuple[Any, ...] = (bool, Number, str, datetime, dict | list)
+
+# The classes of each field's values.
+Fields = dict[str, set[type]]
 
 
 class DltSource(SourcePlugin):
@@ -66,6 +75,7 @@ class DltSource(SourcePlugin):
                 names = self.resources or list(source.selected_resources)
                 fields = {name: _watch_fields(source.resources[name]) for name in names}
                 pipeline.extract(source, loader_file_format="parquet")
+                self._declare_mixed_as_text(pipeline.default_schema, fields)
                 pipeline.normalize()
                 states = pipeline.state.get("sources", {})
                 frames = self._collect(pipeline, fields, working_dir)
@@ -107,8 +117,18 @@ class DltSource(SourcePlugin):
             resource.max_table_nesting = 0
         return source.with_resources(*self.resources) if self.resources else source
 
+    def _declare_mixed_as_text(self, schema: Any, fields: dict[str, Fields]) -> None:
+        """dlt forces a value into the type of the first where it can: "007" after 7 becomes 7."""
+        for table in schema.data_tables(include_incomplete=True):
+            for field, classes in fields.get(table.get("resource"), {}).items():
+                name = schema.naming.normalize_path(str(field))
+                column = table["columns"].get(name, {"name": name})
+                if len(set(map(_kind, classes - {NoneType}))) > 1 and "data_type" not in column:
+                    table["columns"][name] = {**column, "data_type": "text"}
+                    self._context.notice(_MIXED.format(name))
+
     def _collect(
-        self, pipeline: Any, fields: dict[str, dict[str, None]], working_dir: str
+        self, pipeline: Any, fields: dict[str, Fields], working_dir: str
     ) -> dict[str, pl.LazyFrame]:
         """Each resource's rows, in files that outlive dlt's folder."""
         pieces: dict[str, list[pl.LazyFrame]] = {}
@@ -150,7 +170,7 @@ class DltSource(SourcePlugin):
             is_exact = pl.col(pl.Int64).is_between(-(2**53), 2**53).all()
             if frame.select(parts).select(is_exact).collect().item():
                 return pl.coalesce(pl.col(parts).cast(pl.Float64))
-        self._context.notice(f"The column {name!r} has values of several types, so it is text.")
+        self._context.notice(_MIXED.format(name))
         return pl.coalesce(pl.col(parts).cast(pl.String))
 
     def _meter(self) -> Any:
@@ -171,17 +191,22 @@ class DltSource(SourcePlugin):
         return " ".join(filter(None, ["dlt", name.strip("<>"), ", ".join(self.resources)]))
 
 
-def _watch_fields(resource: Any) -> dict[str, None]:
-    """Fills with the names of the records' fields, since dlt drops one that is always null."""
-    fields: dict[str, None] = {}
+def _watch_fields(resource: Any) -> Fields:
+    """Fills as the records pass. It also has a field that is always null, which dlt drops."""
+    fields: Fields = defaultdict(set)
 
     def note(record: Any) -> Any:
-        if isinstance(record, dict) and not record.keys() <= fields.keys():
-            fields.update(dict.fromkeys(record))
+        if isinstance(record, dict):
+            for name, value in record.items():
+                fields[name].add(type(value))
         return record
 
     resource.add_map(note)
     return fields
+
+
+def _kind(of: type) -> Any:
+    return next((kind for kind in _KINDS if issubclass(of, kind)), of)
 
 
 def _is_incremental(source: Any, name: str, state: dict[str, Any]) -> bool:
