@@ -339,10 +339,18 @@ def test_sqlite_stores_decimals_as_numbers_where_that_is_exact(sqlite):
     assert_frame_equal(sqlite.read(), rows)
 
 
-def test_sqlite_refuses_digits_that_a_numeric_column_would_lose(sqlite):
+@pytest.mark.parametrize("long", [Decimal("1.23456789012345678"), "89014103211118510720"])
+def test_sqlite_refuses_digits_that_a_numeric_column_would_lose(sqlite, long):
     sqlite.sql("CREATE TABLE t (v NUMERIC)")
+    sqlite.write({"v": [str(2**63 - 1), "a long text that is no number"]})
     with pytest.raises(DestinationError, match="NUMERIC would round"):
-        sqlite.write({"v": [Decimal("1.23456789012345678")]})
+        sqlite.write({"v": [long]})
+
+
+def test_sqlite_keeps_every_digit_of_a_float_in_a_text_column(sqlite):
+    sqlite.sql("CREATE TABLE t (v TEXT)")
+    sqlite.write({"v": [0.1 + 0.2]})
+    assert sqlite.read().item() == "0.30000000000000004"
 
 
 def test_mariadb_refuses_an_engine_that_cannot_roll_back(mariadb):

@@ -47,6 +47,7 @@ _DECLARED: dict[str, pl.DataType] = {
     "REAL|FLOA|DOUB": pl.Float64(),
 }
 _DECIMAL = re.compile(r"(?:DECIMAL|NUMERIC)(_TEXT)?\s*(?:\(\s*(\d+)\s*(?:,\s*(\d+)\s*)?\))?")
+_TEXT_AFFINITY = re.compile(r"(?i)CHAR|CLOB|TEXT")
 _DAY_OR_CLOCK = re.compile(r"(?P<day>\d{4}-\d\d-\d\d)|\d\d:\d\d")
 _ISO = {pl.Date: "%Y-%m-%d", pl.Time: "%H:%M:%S%.f", pl.Datetime: "%Y-%m-%d %H:%M:%S%.f"}
 
@@ -145,7 +146,7 @@ class SQLiteSession(Session):
             "SELECT name, type FROM pragma_table_info(?, ?)", table.name, table.schema or "main"
         )
         # Only these keep a number that is given as text digit for digit.
-        keeps_text = re.compile(r"(?i)CHAR|CLOB|TEXT|BLOB|^$")
+        keeps_text = re.compile(rf"{_TEXT_AFFINITY.pattern}|BLOB|^$")
         return {
             name: Column(type, digits=None if keeps_text.search(type) else _FLOAT_DIGITS)
             for name, type in rows
@@ -175,7 +176,11 @@ class SQLiteSession(Session):
     def insert(self, table: TableName, frames: Iterable[pl.DataFrame]) -> None:
         columns = self.columns(table) or {}
         numeric = {name for name, column in columns.items() if column.digits}
+        text = [name for name, column in columns.items() if _TEXT_AFFINITY.search(column.type)]
+        # SQLite would write a float there with only 15 digits.
+        floats = pl.selectors.float() & pl.selectors.by_name(text, require_all=False)
         for frame in frames:
+            frame = frame.cast({floats: pl.String})
             frame = pl.DataFrame({c.name: _decimal(c, c.name in numeric) for c in frame})
             self.connection.executemany(
                 f"INSERT {self.on_conflict}INTO {self.spell(table)} "

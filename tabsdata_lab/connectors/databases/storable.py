@@ -101,6 +101,11 @@ def check_fit(values: pl.Series, column: Column) -> None:
     if column.digits and isinstance(dtype, pl.Decimal) and (dtype.precision or 0) > column.digits:
         digits = pl.select(significant_digits(pl.lit(values))).to_series()
         refuse(values, digits > column.digits, f"{lost} Round it {_ALTER}")
+    elif column.digits and dtype == pl.String:
+        is_number = values.str.contains(r"^\s*[+-]?\d*\.?\d*\s*$")
+        is_whole = values.cast(pl.Int64, strict=False).is_not_null()
+        is_long = pl.select(significant_digits(pl.lit(values))).to_series() > column.digits
+        refuse(values, is_number & is_long & ~is_whole, f"{lost} Round it {_ALTER}")
     if column.seconds is not None and dtype == pl.String:
         clock = r"^\s*\d{4}-\d\d-\d\d[T ][0:.]*[1-9]"
         rest = clock if column.seconds == "date" else rf":\d\d\.\d{{{column.seconds}}}\d*[1-9]"
