@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import polars as pl
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.dialects.mssql import DATETIME, MONEY, SMALLDATETIME
 from sqlalchemy.dialects.oracle import NUMBER
 
 import tabsdata_lab as td
@@ -15,6 +16,8 @@ from tabsdata_lab.connectors.databases.mssql import MSSQLSession
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.oracle import OracleSession
 from tabsdata_lab.connectors.databases.queries import parse
+from tabsdata_lab.connectors.databases.storable import check_fit
+from tabsdata_lab.connectors.databases.values import Unfit
 
 ORDERS = TableName("sales", "orders")
 ROWS = pl.LazyFrame(
@@ -136,6 +139,22 @@ def test_values_stay_out_of_the_statement(session, sql, expected):
     query = parse(sql, {"MI": "it's"}, session.syntax)
     compiled = session.statement(query).compile(dialect=session.dialect)
     assert (str(compiled).replace("%(p1)s", "?"), compiled.params) == (expected, {"p1": "it's"})
+
+
+@pytest.mark.parametrize(
+    ("type", "fits", "unfit"),
+    [
+        (SMALLDATETIME(), datetime(2024, 1, 1, 9, 5), datetime(2024, 1, 1, 9, 5, 30)),
+        (SMALLDATETIME(), "2024-01-01 09:05:00", "2024-01-01 09:05:30"),
+        (DATETIME(), "2024-01-01 09:05:00.01", "2024-01-01 09:05:00.001"),
+        (MONEY(), Decimal("1.23450"), Decimal("1.23456")),
+    ],
+)
+def test_sql_server_is_given_no_value_that_it_would_round(type, fits, unfit):
+    column = mssql().column_of(type)
+    check_fit(pl.Series([fits]), column)
+    with pytest.raises(Unfit, match="would round"):
+        check_fit(pl.Series([unfit]), column)
 
 
 def test_an_oracle_column_keeps_the_places_that_it_declares():

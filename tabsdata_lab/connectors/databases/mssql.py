@@ -14,11 +14,21 @@ from tabsdata_lab.connectors.databases import values
 from tabsdata_lab.connectors.databases.alchemy import AlchemySession
 from tabsdata_lab.connectors.databases.names import TableName
 from tabsdata_lab.connectors.databases.queries import Query, Syntax
+from tabsdata_lab.connectors.databases.session import Column
 from tabsdata_lab.connectors.extras import require
 from tabsdata_lab.security.connections import Resolved
 
 _SETTING = re.compile(r"\s*([^=;]+?)\s*=\s*(?:\{((?:[^}]|\}\})*)\}\s*|([^;]*))(?:;|$)")
 _KEY_CHARACTERS = 400  # of two bytes each, in an index of 900
+_COARSE = {
+    column.type: column
+    for column in (
+        Column("DATETIME", seconds=2),  # it counts in three-hundredths of a second
+        Column("SMALLDATETIME", seconds="minute"),
+        Column("MONEY", places=4),
+        Column("SMALLMONEY", places=4),
+    )
+}
 
 
 class MSSQLSession(AlchemySession):
@@ -62,10 +72,8 @@ class MSSQLSession(AlchemySession):
                 if not batch.num_rows:
                     return
 
-    def second_places(self, type: Any) -> int | None:
-        # DATETIME counts in three-hundredths of a second.
-        coarse = {"DATETIME": 2, "SMALLDATETIME": 0}
-        return coarse.get(type.__visit_name__, super().second_places(type))
+    def column_of(self, type: Any) -> Column:
+        return _COARSE.get(type.__visit_name__) or super().column_of(type)
 
     def sql_type(self, dtype: pl.DataType, key_columns: int) -> Any:
         if isinstance(dtype, pl.Datetime):

@@ -30,7 +30,7 @@ class Column:
     type: str
     places: int | None = None  # after a number's point; below zero, before it
     digits: int | None = None  # significant ones, in a decimal
-    seconds: int | Literal["date"] | None = None  # places after a second's point
+    seconds: int | Literal["date", "minute"] | None = None  # places after a second's point
     microseconds: int | None = None  # a duration is kept as a multiple of so many
     bytes: int | None = None  # where longer text is cut without an error
     misreads: tuple[Any, ...] = ()  # storable types that it takes for other values

@@ -27,6 +27,10 @@ _WIDER: dict[Any, pl.DataType] = {
     pl.Duration: pl.Duration("us"),
 }
 NUMBERS = (pl.Int16, pl.Int32, pl.Int64, pl.Float32, pl.Float64, pl.Decimal, pl.Duration)
+_FINER_TEXT: dict[object, str] = {
+    "date": r"^\s*\d{4}-\d\d-\d\d[T ][0:.]*[1-9]",
+    "minute": r":\d\d:[0.]*[1-9]",
+}
 _ALTER = "first, or change the column's type"
 
 
@@ -107,11 +111,14 @@ def check_fit(values: pl.Series, column: Column) -> None:
         is_long = pl.select(significant_digits(pl.lit(values))).to_series() > column.digits
         refuse(values, is_number & is_long & ~is_whole, f"{lost} Round it {_ALTER}")
     if column.seconds is not None and dtype == pl.String:
-        clock = r"^\s*\d{4}-\d\d-\d\d[T ][0:.]*[1-9]"
-        rest = clock if column.seconds == "date" else rf":\d\d\.\d{{{column.seconds}}}\d*[1-9]"
+        rest = _FINER_TEXT.get(column.seconds, rf":\d\d\.\d{{{column.seconds}}}\d*[1-9]")
         refuse(values, values.str.contains(rest), f"{lost} Shorten it {_ALTER}")
     elif column.seconds == "date" and dtype == pl.Datetime:
         refuse(values, values.dt.truncate("1d") != values, f"{lost} Use .dt.date() {_ALTER}")
+    elif column.seconds == "minute" and dtype == pl.Datetime:
+        refuse(
+            values, values.dt.truncate("1m") != values, f"{lost} Use .dt.truncate('1m') {_ALTER}"
+        )
     elif isinstance(column.seconds, int) and column.seconds < 6 and dtype in (pl.Datetime, pl.Time):
         finer = values.dt.microsecond() % 10 ** (6 - column.seconds) != 0
         unit = "1s" if column.seconds < 3 else "1ms"
