@@ -342,7 +342,7 @@ def test_sqlite_stores_decimals_as_numbers_where_that_is_exact(sqlite):
 @pytest.mark.parametrize("long", [Decimal("1.23456789012345678"), "89014103211118510720"])
 def test_sqlite_refuses_digits_that_a_numeric_column_would_lose(sqlite, long):
     sqlite.sql("CREATE TABLE t (v NUMERIC)")
-    sqlite.write({"v": [str(2**63 - 1), "a long text that is no number"]})
+    sqlite.write({"v": [str(2**63 - 1), str(0.1 + 0.2), "a long text that is no number"]})
     with pytest.raises(DestinationError, match="NUMERIC would round"):
         sqlite.write({"v": [long]})
 

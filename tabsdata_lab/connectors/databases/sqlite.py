@@ -240,7 +240,7 @@ def _one_spelling(value: Any) -> Any:
 
 def _compare_times(one: str, other: str) -> int:
     one, other = _one_spelling(one), _one_spelling(other)
-    return (one > other) - (one < other)
+    return int(one > other) - int(one < other)
 
 
 def _mark(value: Any) -> str:

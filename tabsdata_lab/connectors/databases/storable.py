@@ -107,9 +107,10 @@ def check_fit(values: pl.Series, column: Column) -> None:
         refuse(values, digits > column.digits, f"{lost} Round it {_ALTER}")
     elif column.digits and dtype == pl.String:
         is_number = values.str.contains(r"^\s*[+-]?\d*\.?\d*\s*$")
-        is_whole = values.cast(pl.Int64, strict=False).is_not_null()
+        is_kept = values.cast(pl.Int64, strict=False).is_not_null()
+        is_kept |= values.cast(pl.Float64, strict=False).cast(pl.String).eq_missing(values)
         is_long = pl.select(significant_digits(pl.lit(values))).to_series() > column.digits
-        refuse(values, is_number & is_long & ~is_whole, f"{lost} Round it {_ALTER}")
+        refuse(values, is_number & is_long & ~is_kept, f"{lost} Round it {_ALTER}")
     if column.seconds is not None and dtype == pl.String:
         rest = _FINER_TEXT.get(column.seconds, rf":\d\d\.\d{{{column.seconds}}}\d*[1-9]")
         refuse(values, values.str.contains(rest), f"{lost} Shorten it {_ALTER}")
