@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from tabsdata_lab.connectors.cloud.bucket import Bucket
@@ -40,7 +40,14 @@ def find(bucket: Bucket, key: str) -> list[dict[str, Any]]:
     else:
         objects = bucket.store.list_with_delimiter(folder)["objects"]
     pattern = re.compile(re.escape(folder) + _translated(rest), re.DOTALL)
-    return [item for item in objects if pattern.fullmatch(item["path"]) and _is_data(item)]
+    found, folders = [], set()
+    for item in objects:
+        folders.add(item["path"].rpartition("/")[0])
+        if pattern.fullmatch(item["path"]) and _is_data(item):
+            found.append(item)
+    # obstore drops the last slash of a folder's marker, so `sales.parquet/` looks like a file.
+    folders = {str(above) for each in folders for above in PurePosixPath(each, "_").parents}
+    return [item for item in found if item["size"] or item["path"] not in folders]
 
 
 def fixed_folder(key: str, varying: str = "*?") -> str:
