@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -22,11 +23,15 @@ class Store:
         self.path, self.catalog, self.folder = path, catalog, folder
         self._apart = (folder.root, catalog.label) != (path, str(path / CATALOG))
         self._cached: tuple[str, Graph] | None = None
+        is_new = not path.exists()
         try:
             make_folder(path)
             pairing.pair(catalog, folder, apart=self._apart)
         except BaseException:
             catalog.close()
+            if is_new:
+                with suppress(OSError):  # only if it is still empty
+                    path.rmdir()
             raise
 
     def check_sole(self) -> None:

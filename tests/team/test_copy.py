@@ -185,4 +185,4 @@ def test_a_copy_to_a_bucket_without_its_driver_leaves_nothing_in_the_folder(lab,
     options = {"endpoint": "http://127.0.0.1:9", "access_key_id": "a", "secret_access_key": "b"}
     with pytest.raises(td.TabsdataError, match=r'pip install ".\[cloud\]"'):
         lab.copy("backup", storage="s3://lake/lab", storage_options=options)
-    assert not list(Path().glob("backup/*"))
+    assert not Path("backup").exists()
