@@ -268,6 +268,47 @@ def test_a_renamed_output_is_filled_from_the_start_and_an_added_one_says_so(lab,
     assert "also is new" in publish(lab, 3).notices[0]
 
 
+def load_into(lab, *tables, file=None):
+    def each(files):
+        return tuple(td.concat(files) for _ in tables)
+
+    lab.register(loading("d/*.csv", list(map(appended, tables)), each))
+    if file:
+        put(file, path=f"d/{file}.csv")
+    return lab.trigger("load")
+
+
+def test_an_output_that_a_restore_has_emptied_is_filled_from_the_start(lab):
+    first = load_into(lab, "a", file=1)
+    load_into(lab, "b", file=2)
+    lab.restore(first.id)
+    lab.trigger("load")
+    assert ids(lab, "b") == [1, 2]
+
+
+@pytest.mark.parametrize("ran_elsewhere", [False, True])
+def test_a_table_restored_while_nothing_wrote_it_gets_what_it_lacks(lab, ran_elsewhere):
+    first = load_into(lab, "a", file=1)
+    second = load_into(lab, "a", file=2)
+    lab.register(loading("d/*.csv", appended("b")))
+    if ran_elsewhere:
+        lab.trigger("load")
+    copy = lab.restore(first.id, "a")
+    lab.restore(second.id, "a")
+    lab.restore(copy.id, "a")
+    assert load_into(lab, "a", file=3).notices == []
+    assert ids(lab, "a") == [1, 2, 3]
+
+
+def test_an_output_that_was_left_out_for_a_while_says_so_once(lab):
+    load_into(lab, "a", "b", file=1)
+    load_into(lab, "b", file=2)
+    assert "a has fallen behind" in load_into(lab, "a", "b", file=3).notices[0]
+    assert load_into(lab, "a", "b", file=4).notices == []
+    lab.trigger("load", reset=True)
+    assert ids(lab, "a") == ids(lab, "b") == [1, 2, 3, 4]
+
+
 @pytest.mark.parametrize("mode", ["replace", "merge"])
 @pytest.mark.parametrize("archived", [False, True])
 def test_the_files_in_a_table_are_known_when_it_starts_to_append(lab, mode, archived):

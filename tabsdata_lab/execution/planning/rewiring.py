@@ -19,18 +19,31 @@ def memory_for_its_tables(function: Function, state: State, notices: list[str]) 
     has_cursor = memory.state and not memory.fingerprint  # a file source's state is only its types
     if not (function.accumulates and (memory.files or has_cursor or memory.consumed)):
         return memory
-    heads = [state.heads[table] for table in function.outputs if table in state.heads]
+    heads = [h for table in function.outputs if (h := state.heads.get(table)) and not h.absent]
     if not heads and memory.wrote:
         return Memory(commit=memory.commit)
-    if heads and memory.wrote.keys().isdisjoint(function.outputs):
-        then = state.history.memory(function.name, max(head.commit or 0 for head in heads))
-        return replace(then, commit=memory.commit) if then.code else memory
+    if heads and not any(_last_wrote(memory, head) for head in heads):
+        then = state.history.memory(function.name, max(_made_at(head, state) for head in heads))
+        memory = replace(then, commit=memory.commit) if then.code else memory
+    new = function.outputs.keys() - memory.bases.keys() - {head.table for head in heads}
+    behind = {head.table for head in heads if not _last_wrote(memory, head)}
     notices += [
-        f"{short(table)} is new, and gets only what {name} takes in from now on. To fill it from "
-        f"the start, trigger {name} with reset=True."
-        for table in sorted(function.accumulated - memory.bases.keys() - state.heads.keys())
+        f"{short(table)} {'is new' if table in new else 'has fallen behind'}, and gets only what "
+        f"{name} takes in from now on. To fill it from the start, trigger {name} with reset=True."
+        for table in sorted(function.accumulated & (new | behind))
     ]
     return memory
+
+
+def _last_wrote(memory: Memory, head: Version) -> bool:
+    return memory.wrote.get(head.table) == head.identity
+
+
+def _made_at(version: Version, state: State) -> int:
+    """The commit that first had these rows, of which a restore may have made copies since."""
+    while number := version.copy_of:
+        version = state.history.versions(version.table, [number])[number]
+    return version.commit or 0
 
 
 def rows_counted_otherwise(

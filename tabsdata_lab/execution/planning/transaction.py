@@ -91,7 +91,7 @@ class Transaction(View):
         heads = {
             table: self.made.get(table) or self.state.heads.get(table) for table in function.outputs
         }
-        wrote = {table: head.identity for table, head in heads.items() if head}
+        wrote = {table: head.identity for table, head in heads.items() if head and not head.absent}
         if not late or function.accumulates or function.kind != "transformer":
             self.memories[function.name] = replace(memory, wrote=wrote)
         self.satisfied.add(function.name)
