@@ -13,7 +13,7 @@ import tabsdata_lab as td
 
 
 def put(*ids, path="in.csv"):
-    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("id\n" + "".join(f"{id}\n" for id in ids))
 
 

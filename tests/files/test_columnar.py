@@ -35,13 +35,3 @@ def test_intervals_are_not_blamed_on_damage(files):
     duckdb.connect().execute("COPY (SELECT INTERVAL 3 DAY AS wait) TO 'in.parquet'")
     with pytest.raises(SourceError, match=r"'in\.parquet' has a column of intervals"):
         files.read("in.parquet")
-
-
-@pytest.mark.parametrize("is_written", [True, False])
-def test_a_column_that_is_only_in_the_names_of_folders_gets_a_notice(files, is_written):
-    options = f"FORMAT parquet, PARTITION_BY day, WRITE_PARTITION_COLUMNS {is_written}"
-    duckdb.connect().execute(
-        f"COPY (FROM (VALUES (1, 5), (2, 6)) t(day, kg)) TO 'env=a' ({options})"
-    )
-    assert files.read("env=a/**/*.parquet")["kg"].sum() == 11
-    assert ("values of 'day' are only in the names of folders" in files.said) != is_written

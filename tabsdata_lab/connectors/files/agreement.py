@@ -9,7 +9,6 @@ import polars as pl
 
 from tabsdata_lab.connectors.files.columnar import stage
 from tabsdata_lab.connectors.files.errors import listed
-from tabsdata_lab.connectors.files.hints import partition_folders
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.exceptions import ResultError, SourceError
 from tabsdata_lab.tableframe.frame import scan
@@ -24,7 +23,6 @@ def agree(names: list[str], paths: list[Path], staging: Staging) -> list[Path]:
         for column, dtype in schema.items():
             holders.setdefault(column, {})[index] = dtype
     _notice_missing(names, holders, staging)
-    staging.notice(partition_folders(names, holders))
 
     agreed = {
         column: _shared_type(column, types, names, paths, staging)

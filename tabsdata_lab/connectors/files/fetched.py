@@ -13,6 +13,7 @@ import xxhash
 
 from tabsdata_lab.connectors.files.decoding import compression_in
 from tabsdata_lab.connectors.files.formats import CSVFormat, FileFormat, format_of
+from tabsdata_lab.connectors.files.partitions import FolderValue
 from tabsdata_lab.connectors.files.reading import read_files
 from tabsdata_lab.connectors.files.staging import InputFile, Staging
 from tabsdata_lab.storage.blocks import map_blocks
@@ -39,10 +40,15 @@ class Fetched:
     entry: Entry
     name: str  # as messages show it
     local: Path
+    folders: tuple[FolderValue, ...]
 
     @cached_property
     def digest(self) -> str:
         return self.digest_now()
+
+    def content(self) -> str:
+        """What tells its rows from another file's."""
+        return self.digest + "".join(f"/{column}={value}" for column, value, _ in self.folders)
 
     def digest_now(self) -> str:
         return _digest_of(map_blocks(self.local, xxhash.xxh3_128_digest))
@@ -52,7 +58,8 @@ class Fetched:
         # The CSV reader starts with a pass over the whole file, which can also serve the hash.
         large_csv = self.entry.size >= _HASH_ASIDE_FROM and isinstance(format, CSVFormat)
         shared = large_csv and compression_in(self.local) is None
-        return InputFile(self.name, self.local, format, self._map_and_hash if shared else None)
+        hashing = self._map_and_hash if shared else None
+        return InputFile(self.name, self.local, format, hashing, self.folders)
 
     def _map_and_hash(self, look: Callable[[bytes], Any]) -> Iterator[Any]:
         hashes = []

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from tabsdata_lab.connectors.files.errors import listed, shown
+from tabsdata_lab.connectors.files.errors import shown
 
 _TOTAL = re.compile(r"(?i)\s*(?:(?:grand |sub)?totals?|sum)\s*:?\s*")
 _DATE_NAME = re.compile(r"(?i)(?:^|[ _])(?:date|day|time)(?:$|[ _])|(?:^|[ _])(?:on|at)$")
 _WITH_UNIT = re.compile(
     r"[-(]?[$€£¥] ?-?[0-9][0-9.,]*\)?|-?[0-9][0-9.,]*(?: ?[%$€£¥]| [^0-9]{1,4})"
 )
-_PARTITION = re.compile(r"([^/\\=]+)=([^/\\]*)[/\\]")
 _NUMBER = re.compile(r"-?(?!0[0-9])[0-9][0-9.,\u00a0\u202f]{0,14}")
 
 
@@ -71,20 +70,6 @@ def table_in_one_object(file: str, document: Mapping[str, object]) -> str | None
     return (
         f"{file!r} is a single object, and was read as one row. If it is a table, save it as a "
         "list of records, as pandas does with orient='records'."
-    )
-
-
-def partition_folders(files: Sequence[str], columns: Collection[str]) -> str | None:
-    """For a table that was split into folders such as year=2024, whose files lack that column."""
-    values: dict[str, set[str]] = {}
-    for file in files:
-        for key, value in _PARTITION.findall(file):
-            values.setdefault(key, set()).add(value)
-    if not (keys := [key for key, seen in values.items() if len(seen) > 1 and key not in columns]):
-        return None
-    return (
-        f"The values of {listed(keys)} are only in the names of folders, as in {files[0]!r}, and "
-        "were not read. Write them in the files too, or give each folder a path of its own."
     )
 
 

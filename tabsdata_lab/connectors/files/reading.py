@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import polars as pl
+
 from tabsdata_lab.connectors.files.agreement import agree
 from tabsdata_lab.connectors.files.columnar import read_arrow, read_parquet, stage
 from tabsdata_lab.connectors.files.decoding import decompressed
@@ -23,6 +25,7 @@ from tabsdata_lab.connectors.files.formats import (
 from tabsdata_lab.connectors.files.inference import write_typed
 from tabsdata_lab.connectors.files.log_reader import read_log
 from tabsdata_lab.connectors.files.staging import InputFile, Staging, empty_file
+from tabsdata_lab.tableframe.frame import scan
 
 
 def read_files(
@@ -39,7 +42,17 @@ def read_files(
     drafts = [result for result in results if isinstance(result, Draft)]
     typed = iter(write_typed(_with_shared_keys(drafts), staging, advance) if drafts else ())
     paths = [next(typed) if isinstance(result, Draft) else result for result in results]
+    paths = [_with_folders(file, path, staging) for file, path in zip(files, paths, strict=True)]
     return agree([file.name for file in files], paths, staging) if len(files) > 1 else paths
+
+
+def _with_folders(file: InputFile, path: Path, staging: Staging) -> Path:
+    lacking = [
+        pl.lit(value, dtype).alias(column)
+        for column, value, dtype in file.folders
+        if column not in staging.schema_of(path)
+    ]
+    return stage(scan([str(path)]).with_columns(lacking), staging) if lacking else path
 
 
 def _with_shared_keys(drafts: list[Draft]) -> list[Draft]:

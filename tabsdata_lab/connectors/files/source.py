@@ -15,6 +15,7 @@ from tabsdata_lab.connectors.files.errors import first_line, listed
 from tabsdata_lab.connectors.files.fetched import ChangedMeanwhile, Entry, Fetched, hash_and_read
 from tabsdata_lab.connectors.files.formats import FileFormat
 from tabsdata_lab.connectors.files.incremental import Loads, starting_time
+from tabsdata_lab.connectors.files.partitions import folder_values
 from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard
 from tabsdata_lab.connectors.files.staging import Staging
 from tabsdata_lab.connectors.source import SourcePlugin
@@ -120,7 +121,11 @@ class FileSource(FilePaths, SourcePlugin):
             raise SourceError(f"{problem} {self._label(path)!r}. {self._explain_absence(path)}")
         wanted = list(filter(loads.may_be_new, entries))
         pairs = zip(wanted, self._fetch_all(wanted, working_dir), strict=True)
-        files = [Fetched(entry, self._label(entry.path), local) for entry, local in pairs]
+        folders = folder_values(path, [entry.path for entry in entries]) if wildcard else {}
+        files = [
+            Fetched(entry, self._label(entry.path), local, folders.get(entry.path, ()))
+            for entry, local in pairs
+        ]
         return loads.new_among(files, wildcard)
 
     def _check_unchanged(self, slots: list[list[Fetched]]) -> None:
@@ -154,7 +159,7 @@ class FileSource(FilePaths, SourcePlugin):
     def _record(self, slots: list[list[Fetched]], loads: Loads) -> None:
         files = list(chain.from_iterable(slots))
         self._context.digests = [file.digest for file in files]
-        contents = [sorted(file.digest for file in slot) for slot in slots]
+        contents = [sorted(file.content() for file in slot) for slot in slots]
         self._context.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(contents).encode())
         loads.record(files)
         if self._context.feeds_append and any(slots):

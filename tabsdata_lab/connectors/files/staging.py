@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from tabsdata_lab.connectors.files.formats import FileFormat
+from tabsdata_lab.connectors.files.partitions import FolderValue
 from tabsdata_lab.exceptions import SourceError
 from tabsdata_lab.storage.blocks import BLOCK_BYTES
 from tabsdata_lab.storage.parquet import count_rows, read_schema
@@ -28,6 +29,7 @@ class InputFile(NamedTuple):
     format: FileFormat
     # Stands in for `map_blocks` on `path`, for a caller that also wants to see the blocks.
     map_blocks: Callable[[Callable[[bytes], Any]], Iterator[Any]] | None = None
+    folders: tuple[FolderValue, ...] = ()
 
 
 @dataclass
