@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import polars as pl
 
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.database import fold, identifier
 from tabsdata_lab.query.dtypes import field_names, within
+from tabsdata_lab.query.mentions import Mention
 from tabsdata_lab.query.parse import Outline, Query
 from tabsdata_lab.query.relations import Relation
 from tabsdata_lab.query.syntax import is_a
@@ -44,6 +47,7 @@ def check_reach(query: Query | Outline, *, confined: bool) -> None:
             "DuckDB's own catalog does not hold the lab's tables. `tables` lists them, and "
             "DESCRIBE gives the columns of one."
         )
+    _check_qualifiers(outline)
     impure = sorted(outline.table_functions - _PURE_TABLE_FUNCTIONS)
     if confined:
         calls = [f"{name}()" for name in (*impure, *outline.functions & _REVEALING_FUNCTIONS)]
@@ -70,6 +74,36 @@ def _asks_duckdb_for_tables(outline: Outline) -> bool:
         or any("information_schema" in name.lower() for name in outline.other_tables)
         or not listings.isdisjoint(names | outline.table_functions)
     )
+
+
+def _check_qualifiers(outline: Outline) -> None:
+    """In a subquery, `orders@1` goes by `orders`, and would hide an `orders` around it."""
+    scopes: dict[int, list[Mention]] = {}
+    for mention in outline.mentions:
+        scopes.setdefault(mention.scope, []).append(mention)
+    if len(scopes) < 2 or not any("@" in mention.written for mention in outline.mentions):
+        return
+    # With each node goes what a name means there, and whether that hides another table.
+    pending: list[tuple[Any, dict[str, tuple[Mention, bool]]]] = [(outline.syntax.root, {})]
+    while pending:
+        node, around = pending.pop()
+        if isinstance(node, list):
+            pending += [(item, around) for item in node]
+        elif isinstance(node, dict):
+            path = node["column_names"] if is_a(node, "COLUMN_REF") else ()
+            meant, hides = around.get(fold(path[0]), (None, False)) if path[1:] else (None, False)
+            if meant and hides:
+                raise QueryError(
+                    f"{'.'.join(path)} could be a column of {meant.written}, or of the table in "
+                    f"the query around it. Give the version an alias: {meant.written} AS other."
+                )
+            inside = dict(around) if id(node) in scopes else around
+            for mention in scopes.get(id(node), ()):
+                name = fold(mention.node.get("alias") or outline.alias(mention))
+                is_short = "@" in mention.written and "alias" not in mention.node
+                differs = name in around and around[name][0].reference != mention.reference
+                inside[name] = mention, is_short and differs
+            pending += [(v, around if key == "cte_map" else inside) for key, v in node.items()]
 
 
 def check_columns(query: Query, relation: Relation) -> None:

@@ -97,3 +97,20 @@ def test_text_in_double_quotes_is_told_from_a_misspelled_column(lab, query, is_t
     with pytest.raises(td.TabsdataError, match="not found") as refused:
         lab.sql(query)
     assert ("Text goes in single quotes" in str(refused.value)) == is_text
+
+
+@pytest.mark.parametrize("outer", ["orders", "orders@2", "main.orders", "orders@2 AS orders"])
+def test_a_version_in_a_subquery_does_not_hide_the_table_around_it(lab, publish, outer):
+    publish(id=[1, 2])
+    publish(id=[2, 3])
+    new = f"SELECT id FROM {outer} WHERE NOT EXISTS (FROM orders@HEAD^ {{}} WHERE id = orders.id)"
+    with pytest.raises(td.TabsdataError, match=r"orders\.id could .* orders@HEAD\^"):
+        lab.sql(new.format(""))
+    assert lab.sql(new.format("AS old")).item() == 3
+    assert lab.sql("FROM orders n WHERE n.id NOT IN (SELECT orders.id FROM orders@1)").item() == 3
+    assert (
+        lab.sql(
+            "WITH o AS (SELECT orders.id FROM orders@1) FROM orders ANTI JOIN o USING (id)"
+        ).item()
+        == 3
+    )
