@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.query.database import open_cursor
 from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, convert, from_raw, meaning
 from tabsdata_lab.query.failures import reading
@@ -42,6 +43,7 @@ def page(
     stored order, so that no row is on two pages.
     """
     check_window(offset, limit)
+    _check_shapes(sort, filters)
     offset, limit = min(offset, stored.rows), min(limit, stored.rows)
     with reading([stored], f"Reading {label_of(stored)}"):
         schema = schema_of(stored)
@@ -66,6 +68,17 @@ def page(
                 total = cursor.execute(f"SELECT count(*) {matching}", where.values).fetchall()[0][0]
         columns = zip(schema.items(), raw, strict=True)
         return Page(pl.DataFrame({name: from_raw(c, dtype) for (name, dtype), c in columns}), total)
+
+
+def _check_shapes(sort: Sequence[object], filters: Sequence[object]) -> None:
+    for one in sort or ():
+        # Any word would count as true, so "asc" would descend.
+        if not (isinstance(one, list | tuple) and len(one) == 2 and one[1] in (True, False)):
+            raise QueryError(
+                f"sort is a list such as [('amount', True)], where True descends, not {sort!r}."
+            )
+    if not all(isinstance(one, list | tuple) and len(one) in (2, 3) for one in filters or ()):
+        raise QueryError(f"filters is a list such as [('amount', '>', 10)], not {filters!r}.")
 
 
 def _sortable(raw: str, dtype: DType) -> str:

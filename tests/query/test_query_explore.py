@@ -218,3 +218,18 @@ def test_a_page_a_profile_or_a_diff_that_nobody_waits_for_is_stopped(store, work
     gone.set()
     with pytest.raises(QueryError, match="nobody waits"):
         context.run(work, endless, store({"id": [1]}))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sort": [("id", "asc")]},
+        {"sort": ["id"]},
+        {"sort": "id"},
+        {"filters": ("id", ">", 1)},
+        {"filters": {"id": 1}},
+    ],
+)
+def test_a_page_says_how_to_write_a_sort_or_a_filter(store, options):
+    with pytest.raises(QueryError, match=r"is a list such as \[\('amount'"):
+        page(store({"id": [1, 2]}), offset=0, limit=2, **options)
