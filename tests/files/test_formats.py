@@ -392,3 +392,15 @@ def test_reading_csv_loads_no_heavy_library():
         "print(*{'duckdb', 'pyarrow', 'python_calamine', 'fastavro', 'chardet'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""
+
+
+def test_a_time_whose_format_holds_the_separator_stays_one_field(files):
+    moment = datetime(2024, 1, 31, 9, 30, tzinfo=UTC)
+    format = td.CSVFormat(
+        output_datetime_format="%a, %H:%M",
+        output_date_format="%b %d, %Y",
+        output_time_format="%H,%M",
+    )
+    table = {"at": [moment, None], "^day$": [moment.date(), None], "*": [moment.time(), None]}
+    files.write("out.csv", table, format=format)
+    assert Path("out.csv").read_text() == 'at,^day$,*\n"Wed, 09:30","Jan 31, 2024","09,30"\n,,\n'

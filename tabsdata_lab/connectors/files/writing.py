@@ -111,6 +111,7 @@ def _write(
 
 
 def _write_csv(frame: pl.LazyFrame, format: CSVFormat, file: IO[bytes], separator: str) -> None:
+    frame = _with_times_as_asked(frame, format)
     schema = frame.collect_schema()
     refuse_types(schema, "CSV", _unsupported_in_csv)
     style = format.output_quote_style if format.quote_char else "never"
@@ -119,9 +120,6 @@ def _write_csv(frame: pl.LazyFrame, format: CSVFormat, file: IO[bytes], separato
         "line_terminator": format.eol_char,
         "quote_char": format.quote_char or '"',
         "quote_style": style,
-        "datetime_format": format.output_datetime_format,
-        "date_format": format.output_date_format,
-        "time_format": format.output_time_format,
         "float_scientific": format.output_float_scientific,
         "float_precision": format.output_float_precision,
         "null_value": format.output_null_value,
@@ -150,6 +148,18 @@ def _write_csv(frame: pl.LazyFrame, format: CSVFormat, file: IO[bytes], separato
     for batch in frame.collect_batches():
         refuse_values(batch, "CSV", limits)
         batch.write_csv(file, include_header=False, **options)
+
+
+def _with_times_as_asked(frame: pl.LazyFrame, format: CSVFormat) -> pl.LazyFrame:
+    """As text, since polars would not quote a date such as Jan 31, 2024."""
+    patterns = {
+        pl.Datetime: format.output_datetime_format,
+        pl.Date: format.output_date_format,
+        pl.Time: format.output_time_format,
+    }
+    return frame.with_columns(
+        pl.col(dtype).dt.to_string(pattern) for dtype, pattern in patterns.items() if pattern
+    )
 
 
 def _unsupported_in_csv(dtype: pl.DataType) -> str | None:
