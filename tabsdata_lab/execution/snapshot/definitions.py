@@ -15,6 +15,7 @@ from types import FunctionType
 from typing import Any, Protocol
 
 from tabsdata_lab.execution.snapshot.bytecode import facts_of
+from tabsdata_lab.execution.snapshot.classes import hooks_of, virtual_subclasses
 from tabsdata_lab.execution.snapshot.inlining import Inliner
 from tabsdata_lab.execution.snapshot.literals import edits, is_inside
 from tabsdata_lab.execution.snapshot.namespaces import closure_of
@@ -97,6 +98,9 @@ class Definition:
                 self._annotation(annotation, postponed)
 
     def _class(self, cls: type, node: ast.ClassDef) -> None:
+        if hooks_of(cls) or virtual_subclasses(cls):
+            # Its class statement would add it to a registry again, or leave its own empty.
+            raise NoSource
         is_plain = type(cls) in (type, ABCMeta) and not (node.decorator_list or node.keywords)
         is_plain = is_plain and not issubclass(cls, tuple)
         for old, base in zip(node.bases, cls.__bases__, strict=False):

@@ -73,6 +73,40 @@ def fill_dispatch(function: Any, registry: dict[type, Any]) -> None:
         function.register(kind, implementation)
 
 
+def without_hooks(hooks: list[tuple[type, str]], make: Callable[..., type], *given: Any) -> type:
+    """Make an empty class, which the user's registries and checks must not see."""
+    held = [(owner, name, vars(owner)[name]) for owner, name in hooks if name in vars(owner)]
+    for owner, name, _ in held:
+        delattr(owner, name)
+    try:
+        return make(*given)
+    finally:
+        for owner, name, hook in held:
+            setattr(owner, name, hook)
+
+
+def new_enum(meta: Any, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
+    """The user's constructors cannot run again, since an enum does not keep their arguments."""
+
+    def new_member(cls: Any, key: str) -> Any:
+        value, mixed_in = members[key]
+        member = cls._member_type_.__new__(cls, *mixed_in)
+        member._value_ = value
+        return member
+
+    body = meta.__prepare__(name, bases)
+    body["__new__"], body["__init__"] = new_member, lambda *_: None
+    for key in members:
+        body[key] = key
+    made = meta(name, bases, body)
+    del made.__init__, made.__new_member__
+    return made
+
+
+def filled_in(cls: type, results: list[object]) -> None:
+    """Nothing is left to do: the calls that gave `results` have filled the class."""
+
+
 def same(value: object) -> object:
     return value
 
@@ -87,6 +121,9 @@ STEPS: dict[str, Callable[..., Any]] = {
         new_function,
         fill_function,
         fill_dispatch,
+        without_hooks,
+        new_enum,
+        filled_in,
         same,
         filled_code,
     )

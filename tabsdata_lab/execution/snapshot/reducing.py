@@ -102,14 +102,6 @@ def is_single_dispatch(function: FunctionType) -> bool:
     return function.__globals__ is vars(functools) and "registry" in vars(function)
 
 
-def reduce_class(cls: type) -> Reduction:
-    make, arguments, (attributes, slots), *rest = cloudpickle._dynamic_class_reduce(cls)
-    # Without cloudpickle's tracking id, each load makes a class of its own.
-    arguments = (*arguments[:-2], None, None)
-    attributes.pop("__slotnames__", None)
-    return make, arguments, (attributes, slots), *rest
-
-
 def split_expression(expression: pl.Expr) -> tuple[object, ...]:
     """A polars expression as its structure, and copies of the Python functions in it.
 

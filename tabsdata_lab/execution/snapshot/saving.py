@@ -16,13 +16,13 @@ import polars as pl
 
 from tabsdata_lab.execution.snapshot import payload
 from tabsdata_lab.execution.snapshot.bytecode import facts_of
+from tabsdata_lab.execution.snapshot.classes import reduce_class
 from tabsdata_lab.execution.snapshot.namespaces import Namespace, annotations_of, closure_of
 from tabsdata_lab.execution.snapshot.origins import address_of, is_local
 from tabsdata_lab.execution.snapshot.reducing import (
     Call,
     Reduction,
     is_single_dispatch,
-    reduce_class,
     reduce_value,
 )
 from tabsdata_lab.execution.snapshot.references import filled_code, with_texts

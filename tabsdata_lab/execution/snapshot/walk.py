@@ -18,6 +18,7 @@ import polars as pl
 
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot.bytecode import Chain, Facts, Import, digest_of, facts_of
+from tabsdata_lab.execution.snapshot.classes import attributes_of, members_of, virtual_subclasses
 from tabsdata_lab.execution.snapshot.imports import local_module
 from tabsdata_lab.execution.snapshot.inlining import Inliner
 from tabsdata_lab.execution.snapshot.literals import without_credentials
@@ -26,7 +27,6 @@ from tabsdata_lab.execution.snapshot.origins import address_of, is_local, is_loc
 from tabsdata_lab.execution.snapshot.reducing import (
     Unsavable,
     is_single_dispatch,
-    reduce_class,
     reduce_value,
     split_expression,
 )
@@ -268,14 +268,13 @@ class Walk:
 
     def _class(self, cls: type) -> str:
         self.definitions.append(cls)
-        _, arguments, (attributes, _), *_ = reduce_class(cls)
-        attributes = {name: a for name, a in attributes.items() if name not in _WHERE_DEFINED}
+        attributes = {n: a for n, a in attributes_of(cls).items() if n not in _WHERE_DEFINED}
         if dataclasses.is_dataclass(cls):
             # The generated docstring spells out module names.
             attributes.pop("__doc__", None)
-        members = arguments[3] if hasattr(cls, "__members__") else None
-        outline = (type(cls), cls.__name__, cls.__bases__, members)
-        return digest_of("class", self._reference(outline), self._attributes(attributes))
+        outline = (type(cls), cls.__name__, cls.__bases__, members_of(cls), virtual_subclasses(cls))
+        order = [name for name in attributes if not name.startswith("_")]
+        return digest_of("class", self._reference(outline), order, self._attributes(attributes))
 
     def _function(self, function: FunctionType) -> str:
         if is_single_dispatch(function):
