@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from tabsdata_lab.exceptions import SourceError
 from tabsdata_lab.storage.parquet import write_parquet
 from tabsdata_lab.tableframe.frame import scan
 
+_ARROW_TIME = re.compile(r"\btime(32|64)\[")
 _DAMAGE = (pl.exceptions.PolarsError, ValueError, OSError)
 
 
@@ -44,20 +46,66 @@ def read_parquet(file: InputFile, staging: Staging) -> Path:
 def _readable(path: Path, file: InputFile, staging: Staging) -> Path:
     """The Parquet file itself, or a copy by way of Arrow if polars would misread it."""
     schema = staging.schema_of(path)
-    # polars gives the schema of a file with such decimals, but cannot read its rows.
-    wide = _columns_with(schema, lambda part: getattr(part, "precision", 0) > MAX_DIGITS)
-    nanos = _columns_with(schema, lambda part: getattr(part, "time_unit", None) == "ns")
-    if not wide and not nanos:
+    if not _columns_with(schema, lambda part: _is_wide(part) or _is_nanos(part) or _is_time(part)):
         return path
+    from pyarrow import ArrowNotImplementedError
     from pyarrow.parquet import ParquetFile
 
     from tabsdata_lab.connectors.files.int96 import needs_microseconds
 
+    if times := _columns_with(schema, _is_time):
+        # Int128, from polars, which writes no such time
+        with suppress(ArrowNotImplementedError), ParquetFile(path) as source:
+            for batch in source.iter_batches(columns=times):
+                _check_times(batch, file)
+    wide, nanos = _columns_with(schema, _is_wide), _columns_with(schema, _is_nanos)
     unit = "us" if nanos and needs_microseconds(path, nanos, file.name) else None
     if not wide and not unit:
         return path
     with ParquetFile(path, coerce_int96_timestamp_unit=unit) as source:
         return _stage_arrow(source.iter_batches(), source.schema_arrow, file, staging)
+
+
+def _is_wide(dtype: Any) -> bool:
+    """polars gives the schema of a file with such decimals, but cannot read its rows."""
+    return getattr(dtype, "precision", 0) > MAX_DIGITS
+
+
+def _is_nanos(dtype: Any) -> bool:
+    return getattr(dtype, "time_unit", None) == "ns"
+
+
+def _is_time(dtype: Any) -> bool:
+    return isinstance(dtype, pl.Time)
+
+
+def _check_times(batch: Any, file: InputFile) -> None:
+    """DuckDB and Postgres have the time 24:00, of which polars would make a null."""
+    from pyarrow import ArrowInvalid
+
+    for name, values in zip(batch.column_names, batch.columns, strict=True):
+        if _ARROW_TIME.search(str(values.type)):
+            try:
+                values.validate(full=True)
+            except ArrowInvalid as error:
+                if not _ARROW_TIME.search(str(error)):
+                    raise
+                raise SourceError(
+                    f"Column {name!r} of {file.name!r} has a time outside the day, such as 24:00, "
+                    "which no time here can be. Export that column as text."
+                ) from None
+
+
+def _check_names(names: list[str], file: InputFile) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise _repeated(name, file)
+
+
+def _repeated(column: str, file: InputFile) -> SourceError:
+    return SourceError(
+        f"{file.name!r} has more than one column called {column!r}. Export it with a name for each."
+    )
 
 
 def _with_uuids_as_text(path: Path, original: Path, staging: Staging) -> Path:
@@ -107,9 +155,12 @@ def _from_arrow(file: InputFile, staging: Staging) -> tuple[Path, dict[bytes, by
         with suppress(pa.ArrowNotImplementedError):  # as it is for polars' Int128
             table = pa.ipc.open_file(source)
             metadata = table.schema.metadata
-            if "decimal256" in str(table.schema.types):
-                batches = map(table.get_batch, range(table.num_record_batches))
+            _check_names(table.schema.names, file)
+            batches = map(table.get_batch, range(table.num_record_batches))
+            if "decimal256" in (types := str(table.schema.types)):
                 return _stage_arrow(batches, table.schema, file, staging), metadata
+            for batch in batches if _ARROW_TIME.search(types) else ():
+                _check_times(batch, file)
     rows = pl.scan_ipc(file.path, glob=False, hive_partitioning=False, credential_provider=None)
     return stage(rows, staging), metadata
 
@@ -129,10 +180,16 @@ def _with_range_index(path: Path, pandas_metadata: str | bytes | None, staging: 
 def _stage_arrow(batches: Iterable[Any], schema: Any, file: InputFile, staging: Staging) -> Path:
     from tabsdata_lab.connectors.files.wide_decimals import narrowed
 
+    _check_names(schema.names, file)
     schema = narrowed(schema, file.name, staging)
+
     # Polars' own scan_arrow_c_stream fails on a column that it wrote as an Enum.
-    frames = (pl.DataFrame(batch.cast(schema)) for batch in batches)
-    return stage_batches(frames, pl.DataFrame(schema.empty_table()).schema, staging)
+    def frames() -> Iterator[pl.DataFrame]:
+        for batch in batches:
+            _check_times(batch, file)
+            yield pl.DataFrame(batch.cast(schema))
+
+    return stage_batches(frames(), pl.DataFrame(schema.empty_table()).schema, staging)
 
 
 def stage(frame: pl.LazyFrame, staging: Staging) -> Path:
@@ -163,6 +220,13 @@ def reading_as(
                 f"{file.name!r} has a column of intervals, whose months no type here can hold. "
                 "Export that column as text, or as a number of seconds."
             ) from None
+        if "LogicalType union has no variant set" in str(error):
+            raise SourceError(
+                f"{file.name!r} has a column of a type that cannot be read here, such as VARIANT. "
+                "Export that column as JSON or text."
+            ) from None
+        if twice := re.search("column with name '(.*)' has more than one occurrence", str(error)):
+            raise _repeated(twice[1], file) from None
         raise SourceError(
             f"{file.name!r} cannot be read as {kind} ({first_line(error)}). Fetch it again, or "
             "give its true format=."
