@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -76,6 +76,13 @@ def _asks_duckdb_for_tables(outline: Outline) -> bool:
     )
 
 
+class _Meaning(NamedTuple):
+    """What a table's name stands for at one place in a query."""
+
+    mention: Mention
+    hides: bool
+
+
 def _check_qualifiers(outline: Outline) -> None:
     """In a subquery, `orders@1` goes by `orders`, and would hide an `orders` around it."""
     scopes: dict[int, list[Mention]] = {}
@@ -83,26 +90,25 @@ def _check_qualifiers(outline: Outline) -> None:
         scopes.setdefault(mention.scope, []).append(mention)
     if len(scopes) < 2 or not any("@" in mention.written for mention in outline.mentions):
         return
-    # With each node goes what a name means there, and whether that hides another table.
-    pending: list[tuple[Any, dict[str, tuple[Mention, bool]]]] = [(outline.syntax.root, {})]
+    pending: list[tuple[Any, dict[str, _Meaning]]] = [(outline.syntax.root, {})]
     while pending:
         node, around = pending.pop()
         if isinstance(node, list):
             pending += [(item, around) for item in node]
         elif isinstance(node, dict):
-            path = node["column_names"] if is_a(node, "COLUMN_REF") else ()
-            meant, hides = around.get(fold(path[0]), (None, False)) if path[1:] else (None, False)
-            if meant and hides:
+            path = node["column_names"] if is_a(node, "COLUMN_REF") else []
+            if len(path) > 1 and (meant := around.get(fold(path[0]))) and meant.hides:
+                version = meant.mention.written
                 raise QueryError(
-                    f"{'.'.join(path)} could be a column of {meant.written}, or of the table in "
-                    f"the query around it. Give the version an alias: {meant.written} AS other."
+                    f"{'.'.join(path)} could be a column of {version}, or of the table in the "
+                    f"query around it. Give the version an alias: {version} AS other."
                 )
             inside = dict(around) if id(node) in scopes else around
             for mention in scopes.get(id(node), ()):
                 name = fold(mention.node.get("alias") or outline.alias(mention))
                 is_short = "@" in mention.written and "alias" not in mention.node
-                differs = name in around and around[name][0].reference != mention.reference
-                inside[name] = mention, is_short and differs
+                differs = name in around and around[name].mention.reference != mention.reference
+                inside[name] = _Meaning(mention, hides=is_short and differs)
             pending += [(v, around if key == "cte_map" else inside) for key, v in node.items()]
 
 
