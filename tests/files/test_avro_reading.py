@@ -56,6 +56,7 @@ def leaves():
         ({"type": "bytes", **DECIMAL}, CENTS),
         (named("fixed", size=9, **DECIMAL), CENTS),
         (logical("string", "uuid"), st.uuids().map(lambda id: str(id).upper())),
+        (named("fixed", size=16, logicalType="uuid"), st.binary(min_size=16, max_size=16)),
         (logical("string", "date"), st.text()),
         (logical("int", "date"), st.integers(-700_000, 2_000_000)),
         (logical("int", "time-millis"), st.integers(0, 86_399_999)),
@@ -212,3 +213,11 @@ def test_damage_is_an_error(files, schema, rows, content, codec):
 def test_an_array_may_come_in_blocks_that_state_their_size(files):
     save_block({"type": "array", "items": "long"}, 1, b"\x03\x04\x0a\x0c\x01\x02\x0e\x00")
     assert files.read("in.avro")["value"].to_list() == [[5, 6, 7]]
+
+
+@pytest.mark.parametrize("other", ["long", ["long", "string"]])
+def test_a_uuid_of_sixteen_bytes_is_text(files, other):
+    key = uuid.UUID("00112233-4455-4677-8899-aabbccddeeff")
+    kind = ["null", named("fixed", size=16, logicalType="uuid")]
+    save(record(id=kind, n=other), [{"id": key.bytes, "n": 1}, {"id": None, "n": 2}])
+    assert files.read("in.avro")["id"].to_list() == [str(key), None]

@@ -66,3 +66,8 @@ def test_a_variant_is_not_blamed_on_damage(files):
     duckdb.connect().execute("COPY (SELECT 1::VARIANT AS v) TO 'in.parquet'")
     with pytest.raises(SourceError, match="such as VARIANT"):
         files.read("in.parquet")
+
+
+def test_json_in_parquet_is_text(files):
+    duckdb.connect().execute("""COPY (SELECT '["é"]'::JSON AS tags) TO 'in.parquet'""")
+    assert files.read("in.parquet").item() == '["é"]'

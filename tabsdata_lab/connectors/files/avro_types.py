@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tabsdata_lab.connectors.files.avro_blocks import as_blocks, as_file
+from tabsdata_lab.connectors.files.columnar import uuid_text
 from tabsdata_lab.connectors.files.staging import MAX_DIGITS, MAX_NESTING, Staging, too_deep
 
 _TEXT = pa.large_string()
@@ -39,6 +40,10 @@ def _cast(plain: Any, *steps: Any) -> AvroType:
 
 def _lowered(uuids: Any) -> Any:
     return pc.if_else(pc.match_substring_regex(uuids, _UUID), pc.ascii_lower(uuids), uuids)
+
+
+def _spelled(uuids: Any) -> Any:
+    return pl.select(uuid_text(pl.lit(pl.Series(uuids)))).to_series().to_arrow().cast(_TEXT)
 
 
 _PRIMITIVE = {
@@ -112,6 +117,8 @@ class AvroTypes:
                 return _map(self.of(avro["values"], place, depth))
             case "enum":
                 return AvroType(_TEXT, "long", pa.array(avro["symbols"], _TEXT).take)
+            case "fixed" if logical == "uuid" and avro["size"] == 16:
+                return AvroType(_TEXT, _fixed(avro), _spelled)
             case "fixed":
                 return AvroType(pa.large_binary(), _fixed(avro))
             case str() if (kind, logical) in _LOGICAL:

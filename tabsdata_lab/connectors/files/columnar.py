@@ -39,7 +39,7 @@ def read_parquet(file: InputFile, staging: Staging) -> Path:
         readable = _readable(path, file, staging)
         with path.open("rb") as stream:
             metadata = pl.read_parquet_metadata(stream)
-        readable = _with_uuids_as_text(readable, path, staging)
+        readable = _with_text_restored(readable, path, staging)
         return _with_range_index(readable, metadata.get("pandas"), staging)
 
 
@@ -108,8 +108,8 @@ def _repeated(column: str, file: InputFile) -> SourceError:
     )
 
 
-def _with_uuids_as_text(path: Path, original: Path, staging: Staging) -> Path:
-    """polars reads Parquet's UUIDs as plain bytes."""
+def _with_text_restored(path: Path, original: Path, staging: Staging) -> Path:
+    """polars reads Parquet's UUIDs and JSON as plain bytes."""
     names = [name for name, dtype in staging.schema_of(path).items() if dtype == pl.Binary]
     if not names:
         return path
@@ -120,11 +120,20 @@ def _with_uuids_as_text(path: Path, original: Path, staging: Staging) -> Path:
         fields = read_schema(original)
     except pa.ArrowNotImplementedError:  # Int128, from polars, which writes no UUID
         return path
-    if not (names := [name for name in names if fields.field(name).type == pa.uuid()]):
+    uuids = [name for name in names if fields.field(name).type == pa.uuid()]
+    documents = [name for name in names if isinstance(fields.field(name).type, pa.JsonType)]
+    if not uuids and not documents:
         return path
-    digits = pl.selectors.by_name(names).as_expr().bin.encode("hex")
-    texts = digits.str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-")
+    texts = (
+        uuid_text(pl.selectors.by_name(uuids).as_expr()),
+        pl.selectors.by_name(documents).cast(pl.String),
+    )
     return stage(scan([str(path)]).with_columns(texts), staging)
+
+
+def uuid_text(uuids: pl.Expr) -> pl.Expr:
+    """From sixteen bytes each."""
+    return uuids.bin.encode("hex").str.replace("(.{8})(.{4})(.{4})(.{4})", "$1-$2-$3-$4-")
 
 
 def _columns_with(schema: pl.Schema, is_wanted: Callable[[Any], bool]) -> list[str]:
