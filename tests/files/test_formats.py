@@ -404,3 +404,14 @@ def test_a_time_whose_format_holds_the_separator_stays_one_field(files):
     table = {"at": [moment, None], "^day$": [moment.date(), None], "*": [moment.time(), None]}
     files.write("out.csv", table, format=format)
     assert Path("out.csv").read_text() == 'at,^day$,*\n"Wed, 09:30","Jan 31, 2024","09,30"\n,,\n'
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "ndjson"])
+def test_an_offset_with_seconds_does_not_move_a_time(files, kind):
+    utc = pl.Series([datetime(2024, 7, 1, tzinfo=UTC), None, datetime(1890, 1, 1, tzinfo=UTC)])
+    local = utc.dt.convert_time_zone("Europe/Amsterdam")
+    with pytest.raises(DestinationError, match=r"column 'at' holds '1890.*convert_time_zone"):
+        files.write(f"out.{kind}", {"at": local})
+    for exact in (utc, local.head(2)):
+        files.write(f"out.{kind}", {"at": exact})
+        assert files.read(f"out.{kind}")["at"].to_list() == exact.to_list()

@@ -128,14 +128,15 @@ def _write_csv(frame: pl.LazyFrame, format: CSVFormat, file: IO[bytes], separato
         # A lone null would be a blank line, which readers skip.
         options["null_value"] = "" if style == "always" else options["quote_char"] * 2
     header = format.output_include_header
-    if style != "never":
+    if style != "never" and not any(map(_is_local, schema.values())):
         frame.sink_csv(
             file, include_header=header, maintain_order=format.output_maintain_order, **options
         )
         return
 
     def limits(dtype: pl.DataType) -> Iterable[Limit]:
-        if dtype in (pl.String, pl.Categorical, pl.Enum):
+        yield from _only_offsets_of_minutes(dtype)
+        if style == "never" and dtype in (pl.String, pl.Categorical, pl.Enum):
             marks = [separator, "\r", "\n", format.eol_char]
             yield Limit(
                 lambda v: v.cast(pl.String).str.contains_any(marks),
@@ -162,6 +163,20 @@ def _with_times_as_asked(frame: pl.LazyFrame, format: CSVFormat) -> pl.LazyFrame
     )
 
 
+def _is_local(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.Datetime) and dtype.time_zone not in (None, "UTC")
+
+
+def _only_offsets_of_minutes(dtype: pl.DataType) -> Iterable[Limit]:
+    """Before standard time, most zones were some seconds off, which the text would round away."""
+    if _is_local(dtype):
+        yield Limit(
+            lambda v: v.dt.second() != v.dt.convert_time_zone("UTC").dt.second(),
+            "has no place for the seconds in its zone's offset at that time",
+            "Convert it with .dt.convert_time_zone('UTC')",
+        )
+
+
 def _unsupported_in_csv(dtype: pl.DataType) -> str | None:
     unsupported = dtype.is_nested() or dtype in (pl.Binary, pl.Duration)
     return "Turn it into text or numbers first" if unsupported else None
@@ -172,7 +187,7 @@ def _write_json(frame: pl.LazyFrame, file: IO[bytes], as_array: bool) -> None:
     refuse_types(frame.collect_schema(), "JSON", lambda t: advice if t == pl.Binary else None)
     before = b"[\n"
     for batch in frame.collect_batches():
-        refuse_values(batch, "JSON", only_finite)
+        refuse_values(batch, "JSON", lambda t: (*only_finite(t), *_only_offsets_of_minutes(t)))
         if not as_array:
             batch.write_ndjson(file)
         elif batch.height:
