@@ -266,3 +266,10 @@ def test_a_large_file_is_known_by_the_hash_of_its_bytes(files, name):
     blocks = (content[at : at + 2**20] for at in range(0, len(content), 2**20))
     hashes = b"".join(map(xxhash.xxh3_128_digest, blocks))
     assert files.context.digests == [xxhash.xxh3_128_hexdigest(hashes)]
+
+
+@pytest.mark.parametrize("again", ["./a.csv", "sub/../a.csv", "file://{}/a.csv"])
+def test_two_spellings_of_one_file_do_not_lose_a_result(files, again):
+    with pytest.raises(DestinationError, match="Two results would be written"):
+        files.write(["a.csv", again.format(Path.cwd())], {"n": [1]}, {"n": [2]})
+    assert list(Path().iterdir()) == []

@@ -32,6 +32,10 @@ class FileDestination(FilePaths, DestinationPlugin):
         self.format = format
         self._set_paths(path)
 
+    def _place(self, target: str) -> str:
+        """Where `target` is, however it was spelled."""
+        return target
+
     def _draft_path(self, target: str, working_dir: str) -> Path:
         """A local path at which to write what will become `target`."""
         return Path(tempfile.mkdtemp(dir=working_dir), "draft")
@@ -92,6 +96,7 @@ class FileDestination(FilePaths, DestinationPlugin):
                 f"{self._describe()}. Return one for each path, with None for a path to skip."
             )
         exports: dict[str, pl.LazyFrame] = {}
+        places: set[str] = set()
         now = time.time_ns() // 1_000_000
         for path, result in zip(self._paths, results, strict=True):
             if isinstance(result, list) and _FRAGMENT not in path:
@@ -103,11 +108,12 @@ class FileDestination(FilePaths, DestinationPlugin):
                 if frame is None:
                     continue
                 target = self._fill(path, now).replace(_FRAGMENT, str(index))
-                if target in exports:
+                if (place := self._place(target)) in places:
                     raise DestinationError(
                         f"Two results would be written to {self._label(target)!r}. Give each a "
                         "path of its own."
                     )
+                places.add(place)
                 exports[target] = frame.lazy()
         return exports
 

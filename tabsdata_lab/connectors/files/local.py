@@ -67,10 +67,7 @@ class LocalFileSource(_LocalPaths, FileSource):
             root, pattern = (spelling[:fixed], spelling[fixed:])
             if not root.endswith("/"):
                 root, pattern = "", spelling
-            found = glob.glob(  # noqa: PTH207 (Path.glob would match hidden files)
-                pattern.replace("[", "[[]"), root_dir=Path(root).expanduser(), recursive=True
-            )
-            names = [root + name.replace(os.sep, "/") for name in found]
+            names = _matches(root, pattern)
             names = [name for name in names if not is_lock_file(name)]
         return [entry for name in dict.fromkeys(names) if (entry := _entry(name))]
 
@@ -110,8 +107,11 @@ class LocalFileDestination(_LocalPaths, FileDestination):
         for folder in {draft.parent for draft, _ in files}:
             _sweep_drafts(folder)
 
+    def _place(self, target: str) -> str:
+        return str(_locate(target).resolve())  # a link stays a link, and its file is replaced
+
     def _draft_path(self, target: str, working_dir: str) -> Path:
-        place = _locate(target).resolve()  # a link stays a link, and its file is replaced
+        place = Path(self._place(target))
         if place.exists() and not place.is_file():
             raise OSError(errno.EINVAL, "it is a folder or a device, and not a file")
         place.parent.mkdir(parents=True, exist_ok=True)
@@ -123,12 +123,19 @@ class LocalFileDestination(_LocalPaths, FileDestination):
         return draft
 
     def _put(self, draft: Path, target: str) -> None:
-        place = _locate(target).resolve()
+        place = Path(self._place(target))
         make_durable(draft)
         if place.exists():
             shutil.copymode(place, draft)
         draft.replace(place)
         make_durable(place.parent)
+
+
+def _matches(root: str, pattern: str) -> list[str]:
+    found = glob.glob(  # noqa: PTH207 (Path.glob would match hidden files)
+        pattern.replace("[", "[[]"), root_dir=Path(root).expanduser(), recursive=True
+    )
+    return [root + name.replace(os.sep, "/") for name in found]
 
 
 def _sweep_drafts(folder: Path) -> None:
