@@ -273,3 +273,20 @@ def test_two_spellings_of_one_file_do_not_lose_a_result(files, again):
     with pytest.raises(DestinationError, match="Two results would be written"):
         files.write(["a.csv", again.format(Path.cwd())], {"n": [1]}, {"n": [2]})
     assert list(Path().iterdir()) == []
+
+
+@posix_only
+@pytest.mark.parametrize("path", ["d/*/*.csv", "d/**/*.csv", "d/**", "d/b/*.csv", "d/*/2.csv"])
+def test_a_folder_that_cannot_be_listed_is_not_passed_over(files, path):
+    put("d/a/1.csv", 1)
+    put("d/b/2.csv", 2)
+    Path().chmod(0o755)
+    Path("d/b").chmod(0)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # root may list anything
+    try:
+        with pytest.raises(PermissionError, match="d/b"):
+            td.LocalFileSource(path)._list(path)
+    finally:
+        os.seteuid(user)
+        Path("d/b").chmod(0o700)

@@ -67,6 +67,7 @@ class LocalFileSource(_LocalPaths, FileSource):
             root, pattern = (spelling[:fixed], spelling[fixed:])
             if not root.endswith("/"):
                 root, pattern = "", spelling
+            _check_folders(root, pattern)
             names = _matches(root, pattern)
             names = [name for name in names if not is_lock_file(name)]
         return [entry for name in dict.fromkeys(names) if (entry := _entry(name))]
@@ -136,6 +137,20 @@ def _matches(root: str, pattern: str) -> list[str]:
         pattern.replace("[", "[[]"), root_dir=Path(root).expanduser(), recursive=True
     )
     return [root + name.replace(os.sep, "/") for name in found]
+
+
+def _check_folders(root: str, pattern: str) -> None:
+    """Raise for a folder that may not be searched, whose files glob would leave out in silence."""
+    parts = pattern.split("/")
+    parts += ["*"] * (parts[-1] == "**")
+    for depth, part in enumerate(parts):
+        for folder in _matches(root, "/".join([*parts[:depth], ""])) if depth else [root]:
+            if (place := _locate(folder)).name != "lost+found":  # which only root may read
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    if has_wildcard(part):
+                        os.scandir(place).close()
+                    else:
+                        (place / part).lstat()
 
 
 def _sweep_drafts(folder: Path) -> None:
