@@ -103,3 +103,70 @@ def test_an_export_registers_as_unchanged_and_runs_in_a_new_lab(lab, write):
         other.trigger("sales/load")
         assert other.read("sales/orders").to_dict() == {"amount": [10], "fee": [20]}
         assert other.export() == lab.export()
+
+
+@pytest.fixture
+def rate_after(lab, notebook, write):
+    """Registers `f` from the first cell, runs the others, triggers, and gives the table's rate."""
+
+    def rate_after(definition, *cells):
+        write("a.csv", "n\n1\n")
+        notebook.run(definition)
+        lab.register(notebook["f"])
+        notebook.run(*cells)
+        lab.trigger("f")
+        return lab.read("a").to_dict()["rate"][0]
+
+    return rate_after
+
+
+RATED = """
+    RATE, EXTRA = 2, 10
+    def rate(): return RATE
+    @td.publisher("a.csv", "a")
+    def f(a): return a.with_columns(rate=rate() + EXTRA)
+"""
+
+
+def test_a_helper_edited_to_use_an_unknown_name_fails_and_does_not_run_as_before(rate_after):
+    with pytest.raises(td.PlanFailed, match="name 'RAET' is not defined"):
+        rate_after(RATED, "def rate(): return RAET * 2")
+
+
+def test_a_deleted_name_keeps_its_value_and_hides_no_other_edit(rate_after, lab, notebook):
+    assert rate_after(RATED, "del EXTRA") == 12
+    notebook.run("RATE = 3")
+    with pytest.raises(td.TabsdataError, match=r"RATE changed.*uses EXTRA, which is no longer"):
+        lab.trigger("f")
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "@td.publisher('a.csv', 'a')\n@tools.logged\ndef f(a): return rated(a)",
+        "@td.publisher('a.csv', 'a')\n@functools.cache\ndef f(a): return rated(a)",
+        "f = td.publisher('a.csv', 'a', name='f')(functools.partial(rated))",
+        "f = td.publisher('a.csv', 'a', name='f')(tools.applying(rated))",
+    ],
+)
+def test_a_notebooks_constant_is_followed_through_a_wrapper(rate_after, write, definition):
+    write(
+        "tools.py",
+        """
+        import functools
+        def applying(step): return lambda a: step(a)
+        def logged(step): return functools.wraps(step)(applying(step))
+        """,
+    )
+    top = "import functools, tools\nRATE = 2\ndef rated(a): return a.with_columns(rate=RATE)\n"
+    assert rate_after(top + definition, "RATE = 3") == 3
+
+
+def test_a_plugin_class_that_is_defined_again_is_pointed_out(rate_after, lab):
+    plugin = """
+        class Rates(td.SourcePlugin):
+            def stream(self, working_dir): return [pl.DataFrame({"rate": [2]})]
+    """
+    declared = "    f = td.publisher(Rates(), 'a', name='f')(lambda a: a)"
+    assert rate_after(plugin + declared, plugin.replace("2", "3")) == 2
+    assert "Rates has been defined again" in lab.plan().notices[0]

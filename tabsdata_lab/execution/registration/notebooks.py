@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.resources.graph import Graph
 from tabsdata_lab.resources.names import short
 from tabsdata_lab.security.access import User
@@ -13,6 +15,7 @@ from tabsdata_lab.security.access import User
 if TYPE_CHECKING:
     from tabsdata_lab.execution.registration.registering import Saved
     from tabsdata_lab.execution.registration.submitting import Candidate, Submission
+    from tabsdata_lab.execution.snapshot.capture import Identity
 
 # For each lab's folder or address, the functions that this kernel has registered, with digests.
 _followed: dict[str, dict[str, tuple[Candidate, str]]] = {}
@@ -36,7 +39,7 @@ def follow(lab: Registry, candidates: Sequence[Candidate], saved: Sequence[Saved
     here = _followed.setdefault(lab._place, {})
     for candidate, done in zip(candidates, saved, strict=True):
         here.pop(candidate.name, None)
-        if "get_ipython" in _namespace(candidate):
+        if candidate.snapshot.from_notebook:
             # Only its identity is needed from now on, and a payload can be large.
             snapshot = replace(candidate.snapshot, payload=b"", recipe=b"")
             here[candidate.name] = replace(candidate, snapshot=snapshot), done.digest
@@ -50,13 +53,6 @@ def registered(graph: Graph, user: User, names: Sequence[str]) -> dict[str, str]
     named = named_functions(user.known(graph), names) if names else graph.functions
     members = map(graph.functions.__getitem__, graph.downstream(named))
     return {f.name: f.digest for f in members if not f.lost and user.may("develop", f.name)}
-
-
-def _namespace(candidate: Candidate) -> dict[str, Any]:
-    declared = candidate.declared
-    if declared.declaration:
-        return declared.declaration[1]
-    return getattr(declared.original_function, "__globals__", {})
 
 
 def refresh_from_notebook(lab: Registry, names: Sequence[str]) -> list[str]:
@@ -77,16 +73,17 @@ def refresh_from_notebook(lab: Registry, names: Sequence[str]) -> list[str]:
             continue
         notices += _redefined_plugin(old, short(name))
         was, now = old.snapshot.identity, identify(old.declared, old.connector, old.collection)
-        # A name that has since been deleted keeps the value that it was registered with.
-        if (now.digest, now.secrets) == (was.digest, was.secrets) or now.undefined - was.undefined:
+        if (now.digest, now.secrets) == (was.digest, was.secrets):
             continue
-        parts = sorted(part for part, digest in now.parts.items() if was.parts.get(part) != digest)
-        # What an edited helper has begun to use is no change of its own.
-        parts = [part for part in parts if part in was.parts or part in was.undefined] or parts
-        parts += [
-            secret for secret, value in now.secrets.items() if was.secrets.get(secret) != value
-        ]
-        what = ", ".join(parts) or "a value that it uses"
+        edited = _edited(was, now)
+        if deleted := sorted(now.undefined & was.parts.keys()):
+            if not edited:
+                continue  # A deleted name keeps the value that it was registered with.
+            raise RegistrationError(
+                f"{', '.join(edited)} changed, but {short(name)} cannot be registered again: it "
+                f"also uses {', '.join(deleted)}, which is no longer defined. Define that again."
+            )
+        what = ", ".join(edited) or "a value that it uses"
         notices.append(f"{short(name)} was registered again, because {what} changed.")
         snapshot = capture(old.declared, old.connector, old.collection)
         changed.append(replace(old, snapshot=snapshot))
@@ -96,9 +93,16 @@ def refresh_from_notebook(lab: Registry, names: Sequence[str]) -> list[str]:
     return notices
 
 
+def _edited(was: Identity, now: Identity) -> list[str]:
+    parts = sorted(part for part, digest in now.parts.items() if was.parts.get(part) != digest)
+    # What an edited helper has begun to use is no change of its own.
+    parts = [part for part in parts if part in was.parts or part in was.undefined] or parts
+    return parts + [name for name, value in now.secrets.items() if was.secrets.get(name) != value]
+
+
 def _redefined_plugin(candidate: Candidate, name: str) -> list[str]:
     kind = type(candidate.connector)
-    latest = _namespace(candidate).get(kind.__name__, kind)
+    latest = getattr(sys.modules["__main__"], kind.__name__, kind)
     if latest is kind or kind.__module__ != "__main__" or not isinstance(latest, type):
         return []
     return [

@@ -7,6 +7,7 @@ import pickle
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from tabsdata_lab.connectors.plugin import Plugin
@@ -55,6 +56,7 @@ class Snapshot:
     payload: bytes = field(repr=False)
     recipe: bytes = field(repr=False)
     secrets: Inliner
+    from_notebook: bool
 
 
 def identify(
@@ -80,7 +82,10 @@ def capture(
             f"{function.name} cannot be registered: a value that it uses cannot be saved "
             f"({error}). Create that value inside the function."
         ) from None
-    return Snapshot(identity, source, payload, recipe, walk.secrets)
+    homes = [each.__globals__ for each in walk.definitions if isinstance(each, FunctionType)]
+    homes += function.declaration[1:] if function.declaration else ()
+    from_notebook = any("get_ipython" in variables for variables in homes)
+    return Snapshot(identity, source, payload, recipe, walk.secrets, from_notebook)
 
 
 def _revealed_in(payload: bytes) -> set[str]:
