@@ -172,6 +172,14 @@ READABLE = {
             from shop.fees import Fee, late
             return shop.fees.fee(x), [rates.RATE for _ in "a"], Fee().of(x), late()
     """,
+    "members as keys": """
+        import enum
+        class Size(enum.StrEnum):
+            SMALL = "s"
+        RATES = {Size.SMALL: 2}
+        @td.transformer
+        def f(x): return [(size.name, rate) for size, rate in RATES.items()]
+    """,
 }
 SEALED = {
     "a frame": """

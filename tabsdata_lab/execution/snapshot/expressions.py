@@ -183,7 +183,7 @@ class ExpressionWriter:
     def _key(self, key: object, name: str) -> str:
         is_field = isinstance(key, str) and key.replace("_", "").replace("-", "").isalpha()
         # The field "password" is no secret, but the keys of TOKENS may be.
-        if isinstance(key, str) and is_field and len(key) < 20 and not names_credential(name):
+        if type(key) is str and is_field and len(key) < 20 and not names_credential(name):
             return quoted(key)
         return self.expression(key, name)
 
