@@ -180,6 +180,22 @@ READABLE = {
         @td.transformer
         def f(x): return [(size.name, rate) for size, rate in RATES.items()]
     """,
+    "dataclasses with slots, and in enums": """
+        import dataclasses, enum
+        LOW = 1
+        @dataclasses.dataclass(slots=True)
+        class Options:
+            low: int = LOW
+        @dataclasses.dataclass
+        class Terms:
+            rate: int
+            days: int
+        class Tier(Terms, enum.Enum):
+            GOLD = 2, 30
+        LOW = 9
+        @td.transformer
+        def f(x): return Options().low, Tier.GOLD.days
+    """,
 }
 SEALED = {
     "a frame": """

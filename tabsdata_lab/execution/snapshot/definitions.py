@@ -11,11 +11,12 @@ import dataclasses
 import inspect
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
+from enum import EnumType
 from types import FunctionType
 from typing import Any, Protocol
 
 from tabsdata_lab.execution.snapshot.bytecode import facts_of
-from tabsdata_lab.execution.snapshot.classes import hooks_of, virtual_subclasses
+from tabsdata_lab.execution.snapshot.classes import attributes_of, hooks_of, virtual_subclasses
 from tabsdata_lab.execution.snapshot.inlining import Inliner
 from tabsdata_lab.execution.snapshot.literals import edits, is_inside
 from tabsdata_lab.execution.snapshot.namespaces import closure_of
@@ -123,11 +124,10 @@ class Definition:
             self._attributes.update(_defined(statement))
         later = [
             name
-            for name, member in vars(cls).items()
-            if not (name in self._attributes or name.startswith(("__", "_abc_")))
-            and not inspect.ismemberdescriptor(member)
+            for name in attributes_of(cls)
+            if not (name in self._attributes or name.startswith("__"))
         ]
-        if is_plain or dataclasses.is_dataclass(cls):
+        if is_plain or _is_record(cls):
             for name in later:
                 self._added += f"\n{self.name}.{name} = {self._written(vars(cls)[name], name)}"
 
@@ -142,8 +142,11 @@ class Definition:
         if old is None:
             return
         is_field = isinstance(old, ast.Call) and self._found.value_of(old.func) is dataclasses.field
-        holds_value = is_plain or (dataclasses.is_dataclass(cls) and not is_field)
-        if holds_value and not others and name in vars(cls):
+        if dataclasses.is_dataclass(cls) and name in getattr(cls, "__slots__", ()) and not is_field:
+            self._replace(old, cls.__dataclass_fields__[name].default, name)
+            return
+        holds_value = is_plain or (_is_record(cls) and not is_field)
+        if holds_value and not others and name in attributes_of(cls):
             self._replace(old, vars(cls)[name], name)
             return
         defaults = [k.value for k in getattr(old, "keywords", ()) if k.arg == "default"]
@@ -175,6 +178,11 @@ class Definition:
         inner = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
         inner |= {name for node in ast.walk(tree) for name in _own_name(node)}
         for_each_name(tree, self._writer.use, inner | self._attributes | set(self.closure))
+
+
+def _is_record(cls: type) -> bool:
+    """An enum with a dataclass mixed in only inherits that one's fields."""
+    return dataclasses.is_dataclass(cls) and not isinstance(cls, EnumType)
 
 
 def for_each_name(tree: ast.AST, use: Callable[[ast.expr], None], skipped: set[str]) -> None:
