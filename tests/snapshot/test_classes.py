@@ -85,6 +85,20 @@ PROGRAMS = {
         Rule.register(Other)
         def result(): return isinstance(Other(), Rule)
     """,
+    "constants of a class in that class": """
+        @dataclass(frozen=True)
+        class Currency:
+            code: str
+        Currency.MAJOR = {Currency("EUR")}
+        def result(): return Currency("EUR") in Currency.MAJOR
+    """,
+    "a class that lists its subclasses": """
+        class Rule:
+            known = []
+            def __init_subclass__(cls): Rule.known.append(cls)
+        class Positive(Rule): pass
+        def result(): return Rule.known == [Positive], isinstance(Positive(), Rule)
+    """,
 }
 IMPORTS = "import abc, enum, typing\nfrom dataclasses import dataclass"
 FUNCTION = "@td.transformer\ndef f(x): return result()"

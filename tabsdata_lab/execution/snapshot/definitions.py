@@ -39,6 +39,9 @@ class NoSource(Exception):
 class Writer(Protocol):
     def expression(self, value: object, name: str) -> str: ...
 
+    def postpones(self, cls: type, name: str) -> bool:
+        """Whether this attribute needs its class, and so gets a statement of its own."""
+
     def use(self, node: ast.expr) -> None:
         """Define the global that a plain or dotted name stands for, or raise NoSource."""
 
@@ -129,7 +132,8 @@ class Definition:
         ]
         if is_plain or _is_record(cls):
             for name in later:
-                self._added += f"\n{self.name}.{name} = {self._written(vars(cls)[name], name)}"
+                if not self._writer.postpones(cls, name):
+                    self._added += f"\n{self.name}.{name} = {self._written(vars(cls)[name], name)}"
 
     def _attribute(self, cls: type, statement: ast.Assign | ast.AnnAssign, is_plain: bool) -> None:
         name, *others = list(_defined(statement)) or [""]
@@ -147,7 +151,11 @@ class Definition:
             return
         holds_value = is_plain or (_is_record(cls) and not is_field)
         if holds_value and not others and name in attributes_of(cls):
-            self._replace(old, vars(cls)[name], name)
+            is_method = isinstance(vars(cls)[name], FunctionType | property)
+            if is_plain and not is_method and self._writer.postpones(cls, name):
+                self._changes.append((old, "None"))
+            else:
+                self._replace(old, vars(cls)[name], name)
             return
         defaults = [k.value for k in getattr(old, "keywords", ()) if k.arg == "default"]
         for default in (old, *defaults):

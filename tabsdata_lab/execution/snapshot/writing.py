@@ -36,17 +36,31 @@ class Script:
         self.entered: set[int] = set()
         # The global that holds an object, so that two names for one object stay so.
         self.holders: dict[int, Global] = {}
+        # Attributes that need their own class: its globals, its name there, it, and their name.
+        self.postponed: list[tuple[Namespace, str, type, str]] = []
 
     def complete(self) -> None:
-        while missing := [
+        while self.postponed or self._missing():
+            for namespace, name, value in self._missing():
+                self.define(namespace, name, value)
+            while self.postponed:
+                self._set_attribute(*self.postponed.pop(0))
+
+    def _missing(self) -> list[tuple[Namespace, str, Any]]:
+        return [
             (namespace, name, value)
-            for namespace in list(self.walk.namespaces.values())
+            for namespace in self.walk.namespaces.values()
             if self.is_written(namespace)
             for name, value in namespace.used.items()
             if (namespace.label, name) not in self.statements
-        ]:
-            for namespace, name, value in missing:
-                self.define(namespace, name, value)
+        ]
+
+    def _set_attribute(self, namespace: Namespace, owner: str, cls: type, name: str) -> None:
+        statement = Statement(namespace.label, f"{owner}.{name}")
+        statement.needs.append(self.define(namespace, owner, cls).key)
+        value = Writer(self, namespace, statement).expression(vars(cls)[name], name)
+        statement.text = f"{statement.name} = {value}"
+        self.statements[statement.key] = statement
 
     def is_written(self, namespace: Namespace) -> bool:
         is_module = "__spec__" in namespace.variables and not namespace.library
@@ -111,6 +125,14 @@ class Writer(ExpressionWriter):
         except NoSource:
             made = self._sealed(value, name, OPAQUE) if is_code else self.expression(value, name)
             statement.text = f"{name} = {made}"
+
+    def postpones(self, cls: type, name: str) -> bool:
+        walk = Walk("", self._namespace.variables)
+        walk.digest(name, vars(cls)[name])
+        needs_class = any(definition is cls for definition in walk.definitions)
+        if needs_class:
+            self._script.postponed.append((self._namespace, self._statement.name, cls, name))
+        return needs_class
 
     def _define(self, value: Any) -> None:
         statement, name = self._statement, self._statement.name
