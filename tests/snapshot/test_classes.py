@@ -99,6 +99,16 @@ PROGRAMS = {
         class Positive(Rule): pass
         def result(): return Rule.known == [Positive], isinstance(Positive(), Rule)
     """,
+    "settings read as attributes": """
+        class Settings:
+            def __init__(self, values): self._values = values
+            def __getattr__(self, name):
+                if name not in self._values:
+                    raise AttributeError(name)
+                return self._values[name]
+        SETTINGS = Settings({"rate": 2})
+        def result(): return SETTINGS.rate
+    """,
 }
 IMPORTS = "import abc, enum, typing\nfrom dataclasses import dataclass"
 FUNCTION = "@td.transformer\ndef f(x): return result()"

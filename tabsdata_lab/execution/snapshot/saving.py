@@ -96,7 +96,11 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
             self._polars = pl.__version__
         if type(value) is InlineSecret and (stored := self._walk.secrets.reference(value)) != value:
             return Secret, (stored.name,)
-        return reduce_value(value)
+        reduction = reduce_value(value)
+        if _has_only_getattr(type(value)) and len(reduction) == 5 and type(reduction[2]) is dict:
+            # Pickle would ask the empty object for __setstate__, and __getattr__ would recurse.
+            return (*reduction, payload.fill_module)
+        return reduction
 
     def _namespace(self, namespace: Namespace) -> Reduction:
         if namespace.library:
@@ -139,6 +143,10 @@ class Saver(cloudpickle.Pickler):  # type: ignore[misc]
 
         saved = marshal.dumps(with_texts(code, mark) if self._refers else code)
         return Call(filled_code, saved, names) if names else saved
+
+
+def _has_only_getattr(kind: type) -> bool:
+    return hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
 
 
 def _relabelled(code: CodeType, label: str) -> CodeType:
