@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.execution.snapshot.capture import capture
 from tabsdata_lab.execution.snapshot.export import render_module
 from tabsdata_lab.execution.snapshot.modules import load_functions
@@ -143,3 +144,13 @@ def test_an_edit_of_a_class_is_a_new_version(notebook, name, old, new):
     before = notebook.identify()
     notebook.run(PROGRAMS[name].replace(old, new))
     assert notebook.identify().digest != before.digest
+
+
+def test_a_search_for_subclasses_is_refused_with_a_way_that_works(notebook):
+    notebook.run("class Rule: pass\nclass Positive(Rule): pass", FUNCTION)
+    notebook.run("def result(): return Rule.__subclasses__()")
+    with pytest.raises(RegistrationError, match=r"result calls __subclasses__\(\).*RULES = "):
+        notebook.capture()
+    notebook.run("RULES = Rule.__subclasses__()\ndef result(): return RULES")
+    with opened(notebook.capture().payload) as code:
+        assert [rule.__name__ for rule in code.body(None)] == ["Positive"]

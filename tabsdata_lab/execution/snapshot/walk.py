@@ -283,6 +283,7 @@ class Walk:
         facts = facts_of(with_texts(function.__code__, self.secrets.anonymous))
         namespace = self.namespace(function.__globals__)
         if not namespace.library:
+            self._refuse_subclass_search(function, facts)
             self._use_globals(namespace, facts)
         closure = []
         for name, value in closure_of(function).items():
@@ -304,6 +305,15 @@ class Walk:
             self._reference(details),
             self._attributes(vars(function)),
         )
+
+    def _refuse_subclass_search(self, function: FunctionType, facts: Facts) -> None:
+        chains = (c for each in (*facts.globals.values(), *facts.locals.values()) for c in each)
+        if any("__subclasses__" in chain for chain in chains):
+            raise RegistrationError(
+                f"{self.owner} cannot be registered: {function.__qualname__} calls "
+                "__subclasses__(), which in a run would miss the classes that no code names. "
+                "List them outside the function, as in RULES = Rule.__subclasses__(), and use that."
+            )
 
     def _use_globals(self, namespace: Namespace, facts: Facts) -> None:
         namespace.absent.update(name for name in facts.required if name not in namespace.variables)
