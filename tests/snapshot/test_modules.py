@@ -88,3 +88,26 @@ def test_a_bad_target_is_explained(write, target, message):
         load_functions(target)
     assert "tabsdata_lab" not in str(error.value)
     assert "empty" not in sys.modules
+
+
+def test_postponed_annotations_can_be_resolved_in_a_run(write):
+    write(
+        "job.py",
+        """
+        from __future__ import annotations
+        import dataclasses, typing, pydantic, tabsdata_lab as td
+        from datetime import date
+        @dataclasses.dataclass
+        class Row:
+            day: date
+        class Order(pydantic.BaseModel):
+            item: Item
+        class Item(pydantic.BaseModel):
+            count: int = 2
+        @td.transformer
+        def f(x): return typing.get_type_hints(Row)["day"].__name__, Order(item={}).item.count
+        """,
+    )
+    [(function, _)] = load_functions("job.py")
+    with opened(capture(function, None).payload) as code:
+        assert code.body(None) == ("date", 2)

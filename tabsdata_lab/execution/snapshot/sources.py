@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import inspect
 import io
 import linecache
 import re
@@ -201,7 +202,8 @@ def methods_of(cls: type) -> Iterator[FunctionType]:
     for member in vars(cls).values():
         inner = ("__func__", "__wrapped__", "func", "fget", "fset", "fdel")
         parts = [member, *(getattr(member, n) for n in inner if hasattr(type(member), n))]
-        parts += [item for n, item in getattr(member, "__dict__", {}).items() if n in inner]
+        # Not getattr, which would run a proxy's own code.
+        parts += [inspect.getattr_static(member, n, None) for n in inner]
         yield from (part for part in parts if isinstance(part, FunctionType))
 
 

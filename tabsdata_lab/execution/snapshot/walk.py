@@ -9,6 +9,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib.util import resolve_name
 from itertools import islice
 from types import FunctionType, ModuleType
@@ -268,6 +269,8 @@ class Walk:
 
     def _class(self, cls: type) -> str:
         self.definitions.append(cls)
+        if binding := self.binding_of(cls):
+            self._use_annotations(binding[0], cls)
         attributes = {n: a for n, a in attributes_of(cls).items() if n not in _WHERE_DEFINED}
         if dataclasses.is_dataclass(cls):
             # The generated docstring spells out module names.
@@ -275,6 +278,13 @@ class Walk:
         outline = (type(cls), cls.__name__, cls.__bases__, members_of(cls), virtual_subclasses(cls))
         order = [name for name in attributes if not name.startswith("_")]
         return digest_of("class", self._reference(outline), order, self._attributes(attributes))
+
+    def _use_annotations(self, namespace: Namespace, cls: type) -> None:
+        """`typing.get_type_hints` and pydantic look the names in postponed ones up in a run."""
+        for annotation in vars(cls).get("__annotations__", {}).values():
+            if isinstance(text := getattr(annotation, "__forward_arg__", annotation), str):
+                with suppress(SyntaxError):
+                    self._use_globals(namespace, facts_of(compile(text, "", "eval")))
 
     def _function(self, function: FunctionType) -> str:
         if is_single_dispatch(function):
