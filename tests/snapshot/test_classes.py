@@ -126,8 +126,10 @@ def test_a_class_survives_its_payload_and_its_export(name, notebook):
     text, _ = render_module([("sales", snapshot.recipe)], load_key())
     Path("exported.py").write_text(text)
     [(function, _)] = load_functions("exported.py")
-    with opened(capture(function, None).payload) as code:
+    again = capture(function, None)
+    with opened(again.payload) as code:
         assert code.body(None) == expected, text
+    assert again.identity == snapshot.identity, text
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,9 @@ class Walk:
         loaded = getattr(self.home.variables.get("__imports__"), "modules", sys.modules)
         known.append(getattr(loaded.get(value.__module__), "__dict__", {}))
         yield from (names for names in known if names.get("__name__") == value.__module__)
+        if EXPORT in self.home.variables:
+            # A sealed class keeps the module's name of the notebook or file that it came from.
+            yield self.home.variables
 
     def _use(self, namespace: Namespace, name: str, chains: Iterable[Chain] = ()) -> None:
         value = namespace.variables[name]
