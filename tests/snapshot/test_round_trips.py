@@ -196,6 +196,12 @@ READABLE = {
         @td.transformer
         def f(x): return Options().low, Tier.GOLD.days
     """,
+    "an imported base class": """
+        from collections import Counter
+        class Tally(Counter): pass
+        @td.transformer
+        def f(x): return Tally([x]).total()
+    """,
 }
 SEALED = {
     "a frame": """

@@ -127,7 +127,7 @@ class Walk:
         loaded = getattr(self.home.variables.get("__imports__"), "modules", sys.modules)
         known.append(getattr(loaded.get(value.__module__), "__dict__", {}))
         yield from (names for names in known if names.get("__name__") == value.__module__)
-        if EXPORT in self.home.variables:
+        if EXPORT in self.home.variables and not address_of(value):
             # A sealed class keeps the module's name of the notebook or file that it came from.
             yield self.home.variables
 
