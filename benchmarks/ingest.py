@@ -56,7 +56,7 @@ def floor_pipeline(data):
 
 
 def measure(small):
-    data, repeat = Path.cwd(), 1 if small else 3
+    data = Path.cwd()
     file, rows = data / "orders.csv", orders(50_000 if small else 5_000_000)
     people = orders(100_000).select(customer="id", region=draw(12, 50), segment=among(13, STATES))
     write_csv(rows, file)
@@ -65,7 +65,7 @@ def measure(small):
     work = f"W3, ingest of {rows.height:,} rows"
     cases = {"lab": lab_ingest, "dlt": "peers.dlt.ingest", INFERRING: duckdb_ingest}
     cases = {name: Apart(case, file) for name, case in cases.items()}
-    times = take_turns(cases, repeat, always(rows), {INFERRING: 1}, warmup=0)
+    times = take_turns(cases, 1 if small else 3, always(rows), {INFERRING: 1}, warmup=0)
     yield faster(work, times, "dlt", 2.5)
     yield faster(work, times, INFERRING, 4)
 
@@ -78,7 +78,7 @@ def measure(small):
     }
     right = always(total(enrich(rows.lazy(), people.lazy())))
     # The first turn is not timed: weighing it takes processor time, and both cores are busy.
-    times = take_turns(cases, repeat, right, {"Dagster": 1})
+    times = take_turns(cases, 1 if small else 7, right, {"Dagster": 1})
     yield beside(work, times, "the floor")
     yield faster(work, times, "delta-rs", 1.7)
     yield faster(work, times, "Dagster")
