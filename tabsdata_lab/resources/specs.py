@@ -64,6 +64,7 @@ class Spec:
     address: str = ""  # differs between two destinations; not part of the code's identity
     schedule: Fields | None = None  # the arguments of its CronTrigger
     author: Author | None = None  # not part of the code's identity
+    files: tuple[str, ...] = ()  # the paths or URLs of its source or destination
 
     @property
     def runs_python(self) -> bool:
@@ -89,7 +90,7 @@ class Spec:
             Output(**{**item, "key": tuple(item["key"]), "checks": tuple(item["checks"])})
             for item in data["outputs"]
         )
-        names = {field: tuple(data[field]) for field in ("triggers", "parameters")}
+        names = {field: tuple(data[field]) for field in ("triggers", "parameters", "files")}
         schedule = data["schedule"] and tuple(data["schedule"])
         by = data.get("author")
         author = by and Author(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tabsdata_lab.connectors.cloud.bucket import Bucket
 from tabsdata_lab.connectors.files.fetched import ChangedMeanwhile
-from tabsdata_lab.connectors.files.paths import has_wildcard, is_lock_file
+from tabsdata_lab.connectors.files.paths import has_wildcard, is_lock_file, wildcard_pattern
 
 PART_BYTES = 8 << 20
 _AT_ONCE = 8
@@ -39,7 +39,7 @@ def find(bucket: Bucket, key: str) -> list[dict[str, Any]]:
         objects = (item for page in bucket.store.list(folder, chunk_size=1000) for item in page)
     else:
         objects = bucket.store.list_with_delimiter(folder)["objects"]
-    pattern = re.compile(re.escape(folder) + _translated(rest), re.DOTALL)
+    pattern = wildcard_pattern(key)
     found, folders = [], set()
     for item in objects:
         folders.add(item["path"].rpartition("/")[0])
@@ -54,21 +54,6 @@ def fixed_folder(key: str, varying: str = "*?") -> str:
     """The folders before the first character that varies, with their last slash."""
     fixed = re.split(f"[{varying}]", key)[0]
     return fixed[: fixed.rfind("/") + 1]
-
-
-def _translated(pattern: str) -> str:
-    """As for local files: a wildcard stays within one name, and passes over hidden ones."""
-    names = pattern.split("/") + (["*"] if pattern.rpartition("/")[2] == "**" else [])
-    expression = ""
-    for name in names:
-        if name == "**":
-            expression += "(?:[^./][^/]*/)*"
-            continue
-        first, *rest = (re.escape(piece).replace(r"\?", "[^/]") for piece in name.split("*"))
-        # Atomic groups, so that many stars do not take exponential time.
-        starred = [f"(?>[^/]*?{piece})" for piece in rest[:-1]] + [f"[^/]*{p}" for p in rest[-1:]]
-        expression += ("" if name.startswith(".") else r"(?!\.)") + first + "".join(starred) + "/"
-    return expression.removesuffix("/")
 
 
 def _is_data(item: dict[str, Any]) -> bool:

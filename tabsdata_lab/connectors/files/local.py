@@ -33,6 +33,9 @@ class _LocalPaths(FilePaths):
     def path(self, path: PathArgument) -> None:
         self._set_paths(path)
 
+    def _file_labels(self) -> tuple[str, ...]:
+        return tuple(map(_spelling, self._paths))
+
     def _check_path(self, path: str) -> None:
         if len(scheme := scheme_of(path)) > 1 and not _FILE_URL.match(path):  # C:// is a drive
             raise self._misconfigured(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,21 @@ PathArgument = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 def has_wildcard(path: str) -> bool:
     return "*" in path or "?" in path
+
+
+def wildcard_pattern(path: str) -> re.Pattern[str]:
+    """As in glob: a wildcard stays within one name, and passes over hidden ones."""
+    names = path.split("/") + (["*"] if path.rpartition("/")[2] == "**" else [])
+    expression = ""
+    for name in names:
+        if name == "**":
+            expression += "(?:[^./][^/]*/)*"
+            continue
+        first, *rest = (re.escape(piece).replace(r"\?", "[^/]") for piece in name.split("*"))
+        # Atomic groups, so that many stars do not take exponential time.
+        starred = [f"(?>[^/]*?{piece})" for piece in rest[:-1]] + [f"[^/]*{p}" for p in rest[-1:]]
+        expression += ("" if name.startswith(".") else r"(?!\.)") + first + "".join(starred) + "/"
+    return re.compile(expression.removesuffix("/"), re.DOTALL)
 
 
 def is_lock_file(path: str) -> bool:
@@ -63,6 +79,9 @@ class FilePaths:
     def _label(self, path: str) -> str:
         """A path as messages and listings show it."""
         return path
+
+    def _file_labels(self) -> tuple[str, ...]:
+        return tuple(map(self._label, self._paths))
 
     def _describe(self) -> str:
         return ", ".join(map(self._label, self._paths))

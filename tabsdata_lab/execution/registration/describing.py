@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tabsdata_lab.connectors.addresses import connector_for
+from tabsdata_lab.connectors.files.paths import FilePaths
 from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.connectors.source import SourcePlugin
 from tabsdata_lab.exceptions import RegistrationError
@@ -68,6 +69,7 @@ def describe(function: TabsdataFunction, connector: Plugin | None, collection: s
         (inspect.getdoc(body) or "") if inspect.isfunction(body) else "",
         tuple(inferred_inputs(body)) if body and function.type == "publisher" else (),
         schedule=function.schedule.fields() if function.schedule else None,
+        files=connector._file_labels() if isinstance(connector, FilePaths) else (),
     )
 
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import Conflict
 from tabsdata_lab.execution.planning.wording import unwritten_inputs
-from tabsdata_lab.execution.registration import rules
+from tabsdata_lab.execution.registration import feedback, rules
 from tabsdata_lab.execution.registration.describing import respelled
 from tabsdata_lab.execution.registration.moving import move_credentials, sealed_hidden
 from tabsdata_lab.execution.registration.submitting import Submission
@@ -76,7 +76,11 @@ def register(
             earlier = graph.functions.get(function.name)
             folder = earlier.folder if earlier and again else store.portable(Path.cwd())
             function = replace(function, folder=folder)
+            before = graph
             graph, notices = _admit(db, graph, function, given, take_over)
+            notices += feedback.check(
+                function.name, before, graph, store.resolved, replace=take_over
+            )
             sealed = {
                 what: key.seal(getattr(given, what), f"{what} {function.digest}")
                 for what in ("payload", "recipe")
