@@ -199,9 +199,8 @@ def take_the_rest(camera, graph, history):
     camera.all_ways(camera.show("td.Lab('empty')"), "graph-empty")
     camera.ui.shut_down_kernel()
     camera.ui.reload(kernel=False)
-    camera.all_ways(graph, "static-graph")
-    camera.all_ways(history, "static-explorer")
-    camera.all_ways(camera.ui.output(-5).locator(".td-view").last, "static-plan")
+    for name, cell in [("graph", 3), ("explorer", 4), ("plan", 9)]:
+        camera.all_ways(camera.ui.output(cell).locator(".td-view").last, f"static-{name}")
 
 
 def main():
