@@ -266,6 +266,15 @@ def test_amounts_signed_as_banks_sign_them(files, before, comma, schema):
     assert table["x"].tail(5).to_list() == [1.5, 2500, -5, -12.5, -1.25]
 
 
+def test_signed_amounts_may_be_among_numbers_with_fewer_decimals(files):
+    table = files.csv("a,b,c\n1250.5,12,1.5\n3,\u22127.5,(2.5)\n(7.75),\u22123,4.5\n")
+    assert table.to_dict(as_series=False) == {
+        "a": [1250.5, 3, -7.75],
+        "b": [12, -7.5, -3],
+        "c": ["1.5", "(2.5)", "4.5"],
+    }
+
+
 def test_signs_without_decimals_stay_text(files):
     assert files.csv("a,b,c\n(1),12-,+44\n(2),13-,+45\n").dtypes == [pl.String] * 3
 

@@ -240,11 +240,14 @@ _POINT_GROUPED_INTEGER = _localised(pl.Int64(), f"-?{_grouped('.' + _SPACES)}", 
 
 
 def _amounts(comma: bool) -> Reading:
-    """Money as banks and ledgers sign it. The two decimals set it apart from phones and codes."""
-    amount = f"{_grouped(('.' if comma else ',') + _SPACES)}[{',' if comma else '.'}][0-9]{{2}}"
-    pattern = f"0|[-+\u2212]?{amount}|{amount}-|\\({amount}\\)"
+    """Numbers as banks and ledgers sign them. Decimals set them apart from phones and codes."""
+    whole, mark = (_grouped("." + _SPACES), ",") if comma else (_grouped("," + _SPACES), "\\.")
+    amount = f"{whole}{mark}[0-9]{{1,2}}"
     return Reading(
-        pl.Float64(), pattern, lambda text: _float(ungrouped(signed(text), comma)), needs=("[.,]",)
+        pl.Float64(),
+        f"[-\u2212]?{whole}|[-+\u2212]?{amount}|{amount}-|\\({amount}\\)",
+        lambda text: _float(ungrouped(signed(text), comma)),
+        needs=(f"{mark}[0-9]{{2}}|\u2212.*{mark}",),
     )
 
 
