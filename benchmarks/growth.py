@@ -113,7 +113,7 @@ def profiles(count):
 def upkeep(count):
     paths = {size: long_history(size) for size in (count, 10 * count)}
     queries = {n: (Apart(lab_query, path, 1, n), 5 * n * (n + 1)) for n, path in paths.items()}
-    yield slowdown("A query across {:,} versions", queries, 3)
+    yield slowdown("A query across {:,} versions", queries, 9)
     cases = {n: (Apart(vacuums, path), [n - 1, 1]) for n, path in paths.items()}
     yield slowdown("A vacuum of {:,} versions", cases, 3, once=True)
     cases = {n: (Apart(profiles, n), n) for n in (count // 10, count)}

@@ -75,9 +75,9 @@ def race(graph, repeat, fewer, **more):
 
 def measure(small):
     work = "W1, ten chained functions"
-    times = race(
-        CHAIN, 2 if small else 61, {"SQLMesh": 3, "Dagster": 3}, magic=in_a_notebook, sql=in_sql
-    )
+    # delta-rs slows down as its log grows, which is W4's subject and not this one's.
+    fewer = {"delta-rs": 21, "SQLMesh": 3, "Dagster": 3}
+    times = race(CHAIN, 2 if small else 61, fewer, magic=in_a_notebook, sql=in_sql)
     yield beside(work, times, "the floor", 2)
     yield beside("W1, through `%td_trigger` with its widget", times, "the floor", 3, "magic")
     yield beside("W1, as SQL transformers", times, "the floor", ours="sql")
