@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ Chain = tuple[str, ...]
 # These vary with the layout of lines, or with whether a name was imported in the same file.
 _INCIDENTAL = {"NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "RESUME", "EXTENDED_ARG", "CACHE"}
 _ATTRIBUTE = {"LOAD_ATTR", "STORE_ATTR"}
+_FIRST_LINE = ("STORE_NAME", "__firstlineno__")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _MEANINGFUL_FLAGS = (
     inspect.CO_VARARGS
@@ -64,7 +65,9 @@ def digest_of(*parts: object) -> str:
 
 @lru_cache(maxsize=4096)
 def facts_of(code: CodeType) -> Facts:
-    steps = list(_steps(code))
+    # From Python 3.13, the body of a class stores the number of its first line.
+    pairs = pairwise([*_steps(code), None])
+    steps = [step for step, after in pairs if step and not (after and after[:2] == _FIRST_LINE)]
     facts = Facts(_digest(code, steps))
     for index, (operation, name, _, _) in enumerate(steps):
         if operation == "LOAD_GLOBAL":
