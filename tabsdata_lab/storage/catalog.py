@@ -103,6 +103,7 @@ class Catalog(ABC):
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sa.Connection]:
+        pool = self._engine.pool
         try:
             with self._engine.begin() as db:
                 db.exec_driver_sql(begin)
@@ -111,6 +112,9 @@ class Catalog(ABC):
             if not isinstance(error.orig, self._engine.dialect.loaded_dbapi.Error):
                 raise  # it is from the other catalog of a copy
             raise self._explained(error) from None
+        finally:
+            if pool is not self._engine.pool:  # `close` came meanwhile, and left ours open
+                pool.dispose()
 
     def _create(self, db: sa.Connection) -> str:
         if sa.inspect(db).get_table_names():

@@ -376,3 +376,12 @@ def test_a_lazy_frame_that_fails_later_still_shows_the_users_line(lab, mistake, 
         lab.trigger("load")
     assert line in str(caught.value)
     assert "staging" not in str(caught.value)
+
+
+def test_a_connection_in_use_while_the_lab_closes_is_closed_afterward():
+    lab = td.Lab("closing")
+    with lab._store.catalog.read() as db:
+        connection = db.connection.dbapi_connection
+        lab.close()
+    with pytest.raises(Exception, match="closed"):
+        connection.cursor()
