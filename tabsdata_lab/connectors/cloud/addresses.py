@@ -5,7 +5,7 @@ from __future__ import annotations
 from tabsdata_lab.connectors.cloud import providers, web
 from tabsdata_lab.connectors.cloud.bucket import Bucket, split_url
 from tabsdata_lab.connectors.cloud.objects import ObjectDestination
-from tabsdata_lab.connectors.cloud.transfers import fixed_folder
+from tabsdata_lab.connectors.files.paths import fixed_folder
 from tabsdata_lab.connectors.plugin import Plugin
 from tabsdata_lab.connectors.services import salesforce_api
 from tabsdata_lab.exceptions import DestinationConfigurationError, TabsdataError

@@ -15,6 +15,7 @@ from tabsdata_lab.connectors.cloud.remote import Addresses, PathsBelow, RemotePa
 from tabsdata_lab.connectors.files.destination import FileDestination
 from tabsdata_lab.connectors.files.fetched import Entry
 from tabsdata_lab.connectors.files.formats import FileFormat
+from tabsdata_lab.connectors.files.paths import fixed_folder
 from tabsdata_lab.connectors.files.source import FileSource
 from tabsdata_lab.exceptions import DestinationError, SourceError
 from tabsdata_lab.security.connections import Endpoint, Resolved, is_secret_option
@@ -64,7 +65,7 @@ class _ObjectPaths(RemotePaths):
             root, folder = f"{resolved.scheme}://{bucket}/", ""
         else:
             root = f"{endpoint.label}/"
-            folder = transfers.fixed_folder(joined(base, "/") if below else base, "*?$").lstrip("/")
+            folder = fixed_folder(joined(base, "/") if below else base, "*?$").lstrip("/")
         if root not in self._live:
             given = {**self.options, "endpoint": self.endpoint, "region": self.region}
             options = {name: reveal(value) for name, value in given.items() if value is not None}
@@ -124,7 +125,7 @@ class ObjectSource(_ObjectPaths, FileSource):
         bucket, key = self._locate_object(path)
         with bucket.attempting(f"read {path!r}"):
             objects = transfers.find(bucket, key)
-        named, keyed = transfers.fixed_folder(path), transfers.fixed_folder(key)
+        named, keyed = fixed_folder(path), fixed_folder(key)
         self._listed = {named + item["path"].removeprefix(keyed): item for item in objects}
         return [
             Entry(name, item["last_modified"].timestamp(), item["size"], transfers.stamp_of(item))

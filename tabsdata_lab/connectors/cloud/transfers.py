@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path, PurePosixPath
@@ -10,7 +9,12 @@ from typing import Any, NamedTuple
 
 from tabsdata_lab.connectors.cloud.bucket import Bucket
 from tabsdata_lab.connectors.files.fetched import ChangedMeanwhile
-from tabsdata_lab.connectors.files.paths import has_wildcard, is_lock_file, wildcard_pattern
+from tabsdata_lab.connectors.files.paths import (
+    fixed_folder,
+    has_wildcard,
+    is_lock_file,
+    wildcard_pattern,
+)
 
 PART_BYTES = 8 << 20
 _AT_ONCE = 8
@@ -48,12 +52,6 @@ def find(bucket: Bucket, key: str) -> list[dict[str, Any]]:
     # obstore drops the last slash of a folder's marker, so `sales.parquet/` looks like a file.
     folders = {str(above) for each in folders for above in PurePosixPath(each, "_").parents}
     return [item for item in found if item["size"] or item["path"] not in folders]
-
-
-def fixed_folder(key: str, varying: str = "*?") -> str:
-    """The folders before the first character that varies, with their last slash."""
-    fixed = re.split(f"[{varying}]", key)[0]
-    return fixed[: fixed.rfind("/") + 1]
 
 
 def _is_data(item: dict[str, Any]) -> bool:

@@ -14,7 +14,13 @@ from pathlib import Path
 
 from tabsdata_lab.connectors.files.destination import FileDestination
 from tabsdata_lab.connectors.files.fetched import Entry
-from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard, is_lock_file
+from tabsdata_lab.connectors.files.paths import (
+    FilePaths,
+    PathArgument,
+    fixed_folder,
+    has_wildcard,
+    is_lock_file,
+)
 from tabsdata_lab.connectors.files.source import FileSource
 from tabsdata_lab.exceptions import SourceError, did_you_mean
 from tabsdata_lab.security.urls import scheme_of
@@ -66,10 +72,8 @@ class LocalFileSource(_LocalPaths, FileSource):
         else:
             # The folders before the first wildcard are kept as written, `~` included.
             spelling = _spelling(path)
-            fixed = len(re.split(r"[*?]", spelling)[0].rpartition("/")[0] + "/")
-            root, pattern = (spelling[:fixed], spelling[fixed:])
-            if not root.endswith("/"):
-                root, pattern = "", spelling
+            root = fixed_folder(spelling)
+            pattern = spelling.removeprefix(root)
             _check_folders(root, pattern)
             names = _matches(root, pattern)
             names = [name for name in names if not is_lock_file(name)]

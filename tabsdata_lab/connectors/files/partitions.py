@@ -9,6 +9,8 @@ from urllib.parse import unquote
 
 import polars as pl
 
+from tabsdata_lab.connectors.files.paths import fixed_folder
+
 _FOLDER = re.compile(r"(?<![^/])([^/=]+)=([^/]*)(?=/)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -21,7 +23,7 @@ class FolderValue(NamedTuple):
 
 def folder_values(wildcard: str, paths: Sequence[str]) -> dict[str, tuple[FolderValue, ...]]:
     """By path. Folders before the first wildcard only say where the table is kept."""
-    fixed = len(_FOLDER.findall(re.split(r"[*?]", wildcard)[0]))
+    fixed = len(_FOLDER.findall(fixed_folder(wildcard)))
     texts: dict[str, dict[str, str | None]] = {}
     for path in paths:
         for column, text in _FOLDER.findall(path)[fixed:]:

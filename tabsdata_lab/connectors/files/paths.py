@@ -17,6 +17,12 @@ def has_wildcard(path: str) -> bool:
     return "*" in path or "?" in path
 
 
+def fixed_folder(key: str, varying: str = "*?") -> str:
+    """The folders before the first character that varies, with their last slash."""
+    fixed = re.split(f"[{varying}]", key)[0]
+    return fixed[: fixed.rfind("/") + 1]
+
+
 def wildcard_pattern(path: str) -> re.Pattern[str]:
     """As in glob: a wildcard stays within one name, and passes over hidden ones."""
     names = path.split("/") + (["*"] if path.rpartition("/")[2] == "**" else [])
