@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -28,6 +28,10 @@ class LoadedFile(NamedTuple):
     path: str
     digest: str
     stamp: str  # such as its size and time: while this is unchanged, it is not hashed again
+    batch: int = 0  # the number of the batch that has it: 0 if unknown, or else RETRACTED
+
+
+RETRACTED = -1
 
 
 @dataclass
@@ -37,6 +41,10 @@ class RunContext:
     plan: int = 0
     transaction: str = "0"
     run: str = "0"
+    function: str = ""
+    # The function's parameters by name, each with its value in this run.
+    params: Mapping[str, Any] = field(default_factory=dict)
+    confirmed: bool = False  # the user has said to go on where the lab would stop and ask
     triggered_at: datetime = field(default_factory=lambda: datetime.now(UTC))
     scheduled_at: datetime = field(default_factory=lambda: datetime.now(UTC))
     # Merges values into the run's live status: phase, done, total, note, chunks, rows, bytes.
@@ -52,9 +60,22 @@ class RunContext:
     # Given to a source.
     feeds_append: bool = False  # whether a repeated row would be stored twice
     loaded_before: Sequence[LoadedFile] = ()
+    has_new_params: bool = False  # no batch has these values yet, so a plain path is read anyway
+    # The files of an earlier batch. A replay reads just these, as they are now. After an edit,
+    # they are read only if no file is new, and they are all there and unchanged.
+    reread: Sequence[LoadedFile] = ()
+    replays: bool = False
+    last_address: str | None = None  # where its saved state came from, if that is known
+
+    # Filled in by a source.
+    address: str | None = None  # where it read, with no credential; by default its label
+    origin: str = ""  # for `batches`: its files, or its cursor's range
 
     # Filled in by a file source.
     loaded_now: list[LoadedFile] = field(default_factory=list)
+    read_now: list[LoadedFile] = field(default_factory=list)  # each file read, in order
+    was_reread: bool = False  # they are those of `reread`
+    is_incremental: bool = False  # they were chosen as new: under a wildcard, or by their time
     digests: list[str] = field(default_factory=list)  # of each file read, in order
     fingerprint: str | None = None  # equal in two runs exactly when they read the same content
 

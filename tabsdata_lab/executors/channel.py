@@ -165,7 +165,7 @@ def _read(read: dict[str, Any]) -> dict[str, Any]:
         "slots": [_slot(slot, 1) for slot in _list(read["slots"])],
         "state": _state(read["state"]),
         "fingerprint": None if read["fingerprint"] is None else _text(read["fingerprint"]),
-        "files": [[_text(a), _text(b), _text(c)] for a, b, c in _list(read["files"])],
+        "files": [[_text(a), _text(b), _text(c)] for a, b, c, _ in _list(read["files"])],
         "notices": _notices(read["notices"]),
         "skips_when_empty": read["skips_when_empty"] is True,
         "digests": list(map(_text, _list(read["digests"]))),

@@ -245,7 +245,10 @@ def _identified(
 
 
 def _keyed(key: Key, spec: Spec, digest: str, connector_digest: str) -> tuple[str, str]:
-    declared = json.dumps(replace(spec, address="", author=None).to_json(), sort_keys=True)
+    # These follow from the code, and format 1 did not record them as they are recorded now.
+    derived: dict[str, Any] = {"params": (), "places": (), "names_triggers": False}
+    own = replace(spec, address="", author=None, write_mode=None, **derived)
+    declared = json.dumps(own.to_json(), sort_keys=True)
     return key.fingerprint(digest + declared), key.fingerprint(connector_digest)
 
 

@@ -82,6 +82,7 @@ def describe(function: TabsdataFunction, connector: Plugin | None, collection: s
         tuple(inferred_inputs(body)) if body and function.type == "publisher" else (),
         schedule=function.schedule.fields() if function.schedule else None,
         files=connector._file_labels() if isinstance(connector, FilePaths) else (),
+        names_triggers=named is not None,
     )
 
 

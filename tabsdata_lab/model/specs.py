@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tabsdata_lab.model.names import collection_of
+from tabsdata_lab.model.parameters import Param
 from tabsdata_lab.model.references import Reference, parse_reference
 from tabsdata_lab.model.write_modes import WRITE_MODES, WriteMode
 
@@ -70,6 +71,9 @@ class Spec:
     schedule: Fields | None = None  # the arguments of its CronTrigger
     author: Author | None = None  # not part of the code's identity
     files: tuple[str, ...] = ()  # the paths or URLs of its source or destination
+    params: tuple[Param, ...] = ()
+    places: tuple[str, ...] = ()  # an id for each table or file that its destination writes
+    names_triggers: bool = False  # whether `trigger_by=` was given
 
     @property
     def runs_python(self) -> bool:
@@ -83,7 +87,8 @@ class Spec:
     def to_json(self) -> dict[str, Any]:
         inputs = [{**vars(item), "reference": str(item.reference)} for item in self.inputs]
         outputs, author = list(map(asdict, self.outputs)), self.author and asdict(self.author)
-        return {**vars(self), "inputs": inputs, "outputs": outputs, "author": author}
+        built = {"inputs": inputs, "outputs": outputs, "params": list(map(asdict, self.params))}
+        return {**vars(self), **built, "author": author}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Spec:
@@ -95,7 +100,9 @@ class Spec:
             Output(**{**item, "key": tuple(item["key"]), "checks": tuple(item["checks"])})
             for item in data["outputs"]
         )
-        names = {field: tuple(data[field]) for field in ("triggers", "parameters", "files")}
+        listed = ("triggers", "parameters", "files", "places")
+        names: dict[str, Any] = {field: tuple(data.get(field, ())) for field in listed}
+        names["params"] = tuple(Param(**item) for item in data.get("params", ()))
         schedule = data["schedule"] and tuple(data["schedule"])
         by = data.get("author")
         author = by and Author(
@@ -103,6 +110,11 @@ class Spec:
         )
         built = {"inputs": inputs, "outputs": outputs, "schedule": schedule, "author": author}
         return cls(**{**data, **names, **built})
+
+
+def format_1_place(subscriber: str) -> str:
+    """Format 1 did not record where a destination is. This stands in until it is registered again."""
+    return f"destination of {subscriber}"
 
 
 @dataclass(frozen=True)
@@ -131,6 +143,13 @@ class Function:
     @cached_property
     def outputs(self) -> dict[str, Output]:
         return {out.table: out for out in self.spec.outputs if out.table not in self.lost}
+
+    @cached_property
+    def places(self) -> tuple[str, ...]:
+        """What it writes, under which its progress is kept: its tables, or its destination's."""
+        if self.kind != "subscriber":
+            return tuple(self.outputs)
+        return self.spec.places or (format_1_place(self.name),)
 
     @cached_property
     def other_inputs(self) -> tuple[str, ...]:

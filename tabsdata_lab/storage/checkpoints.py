@@ -97,7 +97,7 @@ def add_files(db: sa.Connection, checkpoint: Checkpoint, files: Sequence[File]) 
         name, start, files = uuid.uuid4().hex, 0, [*files_loaded(db, checkpoint), *files]
     rows = [
         {"list": name, "position": position, "path": path, "digest": digest, "stamp": stamp}
-        for position, (path, digest, stamp) in enumerate(files, start)
+        for position, (path, digest, stamp, *_) in enumerate(files, start)
     ]
     insert(db, loaded_files, rows)
     return replace(checkpoint, file_list=name, files=start + len(files))

@@ -160,6 +160,8 @@ class Task:
     folder: str
     environment: dict[str, str] = field(repr=False)
     import_path: list[str] = field(repr=False)
+    params: dict[str, str] = field(default_factory=dict)  # those that the plan sets, as text
+    confirmed: bool = False
     limits: Limits | None = None  # for a developer's SQL, where no executor bounds it
 
     def versions(self) -> list[Version]:

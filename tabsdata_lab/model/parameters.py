@@ -1,0 +1,162 @@
+"""A function's parameters, and the values that a plan gives them.
+
+A value is kept as text. Each function parses it by the type of its own default.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from tabsdata_lab.exceptions import TabsdataError, did_you_mean
+
+MOST_VALUES = 10_000  # of one backfill
+LONGEST_VALUE = 2_000  # characters
+
+Values = dict[str, str]
+
+
+def _truth(text: str) -> bool:
+    return {"true": True, "false": False}[text.lower()]
+
+
+# For each type: its parser, the Python types that it takes beside text, and an example.
+_TYPES: dict[str, tuple[Callable[[str], Any], tuple[type, ...], str]] = {
+    "str": (str, (date,), "'north'"),
+    "bool": (_truth, (bool,), "true"),
+    "int": (int, (int,), "7"),
+    "float": (float, (int, float), "0.5"),
+    "Decimal": (Decimal, (int, Decimal), "19.99"),
+    "date": (date.fromisoformat, (date,), "2026-03-01"),
+    "datetime": (datetime.fromisoformat, (date,), "2026-03-01T09:00+01:00"),
+    "time": (time.fromisoformat, (time,), "09:30"),
+}
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+@dataclass(frozen=True)
+class Param:
+    """Attributes:
+    type: A key of `_TYPES`.
+    default: As text. None where it is the plan's clock, or must not be stored in clear.
+    timezone: Set if its default is `td.Today` (a date) or `td.Tick` (a datetime).
+    """
+
+    name: str
+    type: str
+    default: str | None = None
+    timezone: str | None = None
+
+    def parse(self, text: str) -> Any:
+        return _TYPES[self.type][0](text)
+
+    def text_of(self, value: Any) -> str:
+        """Raises unless the value is of this parameter's type, or is text that spells one."""
+        _, accepted, example = _TYPES[self.type]
+        fits = isinstance(value, (str, *accepted)) and (
+            not isinstance(value, bool) or self.type == "bool"
+        )
+        try:
+            if fits and len(text := as_text(value)) <= LONGEST_VALUE and "\0" not in text:
+                text.encode()
+                return as_text(self.parse(text))
+        except (ValueError, KeyError, ArithmeticError):
+            pass
+        raise TabsdataError(
+            f"The parameter {self.name} takes a {self.type}, as its default is, and was given "
+            f"{value!r:.80}. Give one such as {example}."
+        )
+
+    def at(self, moment: datetime) -> str:
+        local = moment.astimezone(ZoneInfo(self.timezone or "UTC"))
+        return as_text(local.date() if self.type == "date" else local)
+
+
+def set_values(params: Iterable[Param], given: Mapping[str, str], moment: datetime) -> Values:
+    """The values that a plan sets for a function: those given, and those of its clock."""
+    return {
+        param.name: param.text_of(given[param.name]) if param.name in given else param.at(moment)
+        for param in params
+        if param.name in given or param.timezone
+    }
+
+
+def defaults(params: Iterable[Param]) -> Values:
+    return {param.name: param.default for param in params if param.default is not None}
+
+
+def backfill(
+    declared: Sequence[Param], params: Mapping[str, Any], each: Mapping[str, Any]
+) -> tuple[Values, dict[str, list[str]]]:
+    """A request's values as text, checked against the parameters of its plan's functions."""
+
+    def text_of(name: str, value: Any) -> str:
+        texts = [param.text_of(value) for param in declared if param.name == name]
+        return value if isinstance(value, str) and len(set(texts)) > 1 else texts[0]
+
+    known = sorted({param.name for param in declared})
+    for name in (*params, *each):
+        if name not in known:
+            have = f"They have {', '.join(known)}." if known else _NONE_DECLARED
+            raise TabsdataError(
+                f"No function of this plan has the parameter {name!r:.80}. "
+                f"{did_you_mean(str(name), known) or have}"
+            )
+        if name in params and name in each:
+            raise TabsdataError(f"{name} is in both params and each. Give it in one of them.")
+    listed = {name: _listed(name, values) for name, values in each.items()}
+    if (count := math.prod(map(len, listed.values()))) > MOST_VALUES:
+        raise _too_many(count)
+    return (
+        {name: text_of(name, value) for name, value in params.items()},
+        {name: [*dict.fromkeys(text_of(name, v) for v in found)] for name, found in listed.items()},
+    )
+
+
+_NONE_DECLARED = "A function declares one by giving it a default, as in day=date(2026, 3, 1)."
+
+
+def _listed(name: str, values: Any) -> Sequence[Any]:
+    if isinstance(values, str):
+        return _range(name, values)
+    if not isinstance(values, list | tuple | range) or not values:
+        raise TabsdataError(f"each takes a list of at least one value for {name}.")
+    return values
+
+
+def _range(name: str, text: str) -> Sequence[Any]:
+    """`a..b`, of dates or whole numbers, with both ends."""
+    first, _, last = text.partition("..")
+    try:
+        if first.lstrip("-").isdecimal():
+            start, step, count = int(first), 1, int(last) - int(first) + 1
+        else:
+            start, step = date.fromisoformat(first), timedelta(days=1)  # type: ignore[assignment]
+            count = (date.fromisoformat(last) - date.fromisoformat(first)).days + 1
+    except ValueError:
+        count = 0
+    if count < 1:
+        raise TabsdataError(
+            f"each was given {text!r:.80} for {name}. Give a list, or a range of dates or whole "
+            "numbers from the first to the last, as in 2026-03-01..2026-03-31."
+        )
+    if count > MOST_VALUES:
+        raise _too_many(count)
+    return [start + step * index for index in range(count)]
+
+
+def _too_many(count: int) -> TabsdataError:
+    return TabsdataError(
+        f"That is {count:,} values, and a backfill takes at most {MOST_VALUES:,}. Check the range, "
+        "or do it in several backfills."
+    )
