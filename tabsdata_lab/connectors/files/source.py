@@ -26,13 +26,15 @@ from tabsdata_lab.connectors.files.loader import (
 )
 from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard
 from tabsdata_lab.connectors.files.staging import InputFile, Staging
-from tabsdata_lab.connectors.plugin import LoadedFile, RunContext, SourcePlugin
-from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
+from tabsdata_lab.connectors.plugin import RETRACTED, LoadedFile, RunContext, SourcePlugin
+from tabsdata_lab.exceptions import Conflict, SourceConfigurationError, SourceError
+from tabsdata_lab.model.names import short
 from tabsdata_lab.model.write_modes import WRITE_MODES
 from tabsdata_lab.storage.parquet import map_blocks
 
 _ATTEMPTS = 3
 _MOST_NOTICES = 100
+_MOST_IN_ORIGIN = 3
 _TYPES = "column_types"  # in the saved state, for each slot
 _LARGE_BYTES = 8 << 20  # from this size on, hashing overlaps with reading
 
@@ -116,7 +118,7 @@ class FileSource(FilePaths, SourcePlugin):
         for _ in range(_ATTEMPTS):
             staging = Staging(Path(working_dir).absolute())
             try:
-                slots = [self._select(path, history, working_dir) for path in self._paths]
+                slots = self._select(history, working_dir)
                 try:
                     staged = _hash_and_load(slots, self.format, staging, self.progress)
                 except (SourceError, OSError):
@@ -137,21 +139,62 @@ class FileSource(FilePaths, SourcePlugin):
             "writes there has finished."
         )
 
-    def _select(self, path: str, history: _LoadHistory, working_dir: str) -> list[_FetchedFile]:
-        """The files to read for one slot, oldest first."""
+    def _select(self, history: _LoadHistory, working_dir: str) -> list[list[_FetchedFile]]:
+        """The files to read for each slot: the new ones, or else those of an earlier batch."""
+        context = self._context
+        context.was_reread = context.replays and bool(context.reread)
+        if context.was_reread:
+            slots, missing = self._fetch_batch(working_dir)
+            if missing:
+                raise Conflict(
+                    f"The batch was read from {listed(missing)}, which {self._describe()} no "
+                    "longer finds. Put that back to replay the batch, or take the batch out with "
+                    "lab.retract."
+                )
+            history.check_not_overwritten(chain.from_iterable(slots))
+            return slots
+        slots = [self._fetch_new(path, history, working_dir) for path in self._paths]
+        if context.reread and history.are_tracked and not any(slots):
+            again, missing = self._fetch_batch(working_dir)
+            found = {history.as_loaded(file)[:2] for file in chain.from_iterable(again)}
+            if not missing and found == {load[:2] for load in context.reread}:
+                context.was_reread = True
+                return again
+        return slots
+
+    def _fetch_new(self, path: str, history: _LoadHistory, working_dir: str) -> list[_FetchedFile]:
+        """The new files of one slot, oldest first."""
         entries = sorted(self._list(path), key=lambda entry: (entry.modified, entry.path))
         wildcard = has_wildcard(path)
         if not entries and not (wildcard and history.are_tracked):
             problem = "No file matches" if wildcard else "There is no file"
             raise SourceError(f"{problem} {self._label(path)!r}. {self._explain_absence(path)}")
-        wanted = list(filter(history.may_be_new, entries))
+        wanted = [entry for entry in entries if history.may_be_new(entry, wildcard)]
+        return history.new_among(self._fetch_slot(path, entries, wanted, working_dir), wildcard)
+
+    def _fetch_batch(self, working_dir: str) -> tuple[list[list[_FetchedFile]], list[str]]:
+        """The files of `reread` in their slots and their first order, and those not found."""
+        names = list(dict.fromkeys(load.path for load in self._context.reread))
+        if len(names) == len(self._paths) == 1 and not has_wildcard(self._paths[0]):
+            names = [self._identity(self._paths[0])]  # the file may have moved since
+        slots, found = [], set[str]()
+        for path in self._paths:
+            entries = {self._identity(entry.path): entry for entry in self._list(path)}
+            wanted = [entries[name] for name in names if name in entries]
+            slots.append(self._fetch_slot(path, list(entries.values()), wanted, working_dir))
+            found.update(entries)
+        return slots, [self._label(name) for name in names if name not in found]
+
+    def _fetch_slot(
+        self, path: str, entries: list[Entry], wanted: list[Entry], working_dir: str
+    ) -> list[_FetchedFile]:
+        """Fetch those wanted. All of the slot's entries decide the types of partition columns."""
         pairs = zip(wanted, self._fetch_all(wanted, working_dir), strict=True)
-        folders = folder_values(path, [entry.path for entry in entries]) if wildcard else {}
-        files = [
+        folders = folder_values(path, [e.path for e in entries]) if has_wildcard(path) else {}
+        return [
             _FetchedFile(entry, self._label(entry.path), local, folders.get(entry.path, ()))
             for entry, local in pairs
         ]
-        return history.new_among(files, wildcard)
 
     def _check_unchanged(self, slots: list[list[_FetchedFile]]) -> None:
         if changed := [
@@ -182,12 +225,20 @@ class FileSource(FilePaths, SourcePlugin):
         """Does nothing, since `chunk` has already reported the rows."""
 
     def _record(self, slots: list[list[_FetchedFile]], history: _LoadHistory) -> None:
-        files = list(chain.from_iterable(slots))
-        self._context.digests = [file.digest for file in files]
+        context, files = self._context, list(chain.from_iterable(slots))
+        context.digests = [file.digest for file in files]
         contents = [sorted(file.content() for file in slot) for slot in slots]
-        self._context.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(contents).encode())
-        history.record(files)
-        if self._context.feeds_append and any(slots):
+        context.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(contents).encode())
+        context.read_now = list(map(history.as_loaded, files))
+        if history.are_tracked and (context.replays or not context.was_reread):
+            context.loaded_now = list(context.read_now)
+        context.is_incremental = self._since is not None or (
+            history.are_tracked and any(map(has_wildcard, self._paths))
+        )
+        context.origin = ", ".join(file.name for file in files[:_MOST_IN_ORIGIN])
+        if more := len(files[_MOST_IN_ORIGIN:]):
+            context.origin += f" and {more:,} more"
+        if context.feeds_append and any(slots) and not context.was_reread:
             for path, slot in zip(self._paths, slots, strict=True):
                 if not slot and not has_wildcard(path):
                     self._context.notice(
@@ -302,35 +353,75 @@ class _LoadHistory:
         self.are_tracked = since is not None or context.feeds_append
         self._earlier: dict[str, list[LoadedFile]] = {}
         for load in context.loaded_before if self.are_tracked else ():
-            # An append table holds every earlier content. Any other table holds only the last.
-            if context.feeds_append:
-                self._earlier.setdefault(load.path, []).append(load)
-            else:
-                self._earlier[load.path] = [load]
+            self._earlier.setdefault(load.path, []).append(load)
 
-    def may_be_new(self, entry: Entry) -> bool:
+    def may_be_new(self, entry: Entry, wildcard: bool) -> bool:
         """Whether the listing alone leaves open that the file is new, so that it must be fetched."""
-        if earlier := self._of(entry):
-            return all(load.stamp != entry.stamp for load in earlier)
+        if loads := self._of(entry):
+            return all(load.stamp != entry.stamp for load in self._not_new(loads, wildcard))
         return self._since is None or entry.modified >= self._since.timestamp()
 
     def new_among(self, files: list[_FetchedFile], wildcard: bool) -> list[_FetchedFile]:
-        new = [f for f in files if all(load.digest != f.digest for load in self._of(f.entry))]
-        appends = wildcard and self._context.feeds_append
-        if rewritten := [file.name for file in new if appends and self._of(file.entry)]:
-            raise SourceError(
-                f"{listed(rewritten)} changed after loading, and loading again would append the "
-                "same rows twice. Put the earlier content back and save new rows under a new "
-                "name, or trigger with reset=True to reload every file."
+        new = [
+            file
+            for file in files
+            if all(
+                load.digest != file.digest for load in self._not_new(self._of(file.entry), wildcard)
             )
+        ]
+        if wildcard and self._context.feeds_append:
+            batches = {f.name: loads[-1].batch for f in new if (loads := self._of(f.entry))}
+            if changed := {name: batch for name, batch in batches.items() if batch != RETRACTED}:
+                raise self._changed_after_loading(changed)
         return new
 
-    def record(self, files: list[_FetchedFile]) -> None:
-        for file in files if self.are_tracked else ():
-            stamp = file.entry.stamp if file.entry.settled else ""
-            self._context.loaded_now.append(
-                LoadedFile(self._identity(file.entry.path), file.digest, stamp)
-            )
+    def check_not_overwritten(self, files: Iterable[_FetchedFile]) -> None:
+        """Refuse to replay a batch from a file that a later batch has overwritten."""
+        own = {load.path: load for load in self._context.reread}
+        # With parameters, several batches may rightly come from one content.
+        for file in () if self._context.params else files:
+            first = own.get(self._identity(file.entry.path), self._context.reread[0])
+            for load in _in_table(self._of(file.entry)):
+                if load.digest == file.digest != first.digest and 0 < load.batch != first.batch:
+                    raise Conflict(
+                        f"{file.name!r} now holds batch {load.batch}, which a replay of another "
+                        "batch would store twice. Put that batch's own file there first."
+                    )
+
+    def as_loaded(self, file: _FetchedFile) -> LoadedFile:
+        stamp = file.entry.stamp if file.entry.settled else ""
+        return LoadedFile(self._identity(file.entry.path), file.digest, stamp)
 
     def _of(self, entry: Entry) -> list[LoadedFile]:
         return self._earlier.get(self._identity(entry.path), []) if self._earlier else []
+
+    def _not_new(self, loads: list[LoadedFile], wildcard: bool) -> list[LoadedFile]:
+        """Those of a file's loads whose content is not read again."""
+        if wildcard:
+            return loads[-1:]
+        if self._context.has_new_params:
+            return []
+        # An append table holds every earlier content. Any other table holds only the last.
+        return loads[-1:] + (_in_table(loads) if self._context.feeds_append else [])
+
+    def _changed_after_loading(self, batches: dict[str, int]) -> SourceError:
+        numbers, function = sorted(set(batches.values())), short(self._context.function)
+        replay = f'lab.replay("{function}", {numbers})'
+        if 0 in numbers:
+            replay = f'lab.replay("{function}", [batch]), with the number that lab.batches shows'
+        return SourceError(
+            f"{listed(list(batches))} changed after loading, and loading again would append the "
+            f"same rows twice. To correct the rows that were loaded, run {replay}. Otherwise put "
+            "the earlier content back, and save new rows under a new name."
+        )
+
+
+def _in_table(loads: list[LoadedFile]) -> list[LoadedFile]:
+    """The loads of one path, without those that a replay has replaced or that were retracted."""
+    held: dict[int | str, LoadedFile] = {}
+    for load in loads:
+        if load.batch == RETRACTED:
+            held = {batch: other for batch, other in held.items() if other.digest != load.digest}
+        else:
+            held[load.batch or load.digest] = load
+    return list(held.values())

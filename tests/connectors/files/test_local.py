@@ -164,7 +164,9 @@ def test_an_append_table_refuses_a_changed_file_under_a_wildcard(load, files):
     assert load("*.csv") == [1]
     assert [load.path for load in files.context.loaded_now] == ["b.csv"]
     put("a.csv", 2)
-    with pytest.raises(SourceError, match=r"'a.csv' changed after loading.*reset=True"):
+    with pytest.raises(
+        SourceError, match=r"'a.csv' changed after loading.*lab.replay.*lab.batches"
+    ):
         load("*.csv")
 
 
