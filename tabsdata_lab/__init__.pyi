@@ -49,6 +49,8 @@ from .model.functions import publisher as publisher
 from .model.functions import sql_transformer as sql_transformer
 from .model.functions import subscriber as subscriber
 from .model.functions import transformer as transformer
+from .model.parameters import Tick as Tick
+from .model.parameters import Today as Today
 from .model.tables import Table as Table
 from .model.tables import TableInput as TableInput
 from .model.tables import TableOutput as TableOutput

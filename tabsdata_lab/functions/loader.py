@@ -14,7 +14,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from itertools import takewhile
@@ -59,6 +59,7 @@ class Code:
     connector: Any
     checks: dict[str, dict[str, pl.Expr]]
     libraries: tuple[str, ...] = ()
+    params: dict[str, Any] = field(default_factory=dict)  # the defaults given as `params=`
 
     def environment(self, *more: str) -> dict[str, str]:
         """The versions of Python, of polars, and of these libraries where they have been loaded."""
@@ -106,6 +107,8 @@ class Program:
             table: {name: _compile(ast.Expression(it), "", "eval") for name, it in named.items()}
             for table, named in checks.items()
         }
+        params = recipe.params()
+        self.params = params and _compile(ast.Expression(params), "", "eval")
         self.lines = {
             file: [f"{lines.get(str(n + 1), '')}\n" for n in range(max(map(int, lines), default=0))]
             for file, lines in recipe.lines.items()
@@ -437,7 +440,8 @@ class Modules(ExportedCode):
             for table, named in program.checks.items()
         }
         body = body.original_function if isinstance(body, TabsdataFunction) else body
-        return Code(body, connector, checks, program.libraries)
+        params = eval(self._filled(program.params), home) if program.params else {}
+        return Code(body, connector, checks, program.libraries, params)
 
     def connector(self) -> Any:
         from tabsdata_lab.connectors.addresses import connector_for

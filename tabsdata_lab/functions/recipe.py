@@ -152,6 +152,11 @@ class Recipe:
                             checks[table.args[0].value] = {key.value: item for key, item in pairs}
         return kind, connector, checks
 
+    def params(self) -> ast.expr | None:
+        """The declaration's `params=`."""
+        call: Any = _expression(self.declaration.text)
+        return next((each.value for each in call.keywords if each.arg == "params"), None)
+
 
 def pack(pieces: Sequence[bytes]) -> bytes:
     """A recipe's JSON and its values as one payload, for a worker."""
@@ -195,7 +200,7 @@ def in_order(
 
 
 class Digests(NamedTuple):
-    code: str  # covers the body, the connector, the checks and all that they use
+    code: str  # covers the body, the connector, the checks, `params=` and all that they use
     connector: str  # empty where there is none
     parts: dict[str, str]  # for each helper, class and constant; `module.name` in a local module
 
@@ -255,7 +260,8 @@ class Hasher:
             of_connector = digest_of(self.tree("", connector), sorted(used.items()))
         parts = self._parts(list(self._statements), [parse(self._recipe.declaration.text)])
         parts = {**more_parts, **parts}
-        code = digest_of(body, of_connector, conditions, sorted(parts.items()))
+        params = [self.tree("", given)] if (given := self._recipe.params()) else []
+        code = digest_of(body, of_connector, conditions, sorted(parts.items()), *params)
         return Digests(code, of_connector, self._closures() | parts)
 
     def expression(self, module: str, text: str) -> str:

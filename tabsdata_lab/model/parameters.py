@@ -5,15 +5,16 @@ A value is kept as text. Each function parses it by the type of its own default.
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar
 from zoneinfo import ZoneInfo
 
-from tabsdata_lab.exceptions import TabsdataError, did_you_mean
+from tabsdata_lab.exceptions import DecoratorConfigurationError, TabsdataError, did_you_mean
 
 MOST_VALUES = 10_000  # of one backfill
 LONGEST_VALUE = 2_000  # characters
@@ -44,6 +45,58 @@ def as_text(value: object) -> str:
     return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
+class Clock:
+    """A default that stands for the time of the plan: under a schedule, the scheduled time."""
+
+    _type: ClassVar[str]
+
+    def __init__(self, timezone: str = "UTC") -> None:
+        try:
+            ZoneInfo(timezone)
+        except (KeyError, ValueError, TypeError, OSError):
+            raise DecoratorConfigurationError(
+                f"td.{type(self).__name__} was given the time zone {timezone!r:.80}. Give a name "
+                "such as 'UTC' or 'Europe/Madrid'."
+            ) from None
+        self.timezone = timezone
+
+    def at(self, moment: datetime) -> Any:
+        local = moment.astimezone(ZoneInfo(self.timezone))
+        return local.date() if self._type == "date" else local
+
+    def __repr__(self) -> str:
+        return f"td.{type(self).__name__}({'' if self.timezone == 'UTC' else repr(self.timezone)})"
+
+
+class Today(Clock):
+    """A parameter's default: the plan's date in `timezone`. The function gets a `date`."""
+
+    _type = "date"
+
+
+class Tick(Clock):
+    """A parameter's default: the plan's time. The function gets a `datetime` in `timezone`."""
+
+    _type = "datetime"
+
+
+def type_of(default: object) -> str | None:
+    """A key of `_TYPES`, or None if no parameter can have this default."""
+    if isinstance(default, Clock):
+        return default._type
+    exact = type(default) in (str, bool, int, float, Decimal, date, datetime, time)
+    return type(default).__name__ if exact else None
+
+
+def body_defaults(body: Callable[..., Any]) -> dict[str, Any]:
+    """The defaults that a plan can override, since they have one of the types and a keyword."""
+    return {
+        name: each.default
+        for name, each in inspect.signature(body).parameters.items()
+        if each.kind is not each.POSITIONAL_ONLY and type_of(each.default)
+    }
+
+
 @dataclass(frozen=True)
 class Param:
     """Attributes:
@@ -58,7 +111,15 @@ class Param:
     timezone: str | None = None
 
     def parse(self, text: str) -> Any:
-        return _TYPES[self.type][0](text)
+        value = _TYPES[self.type][0](text)
+        if self.timezone and isinstance(value, datetime):
+            zone = ZoneInfo(self.timezone)
+            return value.astimezone(zone) if value.tzinfo else value.replace(tzinfo=zone)
+        return value
+
+    @property
+    def clock(self) -> Clock:
+        return {"date": Today, "datetime": Tick}[self.type](self.timezone or "UTC")
 
     def text_of(self, value: Any) -> str:
         """Raises unless the value is of this parameter's type, or is text that spells one."""
@@ -78,8 +139,7 @@ class Param:
         )
 
     def at(self, moment: datetime) -> str:
-        local = moment.astimezone(ZoneInfo(self.timezone or "UTC"))
-        return as_text(local.date() if self.type == "date" else local)
+        return as_text(self.clock.at(moment))
 
 
 def set_values(params: Iterable[Param], given: Mapping[str, str], moment: datetime) -> Values:

@@ -84,13 +84,15 @@ def run_query(
     return lazy_frame(run.schema(), run.stream) if lazy else run.collect()
 
 
-def run_in_worker(query: Query, tables: Tables, confined: Confinement) -> pl.LazyFrame:
+def run_in_worker(
+    query: Query, tables: Tables, params: Params, confined: Confinement
+) -> pl.LazyFrame:
     """Like a lazy `run_query`, but a small result from small tables is computed at once.
 
     That takes half the time, but ignores Ctrl-C. So it is only for a worker, which is stopped by
     being killed.
     """
-    run = _prepare(query, tables, None, True, confined)
+    run = _prepare(query, tables, params, True, confined)
     if isinstance(run, VersionFiles):
         return run.frame()
     if run.stored_rows < BATCH_ROWS:

@@ -24,6 +24,7 @@ from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Spec
 from tabsdata_lab.tableframe.frame import as_lazy, concat
 from tabsdata_lab.worker import incremental_state
+from tabsdata_lab.worker.parameters import bound_values
 from tabsdata_lab.worker.remote_task import RemoteTask
 from tabsdata_lab.worker.staging import Stager
 from tabsdata_lab.worker.task import Result, SourceRead, Task, frames_of
@@ -90,6 +91,7 @@ class _Run:
         self.pipe = pipe
         self.stager = Stager(task)
         self.notices: list[str] = []
+        self.params, self.keywords = bound_values(task, code)
 
     def perform(self) -> Result:
         self._enter_folder()
@@ -100,7 +102,8 @@ class _Run:
             from tabsdata_lab.worker.sql import run_sql
 
             task, folder = self.task, self.stager.folder
-            return self._store(run_sql(self.spec.sql, task.arguments, folder, task.limits))
+            rows = run_sql(self.spec.sql, self.params, task.arguments, folder, task.limits)
+            return self._store(rows)
         slots = [argument.slot() for argument in self.task.arguments]
         value = self._call(frames_of(slots, self.stager.folder))
         return self._deliver(value) if self.spec.kind == "subscriber" else self._store(value)
@@ -131,6 +134,7 @@ class _Run:
             task.transaction,
             task.run,
             function=self.name,
+            params=self.params,
             confirmed=task.confirmed,
             triggered_at=task.triggered_at,
             scheduled_at=task.scheduled_at,
@@ -181,9 +185,9 @@ class _Run:
             return united[0] if len(united) == 1 else united
         keywords = [argument.input.keyword for argument in self.task.arguments]
         if not any(keywords):
-            return self.code.body(*values)
+            return self.code.body(*values, **self.keywords)
         pairs = list(zip(keywords, values, strict=True))
-        by_name = {keyword: value for keyword, value in pairs if keyword}
+        by_name = {keyword: value for keyword, value in pairs if keyword} | self.keywords
         return self.code.body(*(value for keyword, value in pairs if not keyword), **by_name)
 
     @staticmethod

@@ -23,7 +23,11 @@ _PLACEHOLDER = "__td_no_columns_yet"
 
 
 def run_sql(
-    sql: str, arguments: tuple[Argument, ...], folder: Folder, limits: Limits | None = None
+    sql: str,
+    params: dict[str, Any],
+    arguments: tuple[Argument, ...],
+    folder: Folder,
+    limits: Limits | None = None,
 ) -> pl.LazyFrame:
     """A version that does not exist is a table with no rows. With `limits`, it runs as a served
     query does."""
@@ -52,17 +56,18 @@ def run_sql(
 
     def run(unborn: pl.LazyFrame) -> pl.LazyFrame:
         if limits:
-            answer = run_sandboxed(sql, None, partial(tables_with, unborn), limits)
+            answer = run_sandboxed(sql, params, partial(tables_with, unborn), limits)
             return answer.lazy() if isinstance(answer, Spooled) else answer.frame()
         query = parse_query(sql)
-        return run_query(query, tables_with(unborn, query.references), lazy=True, confined=data)
+        tables = tables_with(unborn, query.references)
+        return run_query(query, tables, params, lazy=True, confined=data)
 
     heads = [argument.head for argument in arguments]
     if all(heads) and limits:
         return run(pl.LazyFrame())
     if all(heads):
         query = parse_query(sql)
-        return run_in_worker(query, tables_with(pl.LazyFrame(), query.references), data)
+        return run_in_worker(query, tables_with(pl.LazyFrame(), query.references), params, data)
 
     # The query reads its own output, which has no columns before its first run. `UNION BY NAME`
     # needs none; other queries are offered those of their first input.
