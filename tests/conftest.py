@@ -13,6 +13,7 @@ ALSO_SERVED = (
     "remote/test_same",
     "engine/test_plans",
     "engine/test_references",
+    "functions/test_parameters",
     "functions/test_registration",
     "functions/test_stored_values",
     "history/test_preview",

@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, final
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, final
 
 import polars as pl
 
 from tabsdata_lab.exceptions import DecoratorConfigurationError, SourceError
+from tabsdata_lab.model.parameters import Param
 from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, count_rows, write_parquet
 from tabsdata_lab.tableframe.frame import TableFrame, as_lazy, concat, scan, wrap
 
@@ -81,7 +84,15 @@ class RunContext:
 
 
 class Plugin:
-    """The base of `SourcePlugin` and `DestinationPlugin`."""
+    """The base of `SourcePlugin` and `DestinationPlugin`.
+
+    Attributes:
+        params: During a run, a read-only mapping of the function's parameters to their values. A
+            plugin that has a `params` of its own keeps that.
+    """
+
+    if TYPE_CHECKING:  # pydantic would take the annotation for a field
+        params: Any
 
     _role: str
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -110,6 +121,20 @@ class Plugin:
         self._context.report(
             done=float(done), total=None if total is None else float(total), note=str(note)
         )
+
+    @contextmanager
+    def _running(self, context: RunContext) -> Iterator[None]:
+        self._context, values = context, MappingProxyType(context.params)
+        if not hasattr(self, "params"):
+            vars(self)["params"] = values
+        try:
+            yield
+        finally:
+            if vars(self).get("params") is values:
+                del vars(self)["params"]
+
+    def _check_params(self, params: Sequence[Param], for_it_alone: Collection[str]) -> None:
+        """Refuse, at registration, a use of the function's parameters that cannot be right."""
 
     def _describe(self) -> str:
         """A label for graphs and listings. It is stored in clear, so it holds no credential."""
@@ -163,8 +188,8 @@ class SourcePlugin(Plugin):
     @final
     def _run(self, working_dir: str, context: RunContext) -> list[Argument]:
         """The worker's entry point: call `stream`, and check what it returns."""
-        self._context = context
-        arguments = self.stream(working_dir)
+        with self._running(context):
+            arguments = self.stream(working_dir)
         if not isinstance(arguments, list):
             raise SourceError(
                 f"{type(self).__name__}.stream returned {type(arguments).__name__}. Return a "
@@ -275,9 +300,9 @@ class DestinationPlugin(Plugin):
     @final
     def _run(self, working_dir: str, context: RunContext, results: list[Result]) -> None:
         """The worker's entry point."""
-        self._context = context
         context.report(phase="writing")
-        self.trigger_output(working_dir, *results)
+        with self._running(context):
+            self.trigger_output(working_dir, *results)
 
     def _stage(self, result: Result, working_dir: str) -> list[str]:
         """Write one result to bounded Parquet files, and return their paths."""

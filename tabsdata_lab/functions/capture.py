@@ -20,6 +20,7 @@ from tabsdata_lab.functions.definitions import class_outline, unwrapped
 from tabsdata_lab.functions.format_1 import state_digest
 from tabsdata_lab.functions.loader import Modules, Program, explain
 from tabsdata_lab.functions.origins import PACKAGE, address_of, is_local
+from tabsdata_lab.functions.parameters import declared_params
 from tabsdata_lab.functions.recipe import (
     EXPORT,
     VALUE_CALL,
@@ -39,6 +40,7 @@ from tabsdata_lab.functions.sources import Located, locate_function, methods_of,
 from tabsdata_lab.functions.writer import Writer
 from tabsdata_lab.model.functions import ALL_DEPS, TabsdataFunction
 from tabsdata_lab.model.names import DEFAULT_COLLECTION
+from tabsdata_lab.model.parameters import Param
 from tabsdata_lab.model.tables import Table, TableInput
 from tabsdata_lab.security.redaction import forms_of
 from tabsdata_lab.security.secrets import current_resolver
@@ -55,7 +57,7 @@ class Identity:
     """The digests depend on captured values, so only a keyed fingerprint of them may be stored.
 
     Attributes:
-        digest: Covers the body, the connector, the SQL, the checks and all that they use.
+        digest: Covers the body, the connector, the SQL, the checks, `params=` and all that they use.
         connector_digest: Covers the connector and what it uses. Empty where there is none.
         parts: A digest for each helper, class and constant; `module.name` in a local module.
         undefined: The globals that are read but do not exist yet.
@@ -71,7 +73,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Only `source` may be stored in clear.
+    """Only `source` and `params` may be stored in clear.
 
     Attributes:
         values: Those that are stored apart from the recipe.
@@ -85,6 +87,7 @@ class Snapshot:
     stored: list[tuple[str, str, int]]
     secrets: SecretExtractor
     from_notebook: bool
+    params: tuple[Param, ...]
 
     @property
     def payload(self) -> bytes:
@@ -110,13 +113,16 @@ def capture(
     identity = _identity(function, collection, script, recipe)
     prefix = secret_prefix(collection, function.name)
     recipe.expressions = _expressions(function, script, recipe, identity, prefix)
+    params = declared_params(function, script.secrets)
     source = function.sql if function.sql is not None else _readable(script, recipe, identity)
+    source += _listed_params(function, params)
     homes = [found.variables for _, _, found, _ in script.definitions]
     homes += function.declaration[1:] if function.declaration else ()
     from_notebook = any("get_ipython" in variables for variables in homes)
     apart = [each for each in recipe.values.values() if each.format != "literal"]
     stored = [(each.name, each.format, len(each.data)) for each in apart]
-    return Snapshot(identity, source, *recipe.encode(), stored, script.secrets, from_notebook)
+    encoded = recipe.encode()
+    return Snapshot(identity, source, *encoded, stored, script.secrets, from_notebook, params)
 
 
 def secret_prefix(collection: str, name: str) -> str:
@@ -279,7 +285,7 @@ def _options(function: TabsdataFunction, writer: Writer, usual_name: str | None)
     usual_trigger = None if function.type == "publisher" else ALL_DEPS
     if usual_name is None or function.trigger_by != usual_trigger:
         options.append(f"trigger_by={_triggers(function, writer)}")
-    for option in ("retries", "timeout"):
+    for option in ("retries", "timeout", "params"):
         if value := getattr(function, option):
             options.append(f"{option}={writer.expression(value, option)}")
     return options
@@ -440,6 +446,21 @@ def _traceback_lines(script: Script) -> dict[str, dict[str, str]]:
                 if line.strip() not in kept.get(number, ""):
                     kept[number] = f"{kept[number]} ... {line}" if number in kept else line
     return lines
+
+
+def _listed_params(function: TabsdataFunction, params: tuple[Param, ...]) -> str:
+    """A last line for the defaults in `params=`, since the declaration is not shown."""
+    listed = [
+        param.name if param.value is None else f"{param.name}={_literal(param)}"
+        for param in params
+        if param.name in function.params
+    ]
+    line = f"Parameters: {', '.join(listed)}"
+    return "" if not listed else f"# {line}\n" if function.sql is None else f"\n-- {line}"
+
+
+def _literal(param: Param) -> str:
+    return repr(param.value) if param.type == "str" or param.timezone else str(param.default)
 
 
 def _readable(script: Script, recipe: Recipe, identity: Identity) -> str:

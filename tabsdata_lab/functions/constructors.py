@@ -35,7 +35,7 @@ from tabsdata_lab.security.secrets import InlineSecret, Secret
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
-_PLUGIN_BOOKKEEPING = ("_arguments", "_context", "_staged_so_far")
+_PLUGIN_BOOKKEEPING = ("_arguments", "_context", "_first_values", "_staged_so_far")
 
 
 class Construction(NamedTuple):

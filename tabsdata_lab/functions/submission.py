@@ -26,6 +26,7 @@ from tabsdata_lab.model.functions import (
     receiving_parameters,
 )
 from tabsdata_lab.model.names import check_name, collection_of, qualify, short
+from tabsdata_lab.model.parameters import Param, is_valid
 from tabsdata_lab.model.references import Reference, parse_reference
 from tabsdata_lab.model.specs import Input, Output, Spec
 from tabsdata_lab.model.tables import Table
@@ -41,7 +42,12 @@ def connector_of(function: TabsdataFunction) -> Plugin | None:
     return connector_for("destination", function.output) if function.type == "subscriber" else None
 
 
-def describe(function: TabsdataFunction, connector: Plugin | None, collection: str) -> Spec:
+def describe(
+    function: TabsdataFunction,
+    connector: Plugin | None,
+    collection: str,
+    params: tuple[Param, ...] = (),
+) -> Spec:
     check_name("collection", collection)
     outputs = tuple(
         Output(
@@ -66,6 +72,11 @@ def describe(function: TabsdataFunction, connector: Plugin | None, collection: s
             f"The write_mode of {function.name}'s destination is {write_mode!r}. Make it "
             "'append', 'replace' or None."
         )
+    params = tuple(each for each in params if each.name not in {item.parameter for item in inputs})
+    if connector:
+        connector._check_params(params, function.params)
+    if isinstance(connector, FilePaths) and write_mode == "replace" and connector._uses(params):
+        write_mode = None  # each value has a file of its own
     body = function.original_function
     return Spec(
         qualify(collection, function.name),
@@ -82,6 +93,7 @@ def describe(function: TabsdataFunction, connector: Plugin | None, collection: s
         tuple(inferred_inputs(body)) if body and function.type == "publisher" else (),
         schedule=function.schedule.fields() if function.schedule else None,
         files=connector._file_labels() if isinstance(connector, FilePaths) else (),
+        params=params,
         names_triggers=named is not None,
     )
 
@@ -124,8 +136,9 @@ def _inputs(function: TabsdataFunction, collection: str) -> tuple[Input, ...]:
 
 def _sql_references(function: TabsdataFunction) -> tuple[Reference, ...]:
     from tabsdata_lab.query.limits import current_limits
-    from tabsdata_lab.query.parser import check_allowed, parse_query
+    from tabsdata_lab.query.parser import check_allowed, parse_query, parse_statement
 
+    parse_statement(function.sql).check_defaults(function.name, function.params)
     if limits := current_limits.get():
         from tabsdata_lab.query.sandbox import parse_sandboxed
 
@@ -133,11 +146,6 @@ def _sql_references(function: TabsdataFunction) -> tuple[Reference, ...]:
     else:
         query = parse_query(function.sql or "")
     check_allowed(query, confined=True)
-    if query.parameters:
-        raise RegistrationError(
-            f"{function.name} uses ${query.parameters[0]}, but a SQL transformer reads tables "
-            "only. Write the value into the query, or publish it as a table."
-        )
     return query.references
 
 
@@ -213,7 +221,7 @@ class Candidate:
 
     def submission(self) -> Submission:
         connector, snapshot, secrets = self.connector, self.snapshot, self.snapshot.secrets
-        spec = describe(self.declared, connector, self.collection)
+        spec = describe(self.declared, connector, self.collection, snapshot.params)
         label = spec.connector and secrets.shown(spec.connector)
         spec = replace(spec, connector=label, description=secrets.shown(spec.description))
         address = connector and repr((type(connector).__name__, label, connector._arguments))
@@ -281,6 +289,8 @@ def _declared(spec: Spec, names_its_triggers: bool) -> TabsdataFunction:
         not {"publisher": inputs, "subscriber": tables}.get(spec.kind),
         spec.sql is None or (spec.kind == "transformer" and len(tables) == 1),
         len(inputs) + len(tables) + len(spec.triggers) <= MOST_TABLES,
+        len({param.name for param in spec.params}) == len(spec.params) <= MOST_TABLES,
+        all(map(is_valid, spec.params)),
     )
     schedule = [] if spec.schedule is None else [CronTrigger(*spec.schedule)]
     return TabsdataFunction(
@@ -293,6 +303,7 @@ def _declared(spec: Spec, names_its_triggers: bool) -> TabsdataFunction:
         retries=spec.retries,
         timeout=spec.timeout,
         sql=spec.sql,
+        params=None if spec.sql is None else {param.name: param.value for param in spec.params},
     )
 
 

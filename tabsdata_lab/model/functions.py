@@ -6,13 +6,15 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
 from inspect import Parameter
 from typing import Any, Literal, TypeVar
 
 from tabsdata_lab.exceptions import DecoratorConfigurationError, InvalidReference
 from tabsdata_lab.model.cron import CronTrigger
 from tabsdata_lab.model.names import check_name
+from tabsdata_lab.model.parameters import Clock, body_defaults, checked_defaults
 from tabsdata_lab.model.references import Reference, parse_reference
 from tabsdata_lab.model.tables import Table, TableInput, TableOutput
 from tabsdata_lab.tableframe.frame import call_directly
@@ -74,6 +76,7 @@ Body = Callable[..., Any]
 Inputs = str | list[str] | TableInput
 Outputs = str | Table | list[str] | list[Table] | list[str | Table] | TableOutput
 Triggers = str | CronTrigger | Sequence[str | CronTrigger] | None
+Defaults = Mapping[str, Any] | None
 
 
 class TabsdataFunction:
@@ -94,6 +97,7 @@ class TabsdataFunction:
         retries: int = 0,
         timeout: float | None = None,
         sql: str | None = None,
+        params: Defaults = None,
     ) -> None:
         if isinstance(body, TabsdataFunction) or not (body is None or callable(body)):
             raise DecoratorConfigurationError(
@@ -111,6 +115,7 @@ class TabsdataFunction:
         self.trigger_by = trigger_by
         self.retries = retries
         self.timeout = timeout
+        self.params = checked_defaults(self.name, params, body)
         # A magic's line, and the namespace in which it was evaluated.
         self.declaration: tuple[str, dict[str, Any]] | None = None
         self._check()
@@ -154,7 +159,11 @@ class TabsdataFunction:
             raise DecoratorConfigurationError(
                 f"{self.name} has no Python body to call. Register it and trigger it."
             )
-        return call_directly(self.original_function, args, kwargs)
+        body, now = self.original_function, datetime.now(UTC)
+        clocks = {name: it for name, it in body_defaults(body).items() if isinstance(it, Clock)}
+        given = inspect.signature(body).bind_partial(*args).arguments if clocks else {}
+        times = {name: clock.at(now) for name, clock in clocks.items() if name not in given}
+        return call_directly(body, args, times | kwargs)
 
     def __repr__(self) -> str:
         return f"<{self.type} {self.name}>"
@@ -168,6 +177,7 @@ def publisher(
     *,
     retries: int = 0,
     timeout: float | None = None,
+    params: Defaults = None,
 ) -> Callable[[Body], TabsdataFunction]:
     """Declare a function that takes what `source` reads and returns one frame for each table.
 
@@ -179,9 +189,11 @@ def publisher(
             default.
         retries: Further attempts after a failure, with growing pauses between them.
         timeout: Seconds after which an attempt is stopped.
+        params: Defaults of parameters that only the source takes, as `$name` in a path or `:name`
+            in a query. It takes the function's own too.
     """
     _check_arguments("publisher", source, tables, trigger_by)
-    return _decorator("publisher", source, tables, name, trigger_by, retries, timeout)
+    return _decorator("publisher", source, tables, name, trigger_by, retries, timeout, params)
 
 
 def transformer(
@@ -192,6 +204,7 @@ def transformer(
     *,
     retries: int = 0,
     timeout: float | None = None,
+    params: Defaults = None,
 ) -> Any:
     """Declare a function that takes tables, by position, and returns one frame for each output.
 
@@ -203,15 +216,16 @@ def transformer(
             by default, and None for none.
         retries: Further attempts after a failure, with growing pauses between them.
         timeout: Seconds after which an attempt is stopped.
+        params: Defaults of parameters that the function does not take, by name.
     """
     if callable(input_tables):
         decorate = transformer(
-            None, output_tables, name, trigger_by, retries=retries, timeout=timeout
+            None, output_tables, name, trigger_by, retries=retries, timeout=timeout, params=params
         )
         return decorate(input_tables)
     _check_arguments("transformer", input_tables, output_tables, trigger_by)
     return _decorator(
-        "transformer", input_tables, output_tables, name, trigger_by, retries, timeout
+        "transformer", input_tables, output_tables, name, trigger_by, retries, timeout, params
     )
 
 
@@ -223,6 +237,7 @@ def subscriber(
     *,
     retries: int = 0,
     timeout: float | None = None,
+    params: Defaults = None,
 ) -> Callable[[Body], TabsdataFunction]:
     """Declare a function that takes committed tables and returns what `destination` writes.
 
@@ -234,9 +249,11 @@ def subscriber(
             by default, and None for none.
         retries: Further attempts after a failure, with growing pauses between them.
         timeout: Seconds after which an attempt is stopped.
+        params: Defaults of parameters that only the destination takes, as `$name` in a path. It
+            takes the function's own too.
     """
     _check_arguments("subscriber", tables, destination, trigger_by)
-    return _decorator("subscriber", tables, destination, name, trigger_by, retries, timeout)
+    return _decorator("subscriber", tables, destination, name, trigger_by, retries, timeout, params)
 
 
 def sql_transformer(
@@ -247,11 +264,12 @@ def sql_transformer(
     *,
     retries: int = 0,
     timeout: float | None = None,
+    params: Defaults = None,
 ) -> TabsdataFunction:
     """Declare a transformer that runs a DuckDB query on the tables that the query names.
 
-    It is named after its one output table, unless `name` is given. The other arguments are those
-    of `transformer`.
+    It is named after its one output table, unless `name` is given. `params` has a default for each
+    `$name` in the query. The other arguments are those of `transformer`.
     """
     table, *others = _tables(output_tables)
     if others or not isinstance(query, str):
@@ -266,6 +284,7 @@ def sql_transformer(
         retries=retries,
         timeout=timeout,
         sql=query,
+        params=params,
     )
 
 
@@ -277,6 +296,7 @@ def _decorator(
     trigger_by: Triggers,
     retries: int,
     timeout: float | None,
+    params: Defaults,
 ) -> Callable[[Body], TabsdataFunction]:
     def decorate(body: Body) -> TabsdataFunction:
         return TabsdataFunction(
@@ -288,6 +308,7 @@ def _decorator(
             trigger_by=trigger_by,
             retries=retries,
             timeout=timeout,
+            params=params,
         )
 
     return decorate

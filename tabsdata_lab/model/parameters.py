@@ -8,7 +8,8 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, ClassVar
@@ -92,9 +93,51 @@ def body_defaults(body: Callable[..., Any]) -> dict[str, Any]:
     """The defaults that a plan can override, since they have one of the types and a keyword."""
     return {
         name: each.default
-        for name, each in inspect.signature(body).parameters.items()
+        for name, each in _signature(body).items()
         if each.kind is not each.POSITIONAL_ONLY and type_of(each.default)
     }
+
+
+def _signature(body: Callable[..., Any] | None) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(body).parameters if body else {}
+    except ValueError:  # some built-in functions have none
+        return {}
+
+
+def checked_defaults(
+    function: str, params: object, body: Callable[..., Any] | None
+) -> dict[str, Any]:
+    """A declaration's `params=`, in the order of its names."""
+
+    def refusal(problem: str) -> DecoratorConfigurationError:
+        return DecoratorConfigurationError(f"{function}: {problem}")
+
+    taken, given = _signature(body), {} if params is None else params
+    for name, each in taken.items():
+        if each.kind is each.POSITIONAL_ONLY and isinstance(each.default, Clock):
+            raise refusal(f"{name} is positional-only, so no plan can set it. Put it after the /.")
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str) and name.isidentifier() for name in given
+    ):
+        raise refusal('params takes a dict of names and defaults, as in {"day": td.Today()}.')
+    for name, default in given.items():
+        if name in taken:
+            raise refusal(
+                f"{name} is in params, and is also an argument of the function. Take it out of "
+                f"params, and give it its default there, as in {name}=..."
+            )
+        if not (kind := type_of(default)):
+            raise refusal(
+                f"the default of {name} is {type(default).__name__}. Give a {', '.join(_TYPES)}, "
+                "td.Today() or td.Tick()."
+            )
+        if not isinstance(default, Clock) and Param.of(name, default).default is None:
+            raise refusal(
+                f"the default of {name} is no {kind} that a parameter takes. Give valid text of at "
+                f"most {LONGEST_VALUE:,} characters, with no NUL."
+            )
+    return dict(sorted(given.items()))
 
 
 @dataclass(frozen=True)
@@ -110,16 +153,29 @@ class Param:
     default: str | None = None
     timezone: str | None = None
 
+    @classmethod
+    def of(cls, name: str, default: Any) -> Param:
+        """From a default that has a `type_of`."""
+        param = cls(name, type_of(default) or "")
+        if isinstance(default, Clock):
+            return replace(param, timezone=default.timezone)
+        with suppress(TabsdataError):
+            return replace(param, default=param.text_of(default))
+        return param
+
+    @property
+    def value(self) -> Any:
+        """The default that `of` was given, or None where its text is left out."""
+        if self.timezone is not None:
+            return {"date": Today, "datetime": Tick}[self.type](self.timezone)
+        return None if self.default is None else self.parse(self.default)
+
     def parse(self, text: str) -> Any:
         value = _TYPES[self.type][0](text)
         if self.timezone and isinstance(value, datetime):
             zone = ZoneInfo(self.timezone)
             return value.astimezone(zone) if value.tzinfo else value.replace(tzinfo=zone)
         return value
-
-    @property
-    def clock(self) -> Clock:
-        return {"date": Today, "datetime": Tick}[self.type](self.timezone or "UTC")
 
     def text_of(self, value: Any) -> str:
         """Raises unless the value is of this parameter's type, or is text that spells one."""
@@ -139,7 +195,7 @@ class Param:
         )
 
     def at(self, moment: datetime) -> str:
-        return as_text(self.clock.at(moment))
+        return as_text(self.value.at(moment))
 
 
 def set_values(params: Iterable[Param], given: Mapping[str, str], moment: datetime) -> Values:
@@ -149,6 +205,15 @@ def set_values(params: Iterable[Param], given: Mapping[str, str], moment: dateti
         for param in params
         if param.name in given or param.timezone
     }
+
+
+def is_valid(param: Param) -> bool:
+    """For one that a client has described."""
+    try:
+        is_named = param.name.isidentifier() and param.type in _TYPES
+        return is_named and (param.value is None or Param.of(param.name, param.value) == param)
+    except (TabsdataError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return False
 
 
 def defaults(params: Iterable[Param]) -> Values:

@@ -165,6 +165,7 @@ def sql_cell(workspace: Workspace, line: str, cell: str) -> Any:
         into: The name of a variable to assign the result to.
         output_tables: Registers the query as a transformer that writes this table. It then reads
             tables only, and takes name, trigger_by, retries, timeout, collection, replace and run.
+        params: For a transformer, a default for each `$name`, as in {"day": td.Today()}.
 
     examples:
       %%td_sql into="gone"

@@ -7,14 +7,14 @@ clauses evaluate to, which can differ from call to call.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import duckdb
 
-from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.exceptions import QueryError, RegistrationError
 from tabsdata_lab.model.references import Reference, Time, parse_reference
 from tabsdata_lab.query.database import fold, identifier, sealed_cursor
 from tabsdata_lab.query.syntax import (
@@ -178,6 +178,25 @@ class Statement:
                 how = "a list with a value for each" if name.isdigit() else f"{{{name!r}: ...}}"
                 raise QueryError(f"The query uses ${name}, which has no value. Pass params={how}.")
         return {name: _numpy_to_python(given[name]) for name in names}
+
+    def check_defaults(self, function: str, defaults: Collection[str]) -> None:
+        """Refuse a transformer unless its query uses just the parameters that have defaults."""
+        in_at = Counter(self._parameters.values()) - Counter(self.parameters_outside_at)
+        for name in self._parameters.values():
+            if name.isdigit():
+                problem = 'a parameter with no name. Write $day, with params={"day": default}.'
+            elif name in in_at:
+                problem = f"${name} in an AT clause, which no plan can change. Write the version."
+            elif name not in defaults:
+                problem = f'${name}, which has no default. Add params={{"{name}": default}}.'
+            else:
+                continue
+            raise RegistrationError(f"{function} uses {problem}")
+        if unused := [name for name in defaults if name not in self.names]:
+            raise RegistrationError(
+                f"{function} has a default for {unused[0]}, and its query has no ${unused[0]}. "
+                "Use it there, outside any quotes, or take it out of params."
+            )
 
     def resolve(self, mention: Mention, params: Params) -> Reference:
         """Evaluate a mention's AT clause, if it has one, and return the reference that it means."""

@@ -25,6 +25,7 @@ from tabsdata_lab.lab import Lab, Offset, Ref
 from tabsdata_lab.model.cron import CronTrigger
 from tabsdata_lab.model.functions import ALL_DEPS, sql_transformer
 from tabsdata_lab.model.names import DEFAULT_COLLECTION, check_name, short
+from tabsdata_lab.model.parameters import Today
 from tabsdata_lab.model.references import Reference
 from tabsdata_lab.model.tables import Mode, Table
 from tabsdata_lab.query.batches import File, Rows
@@ -123,16 +124,20 @@ def register_sql(
     schedule: str | None = None,
     timezone: str = "UTC",
     replace: bool = False,
+    params: dict[str, str | bool | int | float] | None = None,
+    today: str | None = None,
 ) -> list[Registration]:
     """Save a DuckDB query as the function that writes `table`, and that has its name. Nothing runs.
 
     Every table that it reads triggers it, unless `trigger_by` lists some, or `schedule` gives a
-    cron mask. `replace` takes the table over from another function.
+    cron mask. `replace` takes the table over from another function. `params` has a default for
+    each `$name`, but for the one that `today` names, whose default is the plan's date.
     """
+    defaults = {**(params or {}), **({today: Today(timezone)} if today else {})}
     triggers: Any = ALL_DEPS if trigger_by is None else trigger_by
     if schedule is not None:
         triggers = [*(trigger_by or ()), CronTrigger(schedule, timezone=timezone)]
-    declared = sql_transformer(query, Table(table, mode, key), trigger_by=triggers)
+    declared = sql_transformer(query, Table(table, mode, key), trigger_by=triggers, params=defaults)
     return _register_from_text(lab, [Candidate.of(declared, collection).submission()], replace)
 
 

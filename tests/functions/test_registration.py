@@ -130,7 +130,7 @@ def test_an_unwritten_input_is_a_notice_with_the_nearest_name(lab, orders):
         (passing("tr", "orders@NEW", "x", "f"), "needs an append table"),
         (passing("tr", ["orders", "y"], "x", "f"), "cannot take its 2 input"),
         (td.transformer(["a", "b"], appended("x"), name="f")(lambda a, b: a), "trigger_by='a'"),
-        (td.sql_transformer("FROM orders WHERE id > $least", "x"), "reads tables only"),
+        (td.sql_transformer("FROM orders WHERE id > $least", "x"), "which has no default"),
         (lambda orders: orders, "Decorate it"),
     ],
 )

@@ -198,3 +198,13 @@ def test_a_notice_on_the_card_is_not_repeated_by_the_cells_plan(orders, lab):
 @pytest.mark.parametrize("kind", ["publisher", "subscriber"])
 def test_a_line_form_answers_help_as_the_commands_do(shell, kind):
     assert shell.run(f"%td_{kind} --help").text == shell.run(f"%td_help {kind}").text
+
+
+def test_magics_declare_parameters(orders, lab):
+    orders.run("least = 1000")
+    orders.run('%td_subscriber "big", "big_$least.csv", params={"least": 100}')
+    orders.run(
+        '%%td_sql output_tables="big", params={"least": 100}, run=True\n'
+        "SELECT id FROM orders WHERE amount > $least"
+    )
+    assert Path("big_100.csv").read_text() == "id\n2\n"

@@ -129,7 +129,7 @@ def test_a_developers_sql_is_held_to_its_own_files(dev, lab, monkeypatch):
     monkeypatch.setattr("tabsdata_lab.query.run.check_allowed", lambda *_, **__: None)
     with pytest.raises(QueryError, match="Permission"):
         text = f"SELECT pay FROM orders, read_parquet('{other}')"
-        sql.run_sql(text, tasks[0].arguments, lab._store.folder).collect()
+        sql.run_sql(text, {}, tasks[0].arguments, lab._store.folder).collect()
 
 
 def test_registering_takes_read_on_all_that_reaches_the_function(company, dev):

@@ -90,9 +90,14 @@ class HTTPSource(RemotePaths, FileSource):
         if name in self._unresolved:
             name = join_path(name, _public_url(resolved.url).rpartition("/")[2])
         # URLs may differ in their queries alone.
-        name += f"#{len(self._live)}" if name in self._live else ""
-        self._live[name] = _Download(self._label(name), resolved, below, self.headers)
+        name += f"#{len(self._live)}" if self._with_values(name) in self._live else ""
+        filled = self._with_values(name)
+        self._live[filled] = it = _Download(self._label(filled), resolved, below, self.headers)
+        it.url, it.hint = self._with_values(it.url), self._hint_at_params(filled)
         return name
+
+    def _templates(self) -> list[str]:
+        return [join_path(endpoint.label, below) for endpoint, below in self._slots]
 
     def _check_path(self, path: str) -> None:
         super()._check_path(self._label(path))
@@ -132,6 +137,8 @@ class HTTPSource(RemotePaths, FileSource):
 class _Download:
     """One GET request, with its credentials as headers."""
 
+    hint = ""  # added to the advice for a file that is not found
+
     def __init__(
         self, name: str, resolved: Resolved, below: str, headers: Mapping[str, str | Secret]
     ) -> None:
@@ -155,6 +162,8 @@ class _Download:
             raise SourceError(
                 f"Cannot read {self.name!r}: the server answered {response.status}. "
                 f"{advice or 'Check the address, or try again later.'}"
+                + self.hint
+                * (response.status == 404)
             )
         return response
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -28,10 +29,11 @@ from tabsdata_lab.connectors.databases.cursor import (
     tag_state,
 )
 from tabsdata_lab.connectors.databases.dialects.base import Session
-from tabsdata_lab.connectors.databases.sql import parse_query
+from tabsdata_lab.connectors.databases.sql import names_in, parse_query
 from tabsdata_lab.connectors.databases.values import CHUNK_BYTES, CHUNK_ROWS, item_type, mixed_types
 from tabsdata_lab.connectors.plugin import SourcePlugin
 from tabsdata_lab.exceptions import ResultError, SourceConfigurationError, SourceError
+from tabsdata_lab.model.parameters import Param, as_text
 from tabsdata_lab.security.connections import Credentials
 from tabsdata_lab.storage.parquet import count_rows, write_parquet
 from tabsdata_lab.tableframe.frame import scan
@@ -42,6 +44,8 @@ _SPAN = re.compile(r"(\d+(?:\.\d+)?) *(s|sec|second|m|min|minute|h|hour|d|day|w|
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _SCALARS = str | int | float | Decimal | date | time | UUID | None
 _CURSORS = "tabsdata_lab.cursors"  # a key in stored labs
+# Another: the values of the parameters that the state is for, and the states for other values.
+_BY_PARAMS = "tabsdata_lab.by_params"
 
 
 class SQLSource(DatabaseConnector, SourcePlugin):
@@ -49,9 +53,10 @@ class SQLSource(DatabaseConnector, SourcePlugin):
 
     Args:
         uri: Any SQLAlchemy URL, a `td.Connection`, or a secret that holds a URL.
-        query: A SELECT or a table's name, or a list of those.
+        query: A SELECT or a table's name, or a list of those. `:name` binds the function's
+            parameter of that name. Each set of their values has its own cursor, or saved values.
         credentials: A `td.UserPasswordCredentials`, in place of those in the URL.
-        initial_values: The first values of the queries' `:name` parameters. The function returns
+        initial_values: The first values of the queries' other `:name`s. The function returns
             the next ones after its tables, as a dict, or "SAME".
         cursor: A column of times or numbers that grows. Each run then reads only the new rows.
         key: With `cursor`, the columns that tell one row from another.
@@ -61,6 +66,7 @@ class SQLSource(DatabaseConnector, SourcePlugin):
     """
 
     _misconfigured = SourceConfigurationError
+    _first_values: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -81,6 +87,7 @@ class SQLSource(DatabaseConnector, SourcePlugin):
             SourceConfigurationError,
         )
         self._declares_values = bool(self.initial_values)
+        self._first_values = dict(self.initial_values)
         self._queries()
         self._cursor(appends=False)
 
@@ -103,13 +110,44 @@ class SQLSource(DatabaseConnector, SourcePlugin):
             return None
         if not isinstance(self.cursor, str) or not self.cursor:
             raise self._misconfigured(f"{name} was given cursor={self.cursor!r}. Name one column.")
-        if self.initial_values.keys() - {_CURSORS}:
+        if self.initial_values.keys() - {_CURSORS, _BY_PARAMS}:
             raise self._misconfigured(
                 f"{name} has both cursor= and initial_values, which are two ways to read what is "
                 "new. Keep one. If it has run with the other, trigger with reset=True."
             )
         key = [] if self.key is None else self._text_list("key", self.key, "a column's name")
         return Cursor(self.cursor, key, self._lookback(), appends)
+
+    def _check_params(self, params: Sequence[Param], for_it_alone: Collection[str]) -> None:
+        used, name = names_in(" ".join(self._queries())), type(self).__name__
+        for param in params:
+            if param.name in self.initial_values:
+                raise self._misconfigured(
+                    f"{param.name} is both in {name}'s initial_values, which are saved from run to "
+                    "run, and a parameter of the function, which a plan sets. Rename one of them."
+                )
+            is_tick = param.timezone and param.type == "datetime"
+            if is_tick and param.name in used and (self.cursor or self.initial_values):
+                raise self._misconfigured(
+                    f"{name} keeps its position for each value of :{param.name}, and td.Tick is new "
+                    "in every run, so each would start again. Use the database's own clock there."
+                )
+
+    def _select_state(self) -> None:
+        """Make `initial_values` those of this run's parameters, since other values select other
+        rows. A state from before the query had parameters goes to the first values that run."""
+        params, used = self._context.params, names_in(" ".join(self._queries()))
+        values = {name: as_text(params[name]) for name in sorted(used & params.keys())}
+        state = {name: it for name, it in self.initial_values.items() if name not in params}
+        kept = state.pop(_BY_PARAMS, None)
+        if (self.cursor or self._has_parameters()) and (values or kept):
+            key, others = json.dumps(values), dict(kept["others"]) if kept else {}
+            # If the query has gained or lost a parameter, it was edited, and keeps its place.
+            if kept and json.loads(kept["key"]).keys() == values.keys():
+                others[kept["key"]] = state
+                state = dict(others.pop(key, self._first_values))
+            state[_BY_PARAMS] = {"key": key, "others": others}
+        self.initial_values = state
 
     def _has_parameters(self) -> bool:
         """Whether the function manages `:name` values.
@@ -137,6 +175,7 @@ class SQLSource(DatabaseConnector, SourcePlugin):
         )
 
     def stream(self, working_dir: str) -> list[Any]:
+        self._select_state()
         queries, cursor = self._queries(), self._cursor(self._context.feeds_append)
         self._context.skips_when_empty = cursor is not None
         states = match_states(queries, self.initial_values.get(_CURSORS, []))
@@ -155,14 +194,14 @@ class SQLSource(DatabaseConnector, SourcePlugin):
                     raise SourceError(f"{which} on {address.label} failed: {reason}") from None
                 frames.append(scan(paths) if paths else None)
         if cursor:
-            self.initial_values = {_CURSORS: states}
+            self.initial_values[_CURSORS] = states
         return frames
 
     def _read(
         self, session: Session, sql: str, cursor: Cursor | None, state: State | None, folder: str
     ) -> tuple[list[str], State | None]:
         """Stage one query. Returns its files (none if nothing is new) and its next state."""
-        query = parse_query(sql, {} if cursor else self.initial_values, session.syntax)
+        query = parse_query(sql, {**self.initial_values, **self._context.params}, session.syntax)
         if cursor and state and (lowest := cursor.lower_bound(state)) is not None:
             column = state["column"]
             recent = session.lower_bound(column, lowest)
@@ -194,7 +233,13 @@ class SQLSource(DatabaseConnector, SourcePlugin):
                     "The function returned an empty dict as its state. Return the next value of "
                     "each parameter, or 'SAME'."
                 )
-            self.initial_values = kept
+            by_params = self.initial_values.get(_BY_PARAMS)
+            if both := kept.keys() & json.loads(by_params["key"] if by_params else "{}"):
+                raise ResultError(
+                    f"The function returned {min(both)} in its state, but that is a parameter, "
+                    "which a plan sets. Leave it out of the dict."
+                )
+            self.initial_values = kept | ({_BY_PARAMS: by_params} if by_params else {})
         elif not (isinstance(state, str) and state == "SAME"):
             raise ResultError(
                 f"{type(self).__name__} has initial_values, so the function returns their next "

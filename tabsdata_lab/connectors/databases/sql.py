@@ -108,11 +108,17 @@ def parse_query(sql: str, values: Mapping[str, Any], syntax: Syntax) -> Query:
     return [*query, "".join(text[:significant])]
 
 
+def names_in(sql: str) -> set[str]:
+    """The `:name` parameters that a query may have, in any dialect."""
+    return set(_PLACEHOLDER.findall(sql))
+
+
 def _value(name: str, values: Mapping[str, Any]) -> Any:
     if name not in values:
         raise Refusal(
-            f"it uses :{name}, which has no value. Put {name!r} in initial_values and in the dict "
-            "that the function returns. If it is new, trigger with reset=True"
+            f"it uses :{name}, which has no value. Give it a default, as in params={{{name!r}: ...}}. "
+            f"Or put {name!r} in initial_values and in the dict that the function returns, and if "
+            "it is new there, trigger with reset=True"
         )
     return values[name]
 

@@ -117,7 +117,9 @@ class FileDestination(FilePaths, DestinationPlugin):
             for index, frame in enumerate(result if isinstance(result, list) else [result]):
                 if frame is None:
                     continue
-                target = self._fill_placeholders(path, now).replace(_FRAGMENT, str(index))
+                target = self._fill_placeholders(self._with_values(path), now).replace(
+                    _FRAGMENT, str(index)
+                )
                 if (place := self._place(target)) in places:
                     raise DestinationError(
                         f"Two results would be written to {self._label(target)!r}. Give each a "

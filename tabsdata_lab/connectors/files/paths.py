@@ -1,19 +1,37 @@
-"""Wildcards, and what file sources and destinations share: their paths and their format."""
+"""Wildcards, parameters, and what file sources and destinations share: their paths and their format."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.model.parameters import Param, as_text
 
 # The formats load on first use, since registration imports this module for any function.
 if TYPE_CHECKING:
     from tabsdata_lab.connectors.files.formats import FileFormat
+    from tabsdata_lab.connectors.plugin import RunContext
 
 PathArgument = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+# In a URL's query, a `$` that begins a key belongs to the key, as in OData's `?$top=5`.
+_NAME = re.compile(r"(?:(?<![?&])|(?![$]\w+=))\$(?:\{(\w+)\}|(\w+))")
+_AUTHORITY = re.compile(r"(?:[A-Za-z][\w+.-]+://[^/?#]*)?")
+_NOT_IN_A_NAME = re.compile(r"[/\\*?$\x00-\x1f]")
+
+
+def names_in(path: str) -> list[str]:
+    """Each `$name` and `${name}`. Only those that the function has are parameters."""
+    return [braced or bare for braced, bare in _NAME.findall(path)]
+
+
+def _split_authority(path: str) -> tuple[str, str]:
+    rest = _AUTHORITY.sub("", path, 1)
+    return path.removesuffix(rest), rest
 
 
 def has_wildcard(path: str) -> bool:
@@ -52,6 +70,7 @@ class FilePaths:
     _misconfigured: type[TabsdataError]
     _format: FileFormat | None = None
     _given: str | list[str]
+    _context: RunContext
 
     @property
     def format(self) -> FileFormat | None:
@@ -90,6 +109,69 @@ class FilePaths:
 
         if not has_wildcard(path):
             format_of(path, self.format)
+
+    def _templates(self) -> list[str]:
+        """The paths as they were given, with all that may hold a parameter."""
+        return self._paths
+
+    def _uses(self, params: Sequence[Param]) -> bool:
+        return any(param.name in names_in(path) for path in self._templates() for param in params)
+
+    def _check_params(self, params: Sequence[Param], for_it_alone: Collection[str]) -> None:
+        known, paths = {param.name for param in params}, self._templates()
+        names = [name for path in paths for name in names_in(path)]
+        for name in (name for path in paths for name in names_in(_split_authority(path)[0])):
+            if name in known:
+                raise self._misconfigured(
+                    f"{self._describe()} has the parameter ${name} in its host or bucket. Write "
+                    "that part out, or give the parameter another name."
+                )
+        # A destination would take these for plain text, and overwrite one file with every value.
+        for name in (name for name in names if name not in known and not name.isupper()):
+            if begun := [each for each in known if name.startswith(f"{each}_")]:
+                raise self._misconfigured(
+                    f"{self._describe()} has ${name}, which is no parameter. To end the name, "
+                    f"write ${{{begun[0]}}}{name.removeprefix(begun[0])}."
+                )
+            if unused := [each for each in for_it_alone if each not in names]:
+                raise self._misconfigured(
+                    f"{self._describe()} has ${name}, and params has {unused[0]}. Spell them alike."
+                )
+
+    def _with_values(self, path: str) -> str:
+        """With the run's parameters filled in. A value stays a part of one name."""
+        values = self._context.params
+        if not any(name in values for name in names_in(path)):
+            return path
+        authority, rest = _split_authority(path)
+        is_web = authority.lower().startswith("http")
+        is_quoted = is_web or authority.lower().startswith("file:")
+        query_start = len(re.split("[?#]", rest)[0]) if is_web else len(rest)
+
+        def text_of(found: re.Match[str]) -> str:
+            if (name := found[1] or found[2]) not in values:
+                return found[0]
+            text = as_text(values[name])
+            is_home = not found.start() and text.startswith("~")
+            if found.start() < query_start and (
+                is_home or not text.strip(".") or _NOT_IN_A_NAME.search(text)
+            ):
+                raise self._misconfigured(
+                    f"The parameter {name} is {text!r:.80}, which cannot be a part of a name in "
+                    f"{self._describe()}. Give a value that has more than dots, none of / \\ * ? $, "
+                    "no control character, and no ~ at the start of the path."
+                )
+            return quote(text, safe="") if is_quoted else text
+
+        return authority + _NAME.sub(text_of, rest)
+
+    def _hint_at_params(self, path: str) -> str:
+        """For a path that was not found."""
+        names = [name for name in names_in(path) if name not in self._context.params]
+        return "".join(
+            f' ${name} was taken as it stands. To fill it in, add params={{"{name}": default}}.'
+            for name in names[:1]
+        )
 
     def _label(self, path: str) -> str:
         """A path as messages and listings show it."""

@@ -153,7 +153,8 @@ class FileSource(FilePaths, SourcePlugin):
                 )
             history.check_not_overwritten(chain.from_iterable(slots))
             return slots
-        slots = [self._fetch_new(path, history, working_dir) for path in self._paths]
+        paths = map(self._with_values, self._paths)
+        slots = [self._fetch_new(path, history, working_dir) for path in paths]
         if context.reread and history.are_tracked and not any(slots):
             again, missing = self._fetch_batch(working_dir)
             found = {history.as_loaded(file)[:2] for file in chain.from_iterable(again)}
@@ -168,17 +169,19 @@ class FileSource(FilePaths, SourcePlugin):
         wildcard = has_wildcard(path)
         if not entries and not (wildcard and history.are_tracked):
             problem = "No file matches" if wildcard else "There is no file"
-            raise SourceError(f"{problem} {self._label(path)!r}. {self._explain_absence(path)}")
+            advice = self._explain_absence(path) + self._hint_at_params(path)
+            raise SourceError(f"{problem} {self._label(path)!r}. {advice}")
         wanted = [entry for entry in entries if history.may_be_new(entry, wildcard)]
         return history.new_among(self._fetch_slot(path, entries, wanted, working_dir), wildcard)
 
     def _fetch_batch(self, working_dir: str) -> tuple[list[list[_FetchedFile]], list[str]]:
         """The files of `reread` in their slots and their first order, and those not found."""
         names = list(dict.fromkeys(load.path for load in self._context.reread))
-        if len(names) == len(self._paths) == 1 and not has_wildcard(self._paths[0]):
-            names = [self._identity(self._paths[0])]  # the file may have moved since
+        paths = list(map(self._with_values, self._paths))
+        if len(names) == len(paths) == 1 and not has_wildcard(paths[0]):
+            names = [self._identity(paths[0])]  # the file may have moved since
         slots, found = [], set[str]()
-        for path in self._paths:
+        for path in paths:
             entries = {self._identity(entry.path): entry for entry in self._list(path)}
             wanted = [entries[name] for name in names if name in entries]
             slots.append(self._fetch_slot(path, list(entries.values()), wanted, working_dir))
