@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import tempfile
 import uuid
@@ -16,13 +17,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, final
 
 import polars as pl
 
-from tabsdata_lab.exceptions import DecoratorConfigurationError, SourceError
+from tabsdata_lab.connectors.locations import Location, plugin_location
+from tabsdata_lab.exceptions import Conflict, DecoratorConfigurationError, SourceError
 from tabsdata_lab.model.parameters import Param
 from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, count_rows, write_parquet
 from tabsdata_lab.tableframe.frame import TableFrame, as_lazy, concat, scan, wrap
 
 Argument = TableFrame | list[TableFrame | None] | None
 Result = pl.LazyFrame | list[pl.LazyFrame | None] | None
+DestinationMode = Literal["append", "merge", "replace"] | None
 
 
 class LoadedFile(NamedTuple):
@@ -82,6 +85,10 @@ class RunContext:
     digests: list[str] = field(default_factory=list)  # of each file read, in order
     fingerprint: str | None = None  # equal in two runs exactly when they read the same content
 
+    # A destination's state, as JSON: it is given what it left after its last delivery.
+    last_delivery: dict[str, Any] | None = None
+    this_delivery: dict[str, Any] | None = None
+
 
 class Plugin:
     """The base of `SourcePlugin` and `DestinationPlugin`.
@@ -140,6 +147,14 @@ class Plugin:
         """A label for graphs and listings. It is stored in clear, so it holds no credential."""
         return type(self).__name__
 
+    def _named_arguments(self) -> dict[str, Any]:
+        """What its constructor was given, by parameter. Empty if it was made in another way."""
+        args, kwargs = self._arguments
+        try:
+            return dict(inspect.signature(self.__init__).bind(*args, **kwargs).arguments)  # type: ignore[misc]
+        except (TypeError, ValueError):
+            return {}
+
     def _count_staged(self, path: str | Path) -> None:
         """Add a staged Parquet file to the run's live totals."""
         chunks, rows, size = self._staged_so_far
@@ -159,6 +174,7 @@ class SourcePlugin(Plugin):
     """
 
     _role = "source"
+    _address_is_label = True  # or else `stream` calls `_check_address`, if it keeps a position
 
     @cached_property
     def initial_values(self) -> dict[str, Any]:
@@ -189,6 +205,8 @@ class SourcePlugin(Plugin):
     def _run(self, working_dir: str, context: RunContext) -> list[Argument]:
         """The worker's entry point: call `stream`, and check what it returns."""
         with self._running(context):
+            if self._address_is_label:
+                self._check_address(self._describe(), bool(self.initial_values))
             arguments = self.stream(working_dir)
         if not isinstance(arguments, list):
             raise SourceError(
@@ -199,6 +217,25 @@ class SourcePlugin(Plugin):
             [self._frame(item) for item in slot] if isinstance(slot, list) else self._frame(slot)
             for slot in arguments
         ]
+
+    def _check_address(self, address: str, has_position: bool) -> None:
+        """Record where it reads, and stop if its saved position came from somewhere else."""
+        context = self._context
+        context.address, last = address, context.last_address
+        if not has_position or last is None or context.confirmed:
+            return
+        # Format 1 recorded only the label.
+        if last != self._describe() and self._respell(last) != self._respell(address):
+            raise Conflict(
+                f"Its saved position is from {last}, and it now reads {address}, where rows before "
+                "that position would never load. If that is the same data, trigger with "
+                "confirm=True to keep the position. Otherwise trigger with reset=True to start "
+                "over, with only the new source's rows."
+            )
+
+    def _respell(self, address: str) -> str:
+        """The same text for any two spellings of one address."""
+        return address
 
     def _check_modes(self, modes: list[str]) -> None:
         """Refuse, at registration, to feed tables with these write modes."""
@@ -265,14 +302,14 @@ class DestinationPlugin(Plugin):
     `write`. Any of the four can be overridden.
 
     Attributes:
-        write_mode: `"append"` or `"replace"`, if known. One that appends is not sent a batch
-            twice, and one that replaces is sent only the newest after failures.
+        write_mode: `"append"`, `"merge"` or `"replace"`, if known. One that appends or merges is
+            not sent a batch twice, and one that replaces is sent only the newest after failures.
         chunk_rows: The most rows in a file that the default `chunk` writes.
         chunk_bytes: Roughly the most bytes in such a file.
     """
 
     _role = "destination"
-    write_mode: Literal["append", "replace"] | None = None
+    write_mode: DestinationMode = None
     chunk_rows = 1_000_000
     chunk_bytes = 128 << 20
 
@@ -303,6 +340,16 @@ class DestinationPlugin(Plugin):
         context.report(phase="writing")
         with self._running(context):
             self.trigger_output(working_dir, *results)
+
+    def _locations(self) -> list[Location]:
+        """Each table or file that it writes. The lab keeps a subscriber's progress by these."""
+        parameters = inspect.signature(type(self).__init__).parameters
+        arguments = {
+            name: value
+            for name, value in self._named_arguments().items()
+            if name != "write_mode" and value is not parameters[name].default
+        }
+        return [plugin_location(type(self).__name__, arguments)]
 
     def _stage(self, result: Result, working_dir: str) -> list[str]:
         """Write one result to bounded Parquet files, and return their paths."""

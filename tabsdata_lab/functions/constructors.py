@@ -198,10 +198,13 @@ def own_construction(
     """
     kind = type(value)
     parameters = inspect.signature(kind.__init__).parameters
+    # An append that was asked for differs from the default one, which stops at a repeat.
+    is_built_in = is_ours(kind) and isinstance(value, Plugin)
+    chosen = value._named_arguments().keys() & {"if_table_exists"} if is_built_in else ()
     changed = {
         name: item
         for name, item in state.items()
-        if name in parameters and item is not parameters[name].default
+        if name in parameters and (name in chosen or item is not parameters[name].default)
     }
     by_attributes = Construction(kind, (), changed)
     as_written = [Construction(kind, *value._arguments)] if isinstance(value, Plugin) else []

@@ -13,7 +13,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import Conflict, Forbidden
-from tabsdata_lab.functions import rules
+from tabsdata_lab.functions import places, rules
 from tabsdata_lab.functions.capture import code_digest, secret_prefix
 from tabsdata_lab.functions.submission import Submission, respelled
 from tabsdata_lab.model.graph import Graph, unwritten_inputs
@@ -120,11 +120,12 @@ def save(
     db: sa.Connection, store: Store, key: Key, user: str, before: Graph, draft: Draft
 ) -> tuple[Graph, list[str]]:
     """Make it the current version. Returns the graph with it, and notices."""
-    function, given = draft.function, draft.given
-    graph, notices = _admit(db, before, function, given, draft.take_over)
-    notices += rules.check_files(
-        function.name, before, graph, store.resolved, replace=draft.take_over
+    given, take_over = draft.given, draft.take_over
+    function, rivals = places.assign(
+        db, store, key, before, draft.function, given.locations, take_over
     )
+    graph, notices = _admit(db, before, function, given, take_over, rivals)
+    notices += rules.check_files(function.name, before, graph, store.resolved, replace=take_over)
     save_values(db, key, draft)
     clear = {
         "recipe": given.recipe,
@@ -234,7 +235,7 @@ def _identified(
     )
     address = given.address_digest and key.fingerprint(given.address_digest)
     function = Function(
-        replace(spec, address=address, author=None if user.is_local else by),
+        replace(spec, address=address, places=(), author=None if user.is_local else by),
         version.number if version else len(own) + 1,
         version.digest if version else identity,
         version.connector_digest if version else connectors.get(of_connector, of_connector),
@@ -287,15 +288,21 @@ def _from_format_1(
 
 
 def _admit(
-    db: sa.Connection, graph: Graph, function: Function, given: Submission, take_over: bool
+    db: sa.Connection,
+    graph: Graph,
+    function: Function,
+    given: Submission,
+    take_over: bool,
+    rivals: Sequence[Function],
 ) -> tuple[Graph, list[str]]:
     """The graph with this function in it, and notices of what it displaced. A table's writer is in
-    the table's collection, so a take-over reaches no other."""
+    the table's collection, so a take-over reaches no other. `rivals` write its destination."""
     name = function.name
     earlier = graph.functions.get(name)
     rules.check_alone(function, given.names_its_triggers)
     same_connector = earlier and earlier.connector_digest == function.connector_digest
-    passes_through = not given.has_body and not same_connector
+    same_places = earlier and set(earlier.places) <= set(function.places)
+    passes_through = not (given.has_body or same_connector or same_places)
     rules.check_claims(function, graph, replace=take_over, passes_through=passes_through)
 
     notices, functions = [], graph.functions | {name: function}
@@ -312,6 +319,12 @@ def _admit(
             fate = "wrote nothing else, and has been deleted"
         tables = ", ".join(sorted(map(short, taken)))
         notices.append(f"{short(name)} took over {tables} from {short(other.name)}, which {fate}.")
+    for rival in rivals:
+        _remove(db, functions.pop(rival.name))
+        notices.append(
+            f"{short(name)} took over {function.spec.connector} from {short(rival.name)}, which "
+            "has been deleted."
+        )
     for table in sorted(earlier.outputs.keys() - function.outputs) if earlier else ():
         notices.append(f"{short(table)} has no writer now. Its versions are kept.")
     joined = Graph(functions.values(), graph.tables)

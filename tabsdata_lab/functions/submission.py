@@ -13,7 +13,8 @@ from typing import Any
 
 from tabsdata_lab.connectors.addresses import connector_for
 from tabsdata_lab.connectors.files.paths import FilePaths
-from tabsdata_lab.connectors.plugin import Plugin, SourcePlugin
+from tabsdata_lab.connectors.locations import KINDS, Location
+from tabsdata_lab.connectors.plugin import DestinationPlugin, Plugin, SourcePlugin
 from tabsdata_lab.exceptions import Forbidden, RegistrationError
 from tabsdata_lab.functions.capture import Snapshot, capture
 from tabsdata_lab.model.cron import CronTrigger
@@ -34,6 +35,8 @@ from tabsdata_lab.security import secrets
 from tabsdata_lab.security.access import User
 from tabsdata_lab.security.credential_store import MOST_CHARACTERS
 from tabsdata_lab.storage.folder import size_text
+
+_WRITE_MODES = (None, "append", "merge", "replace")
 
 
 def connector_of(function: TabsdataFunction) -> Plugin | None:
@@ -67,10 +70,10 @@ def describe(
     else:
         triggers = tuple(dict.fromkeys(reference.within(collection).name for reference in named))
     write_mode = getattr(connector, "write_mode", None) if function.type == "subscriber" else None
-    if write_mode not in (None, "append", "replace"):
+    if write_mode not in _WRITE_MODES:
         raise RegistrationError(
             f"The write_mode of {function.name}'s destination is {write_mode!r}. Make it "
-            "'append', 'replace' or None."
+            "'append', 'merge', 'replace' or None."
         )
     params = tuple(each for each in params if each.name not in {item.parameter for item in inputs})
     if connector:
@@ -174,6 +177,7 @@ class Submission:
     secrets: dict[str, str] = field(default_factory=dict)  # given inline, by their stored names
     hidden: list[str] = field(default_factory=list)  # the values to keep out of its logs
     spells_secret: bool = False
+    locations: list[list[str]] = field(default_factory=list)  # each a `Location` that it writes
 
 
 @dataclass(frozen=True)
@@ -224,6 +228,7 @@ class Candidate:
         spec = describe(self.declared, connector, self.collection, snapshot.params)
         label = spec.connector and secrets.shown(spec.connector)
         spec = replace(spec, connector=label, description=secrets.shown(spec.description))
+        locations = connector._locations() if isinstance(connector, DestinationPlugin) else []
         address = connector and repr((type(connector).__name__, label, connector._arguments))
         return Submission(
             spec.to_json(),
@@ -238,6 +243,7 @@ class Candidate:
             snapshot.identity.secrets,
             sorted(secrets.hidden),
             bool(secrets.literals),
+            list(map(list, locations)),
         )
 
 
@@ -317,7 +323,10 @@ def _check_rest(spec: Spec, given: Submission) -> None:
         all(isinstance(text, str | None) for text in optional),
         all(isinstance(text, str) for text in texts),
         all(type(item.optional) is bool for item in spec.inputs),
-        spec.write_mode in (None, "append", "replace"),
+        spec.write_mode in _WRITE_MODES,
+        all(len(at) == len(Location._fields) and at[0] in KINDS for at in given.locations),
+        len(given.locations) <= MOST_TABLES,
+        len(json.dumps(given.locations)) <= MOST_SPEC_CHARACTERS,
         spec.timeout is None or math.isfinite(spec.timeout),
         len(described) <= MOST_SPEC_CHARACTERS,
         "\0" not in given.source,

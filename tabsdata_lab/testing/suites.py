@@ -313,6 +313,9 @@ class AppendSuite(_DestinationBase):
 class MergeSuite(_DestinationBase):
     """A destination that merges."""
 
+    def test_it_does_not_tell_the_lab_another_mode(self) -> None:
+        assert self.destination("merge").write_mode in ("merge", None)
+
     def test_a_merge_updates_inserts_and_keeps(self) -> None:
         new = self.numbered(2, 3, note="new")
         self.export("merge", self.numbered(1, 2), new)

@@ -23,6 +23,7 @@ from tabsdata_lab.connectors.files.destination import FileDestination
 from tabsdata_lab.connectors.files.formats import FileFormat
 from tabsdata_lab.connectors.files.paths import fixed_folder
 from tabsdata_lab.connectors.files.source import Entry, FileSource
+from tabsdata_lab.connectors.locations import Location
 from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError, SourceError
 from tabsdata_lab.security.connections import (
     AzureAccountKeyCredentials,
@@ -33,7 +34,7 @@ from tabsdata_lab.security.connections import (
     S3AccessKeyCredentials,
     is_secret_option,
 )
-from tabsdata_lab.security.secrets import Secret, as_secret, reveal
+from tabsdata_lab.security.secrets import Identifier, Secret, as_secret, reveal
 
 Options = Mapping[str, str | bool | Secret] | None
 
@@ -198,6 +199,13 @@ class ObjectDestination(_ObjectPaths, FileDestination):
         super()._set_paths(given)
         if self._unresolved:  # its name may turn out to hold a placeholder
             self.write_mode = None
+
+    def _locations(self) -> list[Location]:
+        account = getattr(self.credentials, "account_name", None)
+        named = [self.endpoint, account, *map(self.options.get, ("endpoint", "account_name"))]
+        server = next(filter(None, named), "")
+        detail = server.text if isinstance(server, Identifier) else Endpoint(server).label
+        return [Location("object", at.label, below, detail) for at, below in self._slots]
 
     def chunk(self, working_dir: str, *results: Any) -> list[tuple[Path, str]]:
         with self._connected():

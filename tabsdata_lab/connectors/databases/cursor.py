@@ -44,7 +44,7 @@ _CLOCK_CHANGE = timedelta(hours=1)
 # No zone puts its clocks back between these times of day.
 _MORNING, _EVENING = time(4), time(21)
 _DIGEST_BYTES = 8
-_RESET = "Trigger with reset=True to start again"
+_OR_RESET = "Or trigger with reset=True, which starts its tables over"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,8 @@ class Cursor:
         """The least cursor value to ask the database for, or None for all rows."""
         if state["column"].casefold() != self.column.casefold():
             raise Refusal(
-                f"its cursor was {state['column']!r} until now, and is {self.column!r}. {_RESET}"
+                f"its cursor was {state['column']!r} until now, and is {self.column!r}. Put that "
+                f"back to keep its position. {_OR_RESET}"
             )
         floor = state["floor"]
         if state["is_text"] and floor is not None:
@@ -80,7 +81,7 @@ class Cursor:
         if (gone := set(old["identity"]) - set(schema)) and self.appends:
             raise Refusal(
                 f"it no longer gives column {min(gone)!r}, by which the rows that were read are "
-                f"known. Put it back for one run, with key= naming columns that stay. Or: {_RESET}"
+                f"known. Put it back for one run, with key= naming columns that stay. {_OR_RESET}"
             )
         floor, newest = self._watermarks(paths, column, old)
         # Each group of digests is paired with an upper bound on its rows' cursor values.
@@ -125,7 +126,10 @@ class Cursor:
                 continue
             greatest.append(position.max())
             if old["newest"] is not None and _time_kind(old["newest"]) != _time_kind(greatest[-1]):
-                raise Refusal(f"its cursor {column!r} has changed its type. {_RESET}")
+                raise Refusal(
+                    f"its cursor {column!r} has changed its type. CAST it back in the query to "
+                    f"keep its position. {_OR_RESET}"
+                )
             lookback = self._lookback_for(position)
             # A mistaken date in the future must not carry the cursor past all that follows.
             if (latest := _without_future(position).max()) is not None:
@@ -161,9 +165,14 @@ def tag_state(query: str, old: State | None, new: State, notice: Callable[[str],
     if old and old["query"] != _query_digest(query):
         notice(
             "A query was edited, and its cursor kept its place. If it now selects older rows too, "
-            "trigger with reset=True to read them."
+            "they are not read unless you trigger with reset=True, which starts its tables over."
         )
     return {**new, "query": _query_digest(query)}
+
+
+def describe_range(column: str, old: Any, new: Any) -> str:
+    """How far a cursor moved in one run."""
+    return f"{column} {'up' if old is None else f'from {old}'} to {new}"
 
 
 def _query_digest(query: str) -> str:

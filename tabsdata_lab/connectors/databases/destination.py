@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import polars as pl
 
@@ -16,11 +16,14 @@ from tabsdata_lab.connectors.databases.connector import (
 from tabsdata_lab.connectors.databases.export import WRITE_MODES, ExportOptions, Load
 from tabsdata_lab.connectors.databases.sql import TableName
 from tabsdata_lab.connectors.databases.values import Refusal
-from tabsdata_lab.connectors.plugin import DestinationPlugin
+from tabsdata_lab.connectors.locations import Location, table_location
+from tabsdata_lab.connectors.plugin import DestinationMode, DestinationPlugin
+from tabsdata_lab.connectors.repeats import check_not_repeated
 from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError, ResultError
 from tabsdata_lab.security.connections import Credentials
+from tabsdata_lab.security.secrets import Identifier
 from tabsdata_lab.storage.parquet import read_schema
-from tabsdata_lab.tableframe.frame import pieces_of
+from tabsdata_lab.tableframe.frame import pieces_of, scan
 
 Key = str | Sequence[str]
 
@@ -32,7 +35,8 @@ class SQLDestination(DatabaseConnector, DestinationPlugin):
         uri: Any SQLAlchemy URL, a `td.Connection`, or a secret that holds a URL.
         destination_table: `table` or `schema.table`, or a list of those. A missing one is created.
         credentials: A `td.UserPasswordCredentials`, in place of those in the URL.
-        if_table_exists: "append", "replace" or "merge". The table keeps its definition.
+        if_table_exists: "append", "replace" or "merge". The table keeps its definition. If
+            this is left out, it appends, but stops at rows that repeat the last delivery's.
         key: For a merge, the columns that rows are matched by, or a dict of those for each table.
         schema_strategy: For a column that the table lacks, "strict" fails and "update" adds it.
             A replace always adds it.
@@ -62,12 +66,17 @@ class SQLDestination(DatabaseConnector, DestinationPlugin):
         self._targets()
 
     @property
-    def write_mode(self) -> Literal["append", "replace"] | None:  # type: ignore[override]
+    def write_mode(self) -> DestinationMode:  # type: ignore[override]
         mode = WRITE_MODES.get(self.if_table_exists)
         return mode.write_mode if mode else None
 
     def _describe(self) -> str:
         return f"{', '.join(str(table) for table, _ in self._targets())} in {self.uri}"
+
+    def _locations(self) -> list[Location]:
+        user = getattr(self.credentials, "user", None)
+        name = user.text if isinstance(user, Identifier) else ""
+        return [table_location(self.uri, table.quoted(), name) for table, _ in self._targets()]
 
     def _targets(self) -> list[tuple[TableName, list[str]]]:
         """Each table with its key. The attributes are checked here, since they can be assigned."""
@@ -120,6 +129,7 @@ class SQLDestination(DatabaseConnector, DestinationPlugin):
             for (table, key), result in zip(targets, results, strict=True)
             if result is not None
         ]
+        check_not_repeated(self, ((str(load.table), scan(load.files)) for load in loads))
         if loads:
             self._context.report(phase="writing")
             self._export(loads, [table for table, _ in targets])

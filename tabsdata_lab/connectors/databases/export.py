@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import polars as pl
 
@@ -27,6 +27,7 @@ from tabsdata_lab.connectors.databases.values import (
     storable_type,
     to_storable,
 )
+from tabsdata_lab.connectors.plugin import DestinationMode
 from tabsdata_lab.exceptions import did_you_mean
 from tabsdata_lab.storage.parquet import count_rows, read_schema
 from tabsdata_lab.tableframe.frame import scan
@@ -81,7 +82,7 @@ class Export:
     """
 
     # The destination's `write_mode`, which tells the engine what to send after a failure.
-    write_mode: ClassVar[Literal["append", "replace"] | None] = None
+    write_mode: ClassVar[DestinationMode] = None
     needs_key: ClassVar[bool] = False
 
     def __init__(self, session: Session, options: ExportOptions) -> None:
@@ -268,6 +269,7 @@ class Replace(Export):
 class Merge(Export):
     """Loads the rows into a staging table, then updates those that match and inserts the rest."""
 
+    write_mode = "merge"
     needs_key = True
 
     def __init__(self, session: Session, options: ExportOptions) -> None:

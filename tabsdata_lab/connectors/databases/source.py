@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -25,15 +26,18 @@ from tabsdata_lab.connectors.databases.cursor import (
     Cursor,
     Lookback,
     State,
+    describe_range,
     match_states,
     tag_state,
 )
 from tabsdata_lab.connectors.databases.dialects.base import Session
 from tabsdata_lab.connectors.databases.sql import names_in, parse_query
 from tabsdata_lab.connectors.databases.values import CHUNK_BYTES, CHUNK_ROWS, item_type, mixed_types
+from tabsdata_lab.connectors.locations import portable_path, server_address
 from tabsdata_lab.connectors.plugin import SourcePlugin
 from tabsdata_lab.exceptions import ResultError, SourceConfigurationError, SourceError
 from tabsdata_lab.model.parameters import Param, as_text
+from tabsdata_lab.security import urls
 from tabsdata_lab.security.connections import Credentials
 from tabsdata_lab.storage.parquet import count_rows, write_parquet
 from tabsdata_lab.tableframe.frame import scan
@@ -67,6 +71,7 @@ class SQLSource(DatabaseConnector, SourcePlugin):
 
     _misconfigured = SourceConfigurationError
     _first_values: Mapping[str, Any] = {}
+    _address_is_label = False
 
     def __init__(
         self,
@@ -113,7 +118,8 @@ class SQLSource(DatabaseConnector, SourcePlugin):
         if self.initial_values.keys() - {_CURSORS, _BY_PARAMS}:
             raise self._misconfigured(
                 f"{name} has both cursor= and initial_values, which are two ways to read what is "
-                "new. Keep one. If it has run with the other, trigger with reset=True."
+                "new. Keep the one that it has run with, and its position stays. To change over, "
+                "keep the other and trigger with reset=True, which starts its tables over."
             )
         key = [] if self.key is None else self._text_list("key", self.key, "a column's name")
         return Cursor(self.cursor, key, self._lookback(), appends)
@@ -181,7 +187,12 @@ class SQLSource(DatabaseConnector, SourcePlugin):
         states = match_states(queries, self.initial_values.get(_CURSORS, []))
         address = self._endpoint.resolve()
         dialect = self._dialect_for(address.scheme)
-        frames, self._rows = [], 0
+        others = self.initial_values.get(_BY_PARAMS, {}).get("others")
+        has_position = any(states) or bool(others) if cursor else self._has_parameters()
+        self._check_address(
+            server_address(address.url, address.options, portable_path), has_position
+        )
+        frames, self._rows, before = [], 0, list(states)
         with open_session(address, dialect, SourceError, notice=self._context.notice) as session:
             for at, sql in enumerate(queries):
                 try:
@@ -195,7 +206,21 @@ class SQLSource(DatabaseConnector, SourcePlugin):
                 frames.append(scan(paths) if paths else None)
         if cursor:
             self.initial_values[_CURSORS] = states
+            ranges = (
+                describe_range(new["column"], old and old["newest"], new["newest"])
+                for old, new in zip(before, states, strict=True)
+                if new
+            )
+            self._context.origin = "; ".join(ranges)
+        elif has_position:
+            values = (pair for pair in self.initial_values.items() if pair[0] != _BY_PARAMS)
+            self._context.origin = "; ".join(f"{name} from {value}" for name, value in values)
         return frames
+
+    def _respell(self, address: str) -> str:
+        if not urls.scheme_of(address):
+            return address
+        return server_address(address, {}, lambda path: os.path.realpath(portable_path(path)))
 
     def _read(
         self, session: Session, sql: str, cursor: Cursor | None, state: State | None, folder: str

@@ -22,6 +22,10 @@ class TableName(NamedTuple):
         found = _TABLE.fullmatch(text.strip())
         return cls(found[1] and _unquoted(found[1]), _unquoted(found[2])) if found else None
 
+    def quoted(self) -> str:
+        """As `parse` reads it back, whatever its parts hold."""
+        return ".".join(quote_name(part, '"') for part in self if part)
+
     def __str__(self) -> str:
         return ".".join(filter(None, self))
 
@@ -118,7 +122,7 @@ def _value(name: str, values: Mapping[str, Any]) -> Any:
         raise Refusal(
             f"it uses :{name}, which has no value. Give it a default, as in params={{{name!r}: ...}}. "
             f"Or put {name!r} in initial_values and in the dict that the function returns, and if "
-            "it is new there, trigger with reset=True"
+            "it is new there, have the function return it for one run before the query uses it"
         )
     return values[name]
 

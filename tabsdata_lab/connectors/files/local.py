@@ -21,6 +21,7 @@ from tabsdata_lab.connectors.files.paths import (
     is_lock_file,
 )
 from tabsdata_lab.connectors.files.source import Entry, FileSource
+from tabsdata_lab.connectors.locations import Location
 from tabsdata_lab.exceptions import SourceError, did_you_mean
 from tabsdata_lab.security.urls import scheme_of
 from tabsdata_lab.storage.parquet import make_durable
@@ -113,6 +114,9 @@ class LocalFileDestination(_LocalPaths, FileDestination):
         super().write(files)
         for folder in {draft.parent for draft, _ in files}:
             _sweep_drafts(folder)
+
+    def _locations(self) -> list[Location]:
+        return [Location("file", path) for path in self._file_labels()]
 
     def _place(self, target: str) -> str:
         return str(_locate(target).resolve())  # a link stays a link, and its file is replaced

@@ -57,6 +57,7 @@ class FileSource(FilePaths, SourcePlugin):
     """Reads files in any format. A subclass says how to list and to fetch them."""
 
     _misconfigured = SourceConfigurationError
+    _address_is_label = False  # its state is only the types of its columns
 
     def __init__(
         self,

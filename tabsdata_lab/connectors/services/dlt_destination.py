@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Literal
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import polars as pl
 
 from tabsdata_lab.connectors.databases.dialects import DIALECTS
 from tabsdata_lab.connectors.databases.dialects.base import driver_options
 from tabsdata_lab.connectors.databases.export import check_key, check_no_rename
+from tabsdata_lab.connectors.databases.sql import TableName
 from tabsdata_lab.connectors.databases.values import (
     MAX_PRECISION,
     NUMERIC_TYPES,
@@ -22,10 +23,14 @@ from tabsdata_lab.connectors.databases.values import (
     refuse_any,
     to_storable,
 )
-from tabsdata_lab.connectors.plugin import DestinationPlugin
+from tabsdata_lab.connectors.locations import Location, plugin_location, table_location
+from tabsdata_lab.connectors.plugin import DestinationMode, DestinationPlugin
+from tabsdata_lab.connectors.repeats import check_not_repeated
 from tabsdata_lab.connectors.services.dlt_runtime import dlt_session, reveal_secrets, wrap_secrets
 from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationError
-from tabsdata_lab.security.connections import Connection
+from tabsdata_lab.security import urls
+from tabsdata_lab.security.connections import Connection, Endpoint
+from tabsdata_lab.security.secrets import Secret
 from tabsdata_lab.tableframe.frame import concat
 
 _BATCH_ROWS = 100_000
@@ -44,7 +49,8 @@ class DltDestination(DestinationPlugin):
         dataset: The schema or dataset that holds the tables.
         credentials: A connection string, a `td.Connection`, a secret, or a dict under dlt's names.
             By default, dlt looks in the environment and in `.dlt/secrets.toml`.
-        if_table_exists: `"append"`, `"replace"`, or `"merge"` with `key`.
+        if_table_exists: `"append"`, `"replace"`, or `"merge"` with `key`. If this is left out, it
+            appends, but stops at rows that repeat the last delivery's.
         key: The column or columns that identify a row.
         table_format: `"delta"` or `"iceberg"`, where the destination has them.
         options: Further keywords for the destination, such as `bucket_url`. They may hold secrets.
@@ -88,7 +94,7 @@ class DltDestination(DestinationPlugin):
         self.options = wrap_secrets(options or {})
 
     @property
-    def write_mode(self) -> Literal["append", "replace"] | None:  # type: ignore[override]
+    def write_mode(self) -> DestinationMode:  # type: ignore[override]
         mode = _WRITE_MODES.get(self.if_table_exists)
         return mode.write_mode if mode else None
 
@@ -108,6 +114,7 @@ class DltDestination(DestinationPlugin):
                     check_key(staged[table], self.key)
                 except Refusal as problem:
                     raise DestinationError(f"Cannot merge into {table!r}: {problem}.") from None
+        check_not_repeated(self, staged.items())
         for table, frame in staged.items():
             with dlt_session(working_dir, f"write {table!r} through dlt", DestinationError) as dlt:
                 self._load(dlt, table, frame)
@@ -195,11 +202,37 @@ class DltDestination(DestinationPlugin):
         tables = _names("destination_table", self.destination_table)
         return f"dlt {kind} {', '.join(f'{self.dataset}.{table}' for table in tables)}"
 
+    def _locations(self) -> list[Location]:
+        tables = _names("destination_table", self.destination_table)
+        return [self._location(self.dataset.lower(), table.lower()) for table in tables]
+
+    def _location(self, dataset: str, table: str) -> Location:
+        kind = self.destination if isinstance(self.destination, str) else ""
+        if kind == "filesystem" and (root := _label(self.options.get("bucket_url"))):
+            root = root.removeprefix("file://")
+            if isinstance(self.options["bucket_url"], str) and not urls.scheme_of(root):
+                return Location("file", f"{root}/{dataset}/{table}")
+            return Location("object", root, f"{dataset}/{table}")
+        database, given = _label(self.credentials), self.credentials
+        if isinstance(given, str) and not urls.scheme_of(given):
+            database = f"duckdb:///{quote(given)}" if kind == "duckdb" else ""
+        elif isinstance(given, Mapping) and kind:
+            settings = {name: text for name, text in given.items() if isinstance(text, str | int)}
+            if settings.keys() & {"host", "project_id"}:
+                database = f"{settings.get('drivername', kind)}://?{urlencode(settings)}"
+        elif isinstance(given, Endpoint) and given.scheme == "":
+            database = ""
+        if database:
+            return table_location(database, TableName(dataset, table).quoted())
+        # dlt finds the address itself, or the user's function does.
+        known = {"destination": self.destination, "dataset": dataset, "table": table}
+        return plugin_location("dlt", known | {"options": self.options, "in": self.credentials})
+
 
 class _WriteMode:
     """The steps of one table's load that depend on `if_table_exists`."""
 
-    write_mode: ClassVar[Literal["append", "replace"] | None] = None
+    write_mode: ClassVar[DestinationMode] = None
     needs_key: ClassVar[bool] = False
 
     def __init__(self, dlt: Any, pipeline: Any, table: str, rows: int, delivery: str) -> None:
@@ -301,6 +334,7 @@ class _Replace(_WriteMode):
 
 
 class _Merge(_WriteMode):
+    write_mode = "merge"
     needs_key = True
 
     @staticmethod
@@ -323,6 +357,13 @@ _WRITE_MODES: dict[str, type[_WriteMode]] = {
     "replace": _Replace,
     "merge": _Merge,
 }
+
+
+def _label(address: object) -> str:
+    """The label of a setting that is an address, and otherwise ""."""
+    if isinstance(address, str | Connection | Secret):
+        address = Endpoint(address)
+    return address.label if isinstance(address, Endpoint) else ""
 
 
 def _check_cascades(client: Any, table: str) -> None:

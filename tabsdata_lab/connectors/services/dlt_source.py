@@ -7,7 +7,7 @@ import io
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from numbers import Number
 from pathlib import Path
@@ -16,9 +16,14 @@ from typing import Any
 
 import polars as pl
 
+from tabsdata_lab.connectors.databases.cursor import describe_range
+from tabsdata_lab.connectors.locations import portable_path, server_address
 from tabsdata_lab.connectors.plugin import SourcePlugin
 from tabsdata_lab.connectors.services.dlt_runtime import dlt_session, reveal_secrets, wrap_secrets
 from tabsdata_lab.exceptions import SourceConfigurationError, SourceError, did_you_mean
+from tabsdata_lab.security import urls
+from tabsdata_lab.security.connections import Connection, Endpoint
+from tabsdata_lab.security.secrets import Secret
 from tabsdata_lab.tableframe.frame import concat, scan
 
 _DLT_COLUMNS = ("_dlt_id", "_dlt_load_id")
@@ -39,6 +44,8 @@ class DltSource(SourcePlugin):
         arguments: Keywords for the function. Here and in the configuration, a secret or a
             `td.Connection` may stand for any text.
     """
+
+    _address_is_label = False
 
     def __init__(
         self,
@@ -65,6 +72,9 @@ class DltSource(SourcePlugin):
         with dlt_session(working_dir, f"read {self._describe()}", SourceError) as dlt:
             from dlt.common.versioned_state import json_decode_state, json_encode_state
 
+            saved = json_decode_state(self.initial_values.get("dlt", "{}"))
+            self._check_address(self._address(), any(map(_holds_values, saved.values())))
+            before = _cursors(saved)
             # Nothing is loaded: this destination only says how to normalize.
             files_only = dlt.destination(loader_file_format="parquet")(lambda items, table: None)
             pipeline = dlt.pipeline(
@@ -72,7 +82,7 @@ class DltSource(SourcePlugin):
             )
             try:
                 with pipeline.managed_state() as state:
-                    state["sources"] = json_decode_state(self.initial_values.get("dlt", "{}"))
+                    state["sources"] = saved
                 source = self._build(dlt)
                 names = self.resources or list(source.selected_resources)
                 fields = {name: _watch_fields(source.resources[name]) for name in names}
@@ -93,7 +103,17 @@ class DltSource(SourcePlugin):
                 elif name in columns:
                     frames[name] = pl.read_ipc(io.BytesIO(base64.b64decode(columns[name]))).lazy()
             self.initial_values = {"dlt": json_encode_state(states), "columns": columns}
+        self._context.origin = "; ".join(
+            describe_range(name, before.get(name), last) for name, last in _cursors(states).items()
+        )
         return [frames.get(name) for name in names]
+
+    def _address(self) -> str:
+        """The URLs that the source is given, or else its function's name."""
+        is_rest = isinstance(self.source, Mapping)
+        client = self.source.get("client", {}) if isinstance(self.source, Mapping) else {}
+        found = sorted(set(_addresses(client.get("base_url") if is_rest else self.arguments)))
+        return ", ".join(found) or f"dlt {getattr(self.source, '__name__', 'source')}"
 
     def _build(self, dlt: Any) -> Any:
         from dlt.extract import DltResource
@@ -192,6 +212,34 @@ class DltSource(SourcePlugin):
     def _describe(self) -> str:
         name = "REST" if isinstance(self.source, Mapping) else getattr(self.source, "__name__", "")
         return " ".join(filter(None, ["dlt", name.strip("<>"), ", ".join(self.resources)]))
+
+
+def _addresses(value: Any) -> Iterator[str]:
+    """The address of each URL in a source's settings."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _addresses(item)
+        return
+    url = reveal_secrets(value) if isinstance(value, str | Secret | Connection | Endpoint) else ""
+    if scheme := urls.scheme_of(url):
+        address = server_address(url, {}, portable_path)
+        # The path of a web address that is kept secret may be a credential.
+        is_private = isinstance(value, Secret) and scheme.startswith("http")
+        yield "/".join(address.split("/")[:3]) + "/" if is_private else address
+
+
+def _holds_values(state: Any) -> bool:
+    return any(map(_holds_values, state.values())) if isinstance(state, dict) else True
+
+
+def _cursors(states: dict[str, Any]) -> dict[str, Any]:
+    """The last value of each of dlt's incremental cursors, by its resource and its path."""
+    return {
+        f"{resource}.{path}": cursor.get("last_value")
+        for source in states.values()
+        for resource, state in source.get("resources", {}).items()
+        for path, cursor in state.get("incremental", {}).items()
+    }
 
 
 def _watch_fields(resource: Any) -> Fields:

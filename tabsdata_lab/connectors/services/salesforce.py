@@ -17,7 +17,7 @@ from xml.sax.saxutils import escape
 import polars as pl
 
 from tabsdata_lab.connectors.cloud import web
-from tabsdata_lab.connectors.databases.cursor import State, match_states, tag_state
+from tabsdata_lab.connectors.databases.cursor import State, describe_range, match_states, tag_state
 from tabsdata_lab.connectors.files.source import starting_time
 from tabsdata_lab.connectors.plugin import SourcePlugin
 from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
@@ -76,6 +76,8 @@ class SalesforceSource(SourcePlugin):
         lookback: How long after its `SystemModstamp` a change may still become visible.
     """
 
+    _address_is_label = False
+
     def __init__(
         self,
         credentials: SalesforceTokenCredentials | Connection,
@@ -118,6 +120,9 @@ class SalesforceSource(SourcePlugin):
             endpoint = Endpoint(self.instance_url or "login.salesforce.com", self.credentials)
         session, queries, frames = Session(endpoint.resolve()), self._queries(), []
         saved, states = self._saved_states(queries), dict[str, list[State]]()
+        # The server that signing in led to, since many organizations sign in at one address.
+        self._check_address(session.server, any(saved.values()))
+        ranges = []
         first = {"since": starting_time(self.initial_last_modified) or _EPOCH, "seen": {}}
         for query in queries:
             cursor = _Cursor(saved[query] or first) if query.is_incremental else None
@@ -125,6 +130,10 @@ class SalesforceSource(SourcePlugin):
             if cursor:
                 state = tag_state(query.text, saved[query], cursor.saved(), self._context.notice)
                 states.setdefault(query.object.lower(), []).append(state)
+                ranges.append(
+                    describe_range(f"{query.object}.{_STAMP}", cursor.since, state["since"])
+                )
+        self._context.origin = "; ".join(ranges)
         self.initial_values = {**self.initial_values, **states}
         return frames
 

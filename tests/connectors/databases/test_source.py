@@ -237,7 +237,7 @@ def test_postgres_syntax_around_parameters(postgres, since):
     [
         ("SELECT 1 AS a, 2 AS a", "two columns named 'a'. Rename one with AS"),
         ("SELECT 1; SELECT 2", "several statements. Give a list"),
-        ("SELECT :since", "uses :since, which has no value. Put 'since' in initial_values"),
+        ("SELECT :since", "uses :since, which has no value.*put 'since' in initial_values"),
         ("SELECT * FROM absent", "absent.*Check the query"),
         ("DELETE FROM t", "failed: "),
         ("DROP TABLE t", "failed: "),

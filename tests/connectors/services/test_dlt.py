@@ -13,9 +13,10 @@ from connectors.databases.servers import need
 from support import appended, fail_if, ids, passing, put, python, statuses
 
 import tabsdata_lab as td
+from tabsdata_lab.connectors.plugin import RunContext
 from tabsdata_lab.connectors.services.dlt_destination import DltDestination
 from tabsdata_lab.connectors.services.dlt_source import DltSource
-from tabsdata_lab.exceptions import DestinationError, SourceError
+from tabsdata_lab.exceptions import Conflict, DestinationError, SourceError
 
 
 @pytest.fixture(autouse=True)
@@ -371,3 +372,22 @@ def test_files_are_written_as_parquet_and_are_not_merged(tmp_path):
 def test_bad_arguments_are_refused(build, text):
     with pytest.raises(td.TabsdataError, match=text):
         build()
+
+
+def test_state_does_not_carry_over_to_another_server(api):
+    api.rows += [{"id": 1, "at": 5}]
+    run(source := orders(api), last_address="http://localhost:1/")
+    assert source._context.origin == "orders.at up to 5"
+    with pytest.raises(Conflict, match="confirm=True"):
+        run(source, last_address="http://localhost:1/")
+    api.rows += [{"id": 2, "at": 6}]
+    run(source, last_address=source._context.address)
+    assert source._context.origin == "orders.at from 5 to 6"
+
+
+def test_a_default_append_stops_at_a_repeat(tmp_path):
+    destination = DltDestination("duckdb", "t", "sales", "out.duckdb")
+    destination._run(str(tmp_path), first := RunContext(), [pl.LazyFrame({"id": [1]})])
+    again = RunContext(last_delivery=first.this_delivery)
+    with pytest.raises(Conflict, match="if_table_exists was left out"):
+        destination._run(str(tmp_path), again, [pl.LazyFrame({"id": [1, 2]})])

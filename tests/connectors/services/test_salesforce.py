@@ -10,7 +10,7 @@ from support import appended, passing
 import tabsdata_lab as td
 from tabsdata_lab.connectors.services import salesforce
 from tabsdata_lab.connectors.services.salesforce import Query, SalesforceSource
-from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
+from tabsdata_lab.exceptions import Conflict, SourceConfigurationError, SourceError
 
 LOGIN = td.SalesforceTokenCredentials("ann@example.com", PASSWORD, TOKEN)
 CHANGES = "SELECT Name FROM Account WHERE SystemModstamp > $lastModified"
@@ -199,3 +199,12 @@ def test_a_query_never_takes_the_place_of_another_on_its_object(org):
     source.query[1] = CHANGES.replace("Name", "Name, IsDeleted")
     assert run(source, notice=notices.append) == [None, None]
     assert ["kept its place" in notice for notice in notices] == [True]
+
+
+def test_a_position_does_not_carry_over_to_another_organization(org):
+    org.save("a")
+    run(source := SalesforceSource(LOGIN, CHANGES, org.url))
+    assert source._context.origin.startswith("Account.SystemModstamp from 1970")
+    run(source, last_address=org.url)
+    with pytest.raises(Conflict, match="confirm=True"):
+        run(source, last_address="https://other.example.com")

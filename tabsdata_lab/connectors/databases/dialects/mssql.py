@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,9 +14,9 @@ from tabsdata_lab.connectors.databases.dialects.generic import GenericSession
 from tabsdata_lab.connectors.databases.sql import Query, Syntax, TableName
 from tabsdata_lab.connectors.databases.values import Column
 from tabsdata_lab.connectors.extras import require
+from tabsdata_lab.connectors.locations import odbc_settings
 from tabsdata_lab.security.connections import Resolved
 
-_SETTING = re.compile(r"\s*([^=;]+?)\s*=\s*(?:\{((?:[^}]|\}\})*)\}\s*|([^;]*))(?:;|$)")
 _KEY_CHARACTERS = 400  # of two bytes each, in an index of 900
 # Types whose rounding SQLAlchemy does not report.
 _COARSE = {
@@ -120,11 +119,8 @@ class MSSQLSession(GenericSession):
 
 
 def _url_of_settings(address: Resolved) -> sa.URL:
-    """The URL for an ODBC connection string. If a setting is repeated, the last wins."""
-    settings = {
-        found[1].lower(): found[3].strip() if found[2] is None else found[2].replace("}}", "}")
-        for found in _SETTING.finditer(address.url)
-    }
+    """The URL for an ODBC connection string."""
+    settings = odbc_settings(address.url)
     user, password = settings.pop("uid", None), settings.pop("pwd", None)
     host, database = settings.pop("server", None), settings.pop("database", "")
     if not host and "dsn" not in settings:
