@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import datetime, timedelta
 from functools import cached_property, partial
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, overload
 
 import polars as pl
@@ -19,9 +20,11 @@ import sqlalchemy as sa
 
 import tabsdata_lab as td
 from tabsdata_lab.connectors.addresses import check_endpoint
+from tabsdata_lab.engine import recovery
 from tabsdata_lab.engine.authorization import require_visible, sees_plan, visible_run
 from tabsdata_lab.engine.places import folder_of, open_store
 from tabsdata_lab.engine.plan import Plan, run_view, runs_frame
+from tabsdata_lab.engine.requests import How
 from tabsdata_lab.exceptions import NotFound, RegistrationError, TabsdataError
 from tabsdata_lab.history import code, listings, lookup, provenance, tags
 from tabsdata_lab.history.integrity import Verified, verify
@@ -72,6 +75,32 @@ def _restore_point(to: str | int | datetime | Plan) -> str | int | datetime:
     return to.id if isinstance(to, Plan) else to
 
 
+def _batch_numbers(batches: int | Iterable[int] | None) -> list[int] | None:
+    if batches is None:
+        return None
+    listed = (
+        batches if isinstance(batches, Iterable) and not isinstance(batches, str) else [batches]
+    )
+    numbers = list(islice(listed, MOST_BATCHES + 1))
+    if not 0 < len(numbers) <= MOST_BATCHES:
+        raise TabsdataError(f"Name from 1 to {MOST_BATCHES:,} batches, or give None for all.")
+    for number in numbers:
+        check_counts(batch=0 if number is None else number)
+    return numbers
+
+
+def _how(reset: bool, params: Any, each: Any, confirm: bool) -> How:
+    for name, given in (("params", params), ("each", each)):
+        if not isinstance(given, Mapping | None):
+            raise TabsdataError(f"{name} is a dict from each parameter's name, not {given!r:.80}.")
+    listed = {n: v.to_list() if isinstance(v, pl.Series) else v for n, v in (each or {}).items()}
+    return How(reset, params, listed, confirm)
+
+
+MOST_BATCHES = 100_000  # that a replay may name
+
+BatchNumbers = Annotated[int | Iterable[int] | None, Wire(list[int] | None, _batch_numbers)]
+ParamValues = Mapping[str, Any] | None
 FunctionName = Annotated[str | TabsdataFunction, Wire(str, _name_of)]
 PlanNumber = Annotated[Plan | int, Wire(int, _number_of)]
 RestorePoint = Annotated[str | int | datetime | Plan, Wire(int | str | datetime, _restore_point)]
@@ -173,7 +202,13 @@ class Lab:
         """Remove a function, and any work owed to it. Its tables and their history stay."""
         from tabsdata_lab.functions import registration
 
-        registration.delete(self._store, self._user, _name_of(function))
+        with self._store.catalog.write() as db:
+            graph = self._store.graph(db)
+            found = self._user.known(graph).function(_name_of(function))
+            # What it reads through `@NEW` is still there for whatever writes its tables next.
+            owed = [] if found.new_inputs else recovery.owed_work(db, graph, [found.name])
+            recovery.give_up(db, graph, owed)
+            registration.delete(db, self._store, self._user, found)
 
     @operation("develop", on=_ITS, effect="destroys")
     def drop(self, table: str) -> None:
@@ -239,20 +274,39 @@ class Lab:
     # Plans
 
     @operation("trigger", on=_NAMED, effect="writes", tool="trigger")
-    def trigger(self, *names: FunctionName, wait: bool = True, reset: bool = False) -> Plan:
+    def trigger(
+        self,
+        *names: FunctionName,
+        wait: bool = True,
+        reset: bool = False,
+        params: ParamValues = None,
+        each: ParamValues = None,
+        confirm: bool = False,
+    ) -> Plan:
         """Run these functions and all that is downstream, commit, and run the subscribers.
 
-        `reset` starts from no state and no earlier output, and keeps history.
+        `params` sets parameters by name. `each` is a backfill: it runs once for each value in a
+        list, or in a range such as "2026-03-01..2026-03-31". `confirm` goes on where the lab has
+        stopped to ask. `reset` starts from no state and no earlier output, and keeps history.
 
         In Python, it raises PlanFailed if it waits and the plan does not commit.
         """
-        return self._engine.trigger(list(map(_name_of, names)), wait, reset)
+        how = _how(reset, params, each, confirm)
+        return self._engine.trigger(list(map(_name_of, names)), wait, how)
 
     @operation("trigger", on=_NAMED, effect="writes")
-    def preview(self, *names: FunctionName, wait: bool = True, reset: bool = False) -> Plan:
+    def preview(
+        self,
+        *names: FunctionName,
+        wait: bool = True,
+        reset: bool = False,
+        params: ParamValues = None,
+        each: ParamValues = None,
+        confirm: bool = False,
+    ) -> Plan:
         """Run these functions and all that is downstream, but commit nothing and run no subscriber.
 
-        `reset` starts from no state and no earlier output.
+        The options are those of `trigger`.
 
         In Python, the plan's `diffs` show what would change.
         """
@@ -260,7 +314,7 @@ class Lab:
 
         named = list(map(_name_of, names))
         edits = edits_for_preview(self, named) if self._follows_notebook else Edits()
-        return self._preview(named, wait, reset, edits)
+        return self._preview(named, wait, _how(reset, params, each, confirm), edits)
 
     @operation(
         "trigger",
@@ -286,7 +340,7 @@ class Lab:
             )
         new = Candidate.of(fn, collection)
         edits = edits_for_preview(self, [new.name], new, replace)
-        return self._preview([new.name], wait, False, edits)
+        return self._preview([new.name], wait, How(), edits)
 
     @operation("trigger", on=_WHOLE_PLAN, effect="writes")
     def commit(self, plan: PlanNumber | None = None, *, wait: bool = True) -> Plan:
@@ -307,9 +361,35 @@ class Lab:
         return self._engine.refresh(wait)
 
     @operation("trigger", on=_WHOLE_PLAN, effect="writes")
-    def recover(self, plan: PlanNumber | None = None, *, wait: bool = True) -> Plan:
-        """Finish a failed plan, the newest by default, in a new plan that keeps its results."""
-        return self._engine.recover(None if plan is None else _number_of(plan), wait)
+    def recover(
+        self, plan: PlanNumber | None = None, *, wait: bool = True, confirm: bool = False
+    ) -> Plan:
+        """Finish a failed plan, the newest by default, in a new plan that keeps its results.
+
+        `confirm` goes on where the lab has stopped to ask.
+        """
+        return self._engine.recover(None if plan is None else _number_of(plan), wait, confirm)
+
+    @operation("trigger", on=_WHOLE_PLAN, effect="writes")
+    def replay(
+        self,
+        function: FunctionName,
+        batches: BatchNumbers = None,
+        *,
+        preview: bool = False,
+        wait: bool = True,
+    ) -> Plan:
+        """Work out these batches again, or all, with today's code and lookups, and correct downstream.
+
+        A file publisher reads those batches' files again, and a subscriber sends again.
+        """
+        return self._engine.replay(_name_of(function), _batch_numbers(batches), preview, wait)
+
+    @operation("trigger", on=_WHOLE_PLAN, effect="writes")
+    def retract(self, table: str, batch: int, *, preview: bool = False, wait: bool = True) -> Plan:
+        """Take one batch out of a table, and out of all that is downstream. A restore undoes it."""
+        check_counts(batch=0 if batch is None else batch)
+        return self._engine.retract(table, batch, preview, wait)
 
     @operation("trigger", on=_WHOLE_PLAN, effect="destroys", tool="cancel")
     def cancel(self, plan: PlanNumber) -> Plan:
@@ -366,6 +446,12 @@ class Lab:
         """Every version of a table, oldest first, with those that a vacuum has `removed`."""
         with self._reading() as (db, graph):
             return listings.table_versions(db, graph.table(table))
+
+    @operation("read", on=_ITS, effect="reads")
+    def batches(self, table: str) -> pl.DataFrame:
+        """The batches in a table, or those that a subscriber has sent, oldest first."""
+        with self._reading() as (db, graph):
+            return listings.batches(db, graph, self._user, table)
 
     @operation("read", on=_ITS, effect="reads")
     def schema(self, ref: Ref) -> pl.Schema:
@@ -663,8 +749,8 @@ class Lab:
         """Notices about where a function that has just been registered will run."""
         return []
 
-    def _preview(self, names: list[str], wait: bool, reset: bool, edits: Edits) -> Plan:
-        started = self._engine.preview(names, wait, reset, edits)
+    def _preview(self, names: list[str], wait: bool, how: How, edits: Edits) -> Plan:
+        started = self._engine.preview(names, wait, how, edits)
         if self._follows_notebook:
             edits.note_preview(self, started.id)
         return started

@@ -117,15 +117,3 @@ class Outbox(td.DestinationPlugin):
 def delivered():
     path = Path("outbox")
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-
-
-def trigger_with(lab, name, **params):
-    """Trigger a function with these values, as text, for all the functions of its plan."""
-    from dataclasses import replace
-    from unittest.mock import patch
-
-    from tabsdata_lab.engine.runner import Runner
-
-    task = Runner._task
-    with patch.object(Runner, "_task", lambda *given: replace(task(*given), params=params)):
-        return lab.trigger(name)

@@ -13,12 +13,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from tabsdata_lab.engine.planner.reports import failure_report
+from tabsdata_lab.engine.recovery import owed_by
 from tabsdata_lab.exceptions import Conflict, Forbidden
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
 from tabsdata_lab.security.access import User
 from tabsdata_lab.security.users import as_of_now
-from tabsdata_lab.storage import checkpoints, plans
+from tabsdata_lab.storage import plans
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 
 MOST_PLANS_AT_ONCE = 50  # of one user of a server
@@ -28,13 +29,12 @@ WITHHELD = "Its details take `read` on its collection and on those of its inputs
 _STOPPED = re.compile(r"Plan \d+ was (canceled|interrupted)\.")
 
 
-def check_cancel(db: sa.Connection, user: User, plan: PlanRecord) -> None:
+def check_cancel(db: sa.Connection, graph: Graph, user: User, plan: PlanRecord) -> None:
     """Canceling drops what a plan, and those that continue it, hold and owe."""
     user, family = as_of_now(db, user), plans.family(db, plan)
     if user.is_admin or all(p.kind == "preview" and p.user == user.name for p in family):
         return
-    ids = {member.id for member in family}
-    owed = [entry.function for entry in checkpoints.pending_runs(db) if entry.plan in ids]
+    owed = [entry.function for entry in owed_by(db, graph, family)]
     members = [name for member in family for name in member.functions]
     user.require([*members, *owed], "whose work this would drop")
 
@@ -85,6 +85,7 @@ def visible_run(user: User, graph: Graph, run: RunRecord) -> RunRecord:
         error=reason,
         log="",
         progress={},
+        params=None,
         read=[name for name in run.read if user.may("read", name)],
         wrote=run.wrote if user.may("read", run.function) else {},
     )

@@ -29,7 +29,7 @@ from tabsdata_lab.engine.planner.transaction import Changes
 from tabsdata_lab.exceptions import Conflict, StorageError, TabsdataError
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
-from tabsdata_lab.storage import checkpoints, plans, versions
+from tabsdata_lab.storage import checkpoints, contributions, plans, versions
 from tabsdata_lab.storage.catalog import CatalogDisconnected
 from tabsdata_lab.storage.folder import SCRATCH, STAGING, staging_path
 from tabsdata_lab.storage.plans import PlanRecord
@@ -66,23 +66,17 @@ class PlanWriter:
         self._planner, self._plan = planner, planner.plan
         self._flushed.update(planner.staged.read_paths())  # by the plan that this one continues
         self._store.note_plan(self._plan)
-        scratch = f"{staging_path(self._plan.staging)}/{SCRATCH}"
-        Path(self._store.folder.locate(scratch)).mkdir(parents=True, exist_ok=True)
+        self._make_scratch()
         self.next_save = time.monotonic() + SAVE_SECONDS
 
     def commit(self, step: Commit) -> Committed:
         """Publish a transaction's parts, then write all of its changes or none."""
-        changes, last = step.changes, self._planner.state.commit
+        changes, last = step.changes, self._planner.commit
         if self._plan.kind == "preview":
             return Committed(last + 1, None, changes)
         if changes.is_empty:
             return Committed(last, now(), changes)
-        staged = {
-            part.digest: part
-            for version in changes.versions
-            for part in version.parts
-            if part.path.startswith(STAGING)
-        }
+        staged = {part.digest: part for part in changes.parts() if part.path.startswith(STAGING)}
         self._flush_parts(part.path for part in staged.values())
         self._store.folder.place(staged.values())
         with self._store.catalog.write() as db:
@@ -94,7 +88,7 @@ class PlanWriter:
             if staged:
                 self._store.folder.publish(staged.values())
             number, at = versions.new_commit(db, self._plan.id)
-            changes = _write_changes(db, graph, step, number)
+            changes = _write_changes(db, self._planner.state.graph, changes, number)
             progress = self._planner.progress_after(step, number, self._saved_revision)
             self._write_progress(db, progress, with_reads=True)
         self._note_saved(progress)
@@ -105,8 +99,8 @@ class PlanWriter:
         state = self._planner.state
         if graph is state.graph:
             return
-        for table, made in step.transaction.made.items():
-            writer = state.graph.writers[table]
+        for made in step.changes.versions:
+            table, writer = made.table, state.graph.writers[made.table]
             if graph.writers.get(table) != writer or versions.head_number(db, table) >= made.number:
                 raise Conflict(
                     f"{short(writer)} stopped being the writer of {short(table)} while plan "
@@ -119,6 +113,19 @@ class PlanWriter:
             self._flush_large_parts()
             self._save(with_reads=False)
             self.next_save = time.monotonic() + SAVE_SECONDS
+
+    def next_value(self) -> None:
+        """Between two values of a backfill, so that a recovery goes on from the second."""
+        if self._plan.kind not in ("preview", "commit"):
+            self._save(with_reads=True)
+            recovery.trim_staging(self._store.folder, self._plan, self._planner.staged)
+            self._make_scratch()
+            self._flushed.clear()
+            self._large_parts.clear()
+
+    def _make_scratch(self) -> None:
+        scratch = f"{staging_path(self._plan.staging)}/{SCRATCH}"
+        Path(self._store.folder.locate(scratch)).mkdir(parents=True, exist_ok=True)
 
     def _save(self, *, with_reads: bool) -> None:
         progress = self._planner.progress(self._saved_revision)
@@ -134,7 +141,7 @@ class PlanWriter:
         plans.save_runs(db, progress.runs, self._saved_runs)
         durable = {n: r for n, r in progress.reads.items() if self._flushed.issuperset(r.paths())}
         reads = {"kept": StagedResults(durable).to_json()} if with_reads else {}
-        plans.update(db, self._plan, "notices", pending=progress.pending, **reads)
+        plans.update(db, self._plan, "notices", "options", pending=progress.pending, **reads)
 
     def _note_saved(self, progress: Progress) -> None:
         self._saved_revision = progress.revision
@@ -143,7 +150,7 @@ class PlanWriter:
     def flush_for(self, outcome: Outcome) -> None:
         """Make staged files durable ahead of the commit, where that is safer or quicker."""
         match outcome:
-            case SourceStaged(step, read) if self._planner.has_only_copy(step.run.function):
+            case SourceStaged(step, read) if self._planner.has_only_copy(step.run.function, read):
                 self._flush_reads(read.paths())  # so that the batch outlives a crash
                 self._save(with_reads=True)
             case Succeeded(_, result):
@@ -205,15 +212,16 @@ class PlanWriter:
             plan.status = status
             if planner:
                 plans.save_runs(db, planner.progress(self._saved_revision).runs, self._saved_runs)
-            fields = ("status", "open", "stopped_at", "error", "pending", "note")
+            fields = ("status", "open", "stopped_at", "error", "pending", "note", "options")
             plans.update(db, plan, *fields, kept=staged and staged.to_json())
             if canceled:
-                recovery.abandon(db, plan, must_drop=False)
+                recovery.abandon(db, store.graph(db), plan, must_drop=False)
             still_open = plans.open_plans(db)
+            holding = {other.id for other in still_open if other.holds}
             if still_open:
                 recovery.close_superseded(db, store.graph(db), still_open)
             plan.open = any(other.id == plan.id and other.open for other in still_open)
-            plan.notices += recovery.notices_at_end(db, plan, still_open)
+            plan.notices += recovery.notices_at_end(db, store, plan, still_open, holding)
             plans.update(db, plan, "notices")
             if staged and plan.open:
                 recovery.trim_staging(store.folder, plan, staged)
@@ -243,19 +251,17 @@ class PlanWriter:
         return asked_here or plans.get(db, plan.id).note == plans.BEING_CANCELED
 
 
-def _write_changes(db: sa.Connection, graph: Graph, step: Commit, commit: int) -> Changes:
+def _write_changes(db: sa.Connection, graph: Graph, changes: Changes, commit: int) -> Changes:
     """Returns them with what only the catalog can fill in."""
-    changes = step.changes
-    versions.add_versions(db, commit, changes.versions)
+    versions.add_versions(db, commit, changes.versions, changes.parts())
+    contributions.save(db, commit, changes.contributions, changes.replaced, changes.cleared)
     latest = changes.checkpoints | {
         name: checkpoints.add_files(db, changes.checkpoints[name], files)
         for name, files in changes.files.items()
     }
-    checkpoints.save(db, commit, latest)
-    checkpoints.settle(db, changes.settle, commit, done=step.transaction.satisfied)
-    pending = [replace(entry, since=commit) for entry in changes.owe]
-    checkpoints.add_pending(db, [entry for entry in pending if entry.function in graph.functions])
-    return replace(changes, checkpoints=latest, owe=pending)
+    places = {place: latest[name] for name in latest for place in graph.functions[name].places}
+    checkpoints.save(db, commit, places)
+    return replace(changes, checkpoints=latest)
 
 
 def explained(error: BaseException) -> TabsdataError:

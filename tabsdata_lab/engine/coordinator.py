@@ -9,7 +9,7 @@ from tabsdata_lab.engine.commit import PlanWriter, explained
 from tabsdata_lab.engine.inputs import pin_inputs
 from tabsdata_lab.engine.locks import PlanHandle, PlanLock, Stopped
 from tabsdata_lab.engine.planner.planner import Planner
-from tabsdata_lab.engine.planner.steps import Commit
+from tabsdata_lab.engine.planner.steps import Commit, NextValue
 from tabsdata_lab.engine.requests import Request
 from tabsdata_lab.engine.runner import Runner, Runtime
 from tabsdata_lab.exceptions import TabsdataError
@@ -20,8 +20,8 @@ def run_plan(request: Request, runtime: Runtime, handle: PlanHandle) -> None:
     """Raises only if the request is refused. Any later error is recorded as the plan's end."""
     store = runtime.store
     with PlanLock(store, handle) as lock, PlanWriter(store, handle) as writer:
-        with lock.acquire(request) as (db, graph, plan):  # authorize and queue
-            inputs = pin_inputs(db, store, graph, plan, request, runtime.key)
+        with lock.acquire(request) as (db, locked):  # authorize and queue
+            plan, inputs = locked.plan, pin_inputs(db, store, locked, request, runtime.key)
         planner = handle.planner = Planner(plan, inputs.state, inputs.staged)
         handle.accepted.set()
         writer.begin(planner)
@@ -32,6 +32,10 @@ def run_plan(request: Request, runtime: Runtime, handle: PlanHandle) -> None:
                 step = planner.next_step()
                 if isinstance(step, Commit):
                     planner.committed(step, writer.commit(step))
+                elif isinstance(step, NextValue):
+                    planner.next_value()
+                    writer.next_value()
+                    planner.start_round(planner.round.index + 1)
                 elif step:
                     runner.submit(step)
                 else:

@@ -13,10 +13,19 @@ from typing import TYPE_CHECKING
 
 from tabsdata_lab.engine import authorization, previews, recovery, scheduler
 from tabsdata_lab.engine.coordinator import plan_thread
+from tabsdata_lab.engine.corrections import Replay, Retract
 from tabsdata_lab.engine.locks import PlanHandle
 from tabsdata_lab.engine.plan import Plan, View, plan_view
 from tabsdata_lab.engine.recovery import is_alive
-from tabsdata_lab.engine.requests import CommitPreview, Preview, Recover, Refresh, Request, Trigger
+from tabsdata_lab.engine.requests import (
+    CommitPreview,
+    How,
+    Preview,
+    Recover,
+    Refresh,
+    Request,
+    Trigger,
+)
 from tabsdata_lab.engine.runner import Runtime
 from tabsdata_lab.exceptions import PlanFailed, ServerError
 from tabsdata_lab.executors import Executor
@@ -73,15 +82,28 @@ class Engine:
     def warm(self) -> None:
         self._executor.warm()
 
-    def trigger(self, names: Sequence[str], wait: bool, reset: bool) -> Plan:
+    def trigger(self, names: Sequence[str], wait: bool, how: How) -> Plan:
         notices = self._register_edits(names)
-        request = Trigger(user=self._user, names=tuple(names), reset=reset, notices=notices)
+        request = Trigger(user=self._user, names=tuple(names), how=how, notices=notices)
         return self._start(request, wait)
 
-    def preview(self, names: Sequence[str], wait: bool, reset: bool, edits: Edits) -> Plan:
+    def replay(self, name: str, batches: Sequence[int] | None, preview: bool, wait: bool) -> Plan:
+        notices = () if preview else self._register_edits([name])
+        numbers = None if batches is None else tuple(batches)
+        request = Replay(
+            user=self._user, name=name, batches=numbers, preview=preview, notices=notices
+        )
+        return self._start(request, wait)
+
+    def retract(self, table: str, batch: int, preview: bool, wait: bool) -> Plan:
+        return self._start(
+            Retract(user=self._user, table=table, batch=batch, preview=preview), wait
+        )
+
+    def preview(self, names: Sequence[str], wait: bool, how: How, edits: Edits) -> Plan:
         code = self.prepare(edits.submissions(), edits.take_over, edits.again)
         edits.follow(self.lab, [draft.function.digest for draft in code])
-        return self.preview_drafts(names, wait, reset, code, edits.notices)
+        return self.preview_drafts(names, wait, how, code, edits.notices)
 
     def prepare(
         self, submissions: Sequence[Submission], take_over: bool, again: Container[str] = ()
@@ -94,14 +116,14 @@ class Engine:
         self,
         names: Sequence[str],
         wait: bool,
-        reset: bool,
+        how: How,
         code: Sequence[Draft],
         notices: Sequence[str] = (),
     ) -> Plan:
         request = Preview(
             user=self._user,
             names=tuple(names),
-            reset=reset,
+            how=how,
             drafts=tuple(code),
             notices=tuple(notices),
         )
@@ -110,8 +132,9 @@ class Engine:
     def refresh(self, wait: bool) -> Plan:
         return self._start(Refresh(user=self._user, notices=self._register_edits()), wait)
 
-    def recover(self, plan_id: int | None, wait: bool) -> Plan:
-        request = Recover(user=self._user, plan_id=plan_id, notices=self._register_edits())
+    def recover(self, plan_id: int | None, wait: bool, confirm: bool = False) -> Plan:
+        notices = self._register_edits()
+        request = Recover(user=self._user, plan_id=plan_id, confirm=confirm, notices=notices)
         return self._start(request, wait)
 
     def commit(self, plan_id: int | None, wait: bool) -> Plan:
@@ -223,14 +246,15 @@ class Engine:
             with self._store.catalog.write() as db:
                 recovery.record_crashes(db, self._store)
                 plan = plans.get(db, plan_id)
-                authorization.check_cancel(db, self._user, plan)
+                graph = self._store.graph(db)
+                authorization.check_cancel(db, graph, self._user, plan)
                 if not was_running:
                     users.record(db, self._user.name, "cancel", f"plan {plan_id}")
                 running = [other for other in plans.family(db, plan) if other.status == "running"]
                 if not running:
-                    recovery.abandon(db, plan, must_drop=not was_running)
+                    recovery.abandon(db, graph, plan, must_drop=not was_running)
                     still_open = plans.open_plans(db)
-                    recovery.close_superseded(db, self._store.graph(db), still_open)
+                    recovery.close_superseded(db, graph, still_open)
                     orphans = recovery.OrphanedStaging(db, still_open)
                     break
                 plans.update(db, running[0], stop_requested=True, note=plans.BEING_CANCELED)

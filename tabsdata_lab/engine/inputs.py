@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from tabsdata_lab.engine import previews
+from tabsdata_lab.engine.catalog_state import CatalogHistory, read_state
+from tabsdata_lab.engine.locks import Locked
 from tabsdata_lab.engine.planner.reports import unwritten_near
 from tabsdata_lab.engine.planner.staged_results import StagedResults, keep_only, unloaded
 from tabsdata_lab.engine.planner.state import State
@@ -16,13 +17,12 @@ from tabsdata_lab.engine.requests import Preview, Request
 from tabsdata_lab.functions import drafts
 from tabsdata_lab.functions.pinned_code import PinnedCode
 from tabsdata_lab.model.graph import Graph
-from tabsdata_lab.model.references import Tag, Time
 from tabsdata_lab.security.keys import Key
 from tabsdata_lab.security.lab_keys import lab_key
-from tabsdata_lab.storage import activation, checkpoints, plans, versions
+from tabsdata_lab.storage import activation, plans
 from tabsdata_lab.storage.catalog import Catalog
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import Checkpoint, PendingRun, Version
+from tabsdata_lab.storage.records import POSITIONS_A_PLAN, to_microseconds
 from tabsdata_lab.storage.store import Store
 
 
@@ -33,65 +33,68 @@ class PinnedInputs:
     code: PinnedCode
 
 
-class CatalogHistory:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-
-    def versions(self, table: str, numbers: Iterable[int]) -> dict[int, Version]:
-        with self._catalog.read() as db:
-            return versions.numbered(db, table, numbers)
-
-    def checkpoint(self, function: str, commit: int) -> Checkpoint:
-        with self._catalog.read() as db:
-            return checkpoints.load(db, [function], commit).get(function, Checkpoint())
-
-    def number_at(self, table: str, point: Tag | Time) -> int:
-        with self._catalog.read() as db:
-            return versions.number_at(db, table, point)
-
-
 def pin_inputs(
-    db: sa.Connection, store: Store, graph: Graph, plan: PlanRecord, request: Request, user_key: Key
+    db: sa.Connection, store: Store, locked: Locked, request: Request, user_key: Key
 ) -> PinnedInputs:
     """A preview runs with the drafts that it brings in, and its commit registers them."""
-    key = lab_key(db, user_key)
+    (graph, plan, others), key = locked, lab_key(db, user_key)
     plan.notices += request.notices
     if plan.kind == "commit" and (code := drafts.of_preview(db, plan.continues or 0)):
         graph, notices = drafts.commit(db, store, graph, code, plan.user)
         plan.notices += notices
-    if not isinstance(request, Preview):
-        return _read(store.catalog, db, graph, plan, key)
-    with drafts.tried(db, store, graph, request.drafts) as edited:
-        inputs = _read(store.catalog, db, edited, plan, key)
-    stored = drafts.to_json(key, request.drafts)
+    if plan.kind != "preview":
+        return _read(store.catalog, db, graph, plan, others, key)
+    code = list(request.drafts if isinstance(request, Preview) else ())
+    with drafts.tried(db, store, graph, code) as edited:
+        inputs = _read(store.catalog, db, edited, plan, others, key)
+    stored = drafts.to_json(key, code)
     basis = previews.basis(db, graph, plan.named, stored)
     inputs.staged.preview = {"basis": basis, "drafts": stored}
     return inputs
 
 
 def _read(
-    catalog: Catalog, db: sa.Connection, graph: Graph, plan: PlanRecord, key: Key
+    catalog: Catalog,
+    db: sa.Connection,
+    graph: Graph,
+    plan: PlanRecord,
+    others: list[PlanRecord],
+    key: Key,
 ) -> PinnedInputs:
     functions = [graph.functions[name] for name in plan.functions]
-    tables = {t for function in functions for t in (*function.upstream_tables, *function.outputs)}
-    owed: dict[str, list[PendingRun]] = {}
-    for entry in checkpoints.pending_runs(db):
-        owed.setdefault(entry.function, []).append(entry)
-    heads, latest = versions.heads(db, tables), checkpoints.load(db, plan.functions)
-    state = State(graph, CatalogHistory(catalog), plan.pin or 0, heads, latest, owed)
+    state = read_state(db, graph, plan.functions, plan.pin)
+    state.history = CatalogHistory(catalog.read)
     state.delivers = activation.is_active(catalog, db)
+    plan.options.setdefault("at", to_microseconds(plan.started_at))
+    for other in [plan, *(each for each in others if each.open)]:
+        state.resets |= {other.id, other.staging} if other.reset else set()
+        if other.status in ("failed", "canceled") and other.id != plan.continues:
+            _note_failed(db, state, plan, other)
 
     plan.pending = {name: state.checkpoint(name).commit for name in (*plan.named, *plan.pending)}
     plan.notices += unwritten_near(graph, plan.functions)
     staged = (
         StagedResults()
         if plan.continues is None
-        else _take_over(db, plan, plans.get(db, plan.continues))
+        else _take_over(db, state, plan, plans.get(db, plan.continues))
     )
     return PinnedInputs(state, staged, PinnedCode(db, key, functions))
 
 
-def _take_over(db: sa.Connection, plan: PlanRecord, earlier: PlanRecord) -> StagedResults:
+def _note_failed(db: sa.Connection, state: State, plan: PlanRecord, failed: PlanRecord) -> None:
+    for name, read in StagedResults.from_json(plans.kept(db, failed.id)).reads.items():
+        if read.for_accumulator and not read.replaceable and read.committed is None:
+            state.held.setdefault(name, []).append(read)
+    asked = (plan.named, plan.options.get("each"), plan.options.get("params"))
+    is_same = asked == (failed.named, failed.options.get("each"), failed.options.get("params"))
+    if is_same and plan.kind == "trigger" and "each" in plan.options:
+        failed.options["done"] = failed.values_in_all  # this plan does the values that it has left
+        plans.update(db, failed, "options")
+
+
+def _take_over(
+    db: sa.Connection, state: State, plan: PlanRecord, earlier: PlanRecord
+) -> StagedResults:
     staged = StagedResults.from_json(plans.kept(db, earlier.id))
     plan.staging = earlier.staging
     # Kept as they were, so that a late batch is still known to be late if this plan fails too.
@@ -102,8 +105,13 @@ def _take_over(db: sa.Connection, plan: PlanRecord, earlier: PlanRecord) -> Stag
         for name, read in staged.reads.items()
         if name in earlier.pending or read.committed is not None or earlier.kind == "preview"
     }
-    for name, checkpoint in checkpoints.load(db, earlier.holds).items():
-        read = staged.reads[name]
+    for key, read in (
+        staged.reads.items() if plan.kind == "commit" and "replay" not in plan.options else ()
+    ):
+        read.position = plan.id * POSITIONS_A_PLAN + int(key.partition("@")[2] or 0)
+        read.plan = plan.id
+    for name in earlier.holds:
+        read, checkpoint = staged.reads[name], state.checkpoint(name)
         if read.files and (files := unloaded(read, loaded_files(db, checkpoint))) != read.files:
             keep_only(read, files)
     earlier.open, earlier.pending, earlier.holds = False, {}, []

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import sqlalchemy as sa
 
@@ -32,6 +32,14 @@ LONGEST_POLL_SECONDS = 0.05
 
 class Stopped(Exception):
     """The plan was canceled or interrupted."""
+
+
+class Locked(NamedTuple):
+    """A plan that has its locks, with the graph and the other open plans of that moment."""
+
+    graph: Graph
+    plan: PlanRecord
+    others: list[PlanRecord]
 
 
 class PlanHandle:
@@ -73,7 +81,7 @@ class PlanLock:
         self._held.close()
 
     @contextmanager
-    def acquire(self, request: Request) -> Iterator[tuple[sa.Connection, Graph, PlanRecord]]:
+    def acquire(self, request: Request) -> Iterator[tuple[sa.Connection, Locked]]:
         """Wait for the locks. The block runs inside the catalog transaction that takes them, and
         what it changes in the plan's record is saved."""
         store = self._store
@@ -86,7 +94,7 @@ class PlanLock:
                 blocker = _blocker(plan, others)
                 if blocker is None:
                     plan.pin = versions.last_commit(db)
-                    yield db, graph, plan
+                    yield db, Locked(graph, plan, others)
                 plans.update(db, plan, *sorted(vars(plan).keys() - {"id", "stop_requested"}))
                 orphans = recovery.OrphanedStaging(db, [plan, *others])
             self._handle.plan = plan

@@ -10,6 +10,7 @@ import polars as pl
 
 from tabsdata_lab.exceptions import NotFound, PlanFailed
 from tabsdata_lab.model.names import DEFAULT_COLLECTION, collection_of, short
+from tabsdata_lab.model.parameters import params_text
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ _RUNS: dict[str, Any] = {
     "wrote": pl.List(pl.String),
     "started_at": _MOMENT,
     "stopped_at": _MOMENT,
+    "batch": pl.Int64,
+    "params": pl.String,
 }
 _TRANSACTIONS: dict[str, Any] = {
     "transaction": pl.Int64,
@@ -265,6 +268,8 @@ def run_view(run: RunRecord, transaction: int | None = None) -> View:
         "progress": run.progress,
         "error": run.error,
         "log": run.log,
+        "batch": run.batch,
+        "params": params_text(run.params),
     }
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
 from tabsdata_lab.engine.authorization import require_visible
+from tabsdata_lab.engine.recovery import owed_work
 from tabsdata_lab.exceptions import Conflict
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
@@ -22,9 +23,8 @@ if TYPE_CHECKING:
     from tabsdata_lab.query.diff import Diff
 
 
-def members_of(graph: Graph, named: list[str]) -> list[str]:
+def members_of(graph: Graph, members: Iterable[str]) -> list[str]:
     """A preview runs no subscribers."""
-    members = graph.downstream(named)
     return sorted(name for name in members if graph.functions[name].kind != "subscriber")
 
 
@@ -36,12 +36,12 @@ def basis(
     written = [table for draft in drafts.values() for table in draft["writes"]]
     readers = [name for table in written for name in graph.readers.get(table, ())]
     roots = [*named, *drafts, *graph.writers_of(written), *readers]
-    members = members_of(graph, [name for name in roots if name in graph.functions])
+    members = members_of(graph, graph.corrected_by(graph.functions.keys() & set(roots)))
     functions = [graph.functions[name] for name in {*members, *drafts} & graph.functions.keys()]
     functions.sort(key=lambda function: function.name)
     tables = {t for function in functions for t in (*function.upstream_tables, *function.outputs)}
     tables.update(written, *(draft["reads"] for draft in drafts.values()))
-    latest = checkpoints.load(db, members)
+    latest = checkpoints.load(db, graph.among(members))
     found: dict[str, Any] = {
         f"the code of {short(f.name)}": [f.digest, f.folder, *f.outputs] for f in functions
     }
@@ -50,9 +50,8 @@ def basis(
     found |= {
         f"the state of {short(name)}": checkpoint.commit for name, checkpoint in latest.items()
     }
-    for entry in checkpoints.pending_runs(db):
-        if entry.function in members:
-            found.setdefault(f"the work owed to {short(entry.function)}", []).append(entry.plan)
+    for entry in owed_work(db, graph, graph.wiring.feeds.keys() & members):
+        found.setdefault(f"the work owed to {short(entry.function)}", []).append(entry.position)
     return found
 
 

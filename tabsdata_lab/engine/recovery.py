@@ -9,19 +9,23 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from tabsdata_lab.engine.catalog_state import read_state
+from tabsdata_lab.engine.planner.agenda import owed
 from tabsdata_lab.engine.planner.staged_results import StagedResults, is_only_copy
 from tabsdata_lab.engine.planner.state import NO_CHECKPOINT
 from tabsdata_lab.exceptions import Conflict, StorageError
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
-from tabsdata_lab.storage import checkpoints, plans
+from tabsdata_lab.storage import checkpoints, contributions, plans
 from tabsdata_lab.storage.catalog import Catalog, CatalogDisconnected
 from tabsdata_lab.storage.folder import SCRATCH, Folder, staging_path
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
-from tabsdata_lab.storage.records import Checkpoint, lock_name, now
+from tabsdata_lab.storage.records import Checkpoint, Contribution, lock_name, now
 from tabsdata_lab.storage.store import Store
 
 _NUMBER = re.compile("[1-9][0-9]*")
@@ -55,13 +59,13 @@ def record_crashes(db: sa.Connection, store: Store) -> list[PlanRecord]:
     found = plans.open_plans(db)
     for plan in found:
         if plan.status == "running" and not is_alive(store.catalog, plan):
-            _record_crash(db, plan)
+            _record_crash(db, store.graph(db), plan)
             trim_staging(store.folder, plan, StagedResults.from_json(plans.kept(db, plan.id)))
     store.catalog.tidy_locks({liveness_lock(plan) for plan in found if plan.status == "running"})
     return [plan for plan in found if plan.open]
 
 
-def _record_crash(db: sa.Connection, plan: PlanRecord) -> None:
+def _record_crash(db: sa.Connection, graph: Graph, plan: PlanRecord) -> None:
     runs = plans.runs_of(db, plan.id)
     for run in runs:
         if run.status in ("waiting", "running"):
@@ -74,7 +78,7 @@ def _record_crash(db: sa.Connection, plan: PlanRecord) -> None:
         f"The process that ran plan {plan.id} ended before the plan did, or lost touch with the catalog. "
         "What had not committed left no trace. Recover it, or trigger again."
     )
-    plan.open = plan.kind != "preview" and _has_work_left(db, plan)
+    plan.open = plan.kind != "preview" and _has_work_left(db, graph, plan)
     plans.update(db, plan, *_OUTCOME)
 
 
@@ -92,10 +96,25 @@ def clear_uncommitted(runs: list[RunRecord]) -> list[RunRecord]:
     return changed
 
 
-def _has_work_left(db: sa.Connection, plan: PlanRecord) -> bool:
-    return bool(plan.pending) or any(
-        entry.plan <= plan.id and entry.function in plan.functions
-        for entry in checkpoints.pending_runs(db)
+class Owed(NamedTuple):
+    """Committed data that triggers a function, on which it has not yet succeeded."""
+
+    function: str
+    position: int  # 0 if only the newest data is owed
+    plan: int
+
+
+def owed_work(db: sa.Connection, graph: Graph, names: Iterable[str]) -> list[Owed]:
+    functions = graph.among(names)
+    state = read_state(db, graph, [function.name for function in functions])
+    return [Owed(each.name, *entry) for each in functions for entry in owed(each, state)]
+
+
+def _has_work_left(db: sa.Connection, graph: Graph, plan: PlanRecord) -> bool:
+    values_left = plan.values_in_all - plan.options.get("done", 0) - 1
+    return bool(plan.pending or values_left > 0) or any(
+        plan.staging <= entry.plan <= plan.id or (entry.position and entry.plan <= plan.id)
+        for entry in owed_work(db, graph, plan.functions)
     )
 
 
@@ -109,7 +128,7 @@ def close_superseded(db: sa.Connection, graph: Graph, stopped: Iterable[PlanReco
         seen |= _drop_superseded(db, graph, plan, seen)
         if plan.holds:
             plan.note = "holds the only copy of a batch"
-        elif not _has_work_left(db, plan):
+        elif not _has_work_left(db, graph, plan):
             plan.open = False
             plan.note = "superseded by a later commit" if plan.status == "failed" else None
         if before != [getattr(plan, name) for name in _OUTCOME]:
@@ -120,7 +139,7 @@ def _drop_superseded(
     db: sa.Connection, graph: Graph, plan: PlanRecord, held_elsewhere: set[tuple[str, str]]
 ) -> set[tuple[str, str]]:
     """Leave in `plan.pending` only what is still worth recovering. Returns the batches it holds."""
-    latest = checkpoints.load(db, plan.pending)
+    latest = checkpoints.load(db, graph.among(plan.pending))
     committed_since = {
         name
         for name, commit in plan.pending.items()
@@ -135,15 +154,17 @@ def _drop_superseded(
         if read is None:
             del pending[name]
             continue
-        content = repr((read.fingerprint, [file[0] for file in read.files]))
-        batch = (name, content if read.fingerprint else f"plan {read.plan}")
+        content = repr(
+            (read.fingerprint or read.rows_digest, [f[0] for f in read.files], read.given)
+        )
+        batch = (name, content if any(read.content) else f"plan {read.plan}")
         loaded = loaded_files(db, checkpoint) if read.files else set()
         # An older plan was recovered in between, and this one still has the newest data.
         newest = (
             plan.status == "failed"
             and name in graph.functions
-            and checkpoint.last_read_by < read.plan
-            and not (read.replaceable or read.files or read.repeats(checkpoint))
+            and checkpoint.read_by < read.plan
+            and not (read.replaceable or read.files or read.repeats(checkpoint.content))
         )
         if batch not in held_elsewhere and is_only_copy(name, read, graph, checkpoint, loaded):
             holds.append(name)
@@ -155,43 +176,67 @@ def _drop_superseded(
 
 
 def loaded_files(db: sa.Connection, checkpoint: Checkpoint) -> set[tuple[str, str]]:
-    return {(path, digest) for path, digest, _ in checkpoints.files_loaded(db, checkpoint)}
+    return {(path, digest) for path, digest, *_ in checkpoints.files_loaded(db, checkpoint)}
 
 
-def notices_at_end(db: sa.Connection, ended: PlanRecord, others: Iterable[PlanRecord]) -> list[str]:
-    """The batches that open plans hold, and the pending runs that a canceled plan leaves."""
-    pending = checkpoints.pending_runs(db) if ended.status == "canceled" else []
+def notices_at_end(
+    db: sa.Connection, store: Store, ended: PlanRecord, others: list[PlanRecord], known: set[int]
+) -> list[str]:
+    """The plans that have come to hold a batch, and the work that an interrupted plan leaves."""
+    is_interrupted = ended.status == "canceled" and ended.open
+    left = owed_work(db, store.graph(db), ended.functions) if is_interrupted else []
     return [
         f"Plan {plan.id} holds a batch of {', '.join(map(short, plan.holds))} that no table has. "
         f"Recover plan {plan.id} to add it, or cancel plan {plan.id} to drop it."
         for plan in others
-        if plan.open and plan.holds
+        if plan.open and plan.holds and plan.id not in known
     ] + [
-        f"What plan {ended.id} committed is still owed to {short(entry.function)}. Recover to run "
-        f"it, or cancel plan {ended.id} to drop it."
-        for entry in pending
-        if entry.plan == ended.id
+        f"What plan {ended.id} committed is still owed to {short(name)}. Recover to run it, or "
+        f"cancel plan {ended.id} to drop it."
+        for name in dict.fromkeys(entry.function for entry in left if entry.plan == ended.id)
     ]
 
 
-def abandon(db: sa.Connection, plan: PlanRecord, *, must_drop: bool) -> None:
+def give_up(db: sa.Connection, graph: Graph, work: list[Owed]) -> None:
+    """For good: not even a restore makes it owed again."""
+    state = read_state(db, graph, {entry.function for entry in work})
+    for name, position, plan in (entry for entry in work if entry.position):
+        function, feed = graph.functions[name], graph.wiring.feeds[name]
+        heads = {t: head.number for t in feed.tables if (head := state.head(t))}
+        batches = filter(None, (state.ledger(table).get(position) for table in heads))
+        number = max((batch.batch for batch in batches), default=0)
+        for place in function.places:
+            if mine := state.ledger(place).get(position):
+                contributions.amend(db, place, replace(mine, read=mine.read | heads))
+            else:
+                dropped = Contribution(position, number, plan, function.digest, retracted=True)
+                contributions.amend(db, place, replace(dropped, basis=position))
+
+
+def abandon(db: sa.Connection, graph: Graph, plan: PlanRecord, *, must_drop: bool) -> None:
     """Drop all that a stopped plan holds or is owed, with those that it continues."""
     family = plans.family(db, plan)
-    ids = {member.id for member in family}
-    owed = [entry for entry in checkpoints.pending_runs(db) if entry.plan in ids]
-    if must_drop and not owed and not any(member.open for member in family):
+    work = owed_by(db, graph, family)
+    is_owed = any(entry.position for entry in work)
+    if must_drop and not is_owed and not any(member.open for member in family):
         if plan.status == "canceled":
             return
         raise Conflict(
-            f"Plan {plan.id} is {plan.status}{f' and {plan.note}' if plan.note else ''}, so there "
-            "is nothing to cancel. To undo a commit, restore an earlier plan."
+            f"Plan {plan.id} is {plan.status}{f' and {plan.note}' if plan.note else ''}, so "
+            "there is nothing to cancel. To undo a commit, restore an earlier plan."
         )
-    checkpoints.drop_pending(db, owed)
+    give_up(db, graph, work)
     for member in family:
         if member.status != "running" and (member.open or member.id == plan.id):
             member.open, member.pending, member.holds, member.note = False, {}, [], None
             member.status = "committed" if member.status == "committed" else "canceled"
             plans.update(db, member, *_OUTCOME, kept=None)
+
+
+def owed_by(db: sa.Connection, graph: Graph, family: list[PlanRecord]) -> list[Owed]:
+    ids = {member.id for member in family}
+    members = [each.name for member in family for each in graph.among(member.functions)]
+    return [entry for entry in owed_work(db, graph, graph.downstream(members)) if entry.plan in ids]
 
 
 def trim_staging(folder: Folder, plan: PlanRecord, staged: StagedResults) -> None:

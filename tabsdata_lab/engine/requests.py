@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sqlalchemy as sa
 
 from tabsdata_lab.engine import previews
 from tabsdata_lab.engine.authorization import CHANGES, check_plan_quota, sees_plan
+from tabsdata_lab.engine.catalog_state import read_state
+from tabsdata_lab.engine.planner.agenda import staleness
 from tabsdata_lab.engine.planner.staged_results import StagedResults
-from tabsdata_lab.engine.planner.state import NO_CHECKPOINT, staleness
+from tabsdata_lab.engine.planner.state import NO_CHECKPOINT
+from tabsdata_lab.engine.recovery import owed_work
 from tabsdata_lab.exceptions import Conflict
-from tabsdata_lab.model.graph import Graph, named_functions, reachable
+from tabsdata_lab.model.graph import Graph, named_functions
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.parameters import backfill
 from tabsdata_lab.model.specs import Function
+from tabsdata_lab.model.wiring import reachable
 from tabsdata_lab.security.access import User
-from tabsdata_lab.storage import checkpoints, plans, versions
-from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage import checkpoints, plans
+from tabsdata_lab.storage.plans import Options, PlanRecord
 from tabsdata_lab.storage.store import Store
 
 if TYPE_CHECKING:  # listings use this module, and must not load what registers functions
@@ -40,24 +45,48 @@ class Request(ABC):
         """The plan for the lab as it is now. `user` has the permissions of this transaction."""
 
 
+class How(NamedTuple):
+    """The options of a trigger or a preview."""
+
+    reset: bool = False
+    params: Mapping[str, Any] | None = None
+    each: Mapping[str, Any] | None = None
+    confirm: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trigger(Request):
     """What subscribes downstream runs too, whoever owns it."""
 
     names: tuple[str, ...]
-    reset: bool = False
+    how: How = field(default_factory=How)
 
     def resolve(self, db: sa.Connection, store: Store, graph: Graph, user: User) -> PlanRecord:
         named = named_functions(user.known(graph), self.names)
         user.require(named)
         plan = self._plan(graph, named)
-        if self.reset:
+        how = self.how
+        if how.reset:
             user.require(plan.functions, "which a reset would start over")
+        if how.confirm:
+            user.require(plan.functions, "which this would confirm for")
+            plan.options["confirm"] = True
+        if how.params or how.each:
+            functions = graph.among(filter(user.knows, plan.functions))
+            declared = [param for function in functions for param in function.spec.params]
+            params, each = backfill(declared, how.params or {}, how.each or {})
+            plan.options |= Options(params=params, each=each) if each else Options(params=params)
+            # Values go into other people's tables, and their queries.
+            names = {*params, *each}
+            given = [
+                f for f in graph.among(plan.functions) if names & {p.name for p in f.spec.params}
+            ]
+            user.require([function.name for function in given], "whose parameters this would set")
         return plan
 
     def _plan(self, graph: Graph, named: list[str]) -> PlanRecord:
         functions = sorted(graph.downstream(named))
-        return PlanRecord("trigger", named, reset=self.reset, functions=functions)
+        return PlanRecord("trigger", named, reset=self.how.reset, functions=functions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +106,8 @@ class Preview(Trigger):
                     f"{short(name)} is a subscriber, and a preview runs none. Preview the function "
                     "that writes its table."
                 )
-        functions = previews.members_of(graph, named)
-        return PlanRecord("preview", named, reset=self.reset, functions=functions)
+        functions = previews.members_of(graph, graph.downstream(named))
+        return PlanRecord("preview", named, reset=self.how.reset, functions=functions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,11 +128,11 @@ class CommitPreview(Request):
         changed = [draft.function.name for draft in code]
         user.require(changed, "whose code this would change", "develop")
         with drafts.tried(db, store, graph, code) as edited:
-            functions = sorted(edited.downstream(preview.named))
+            functions = _members(edited, preview, preview.named)
         user.require(functions, CHANGES)
-        return PlanRecord(
-            "commit", preview.named, [], preview.reset, preview.id, functions=functions
-        )
+        plan = PlanRecord("commit", preview.named, [], preview.reset, preview.id)
+        plan.functions, plan.options = functions, preview.options
+        return plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +154,7 @@ class Refresh(Request):
 @dataclass(frozen=True, kw_only=True)
 class Recover(Request):
     plan_id: int | None
+    confirm: bool = False
 
     def resolve(self, db: sa.Connection, store: Store, graph: Graph, user: User) -> PlanRecord:
         plan_id = self.plan_id
@@ -134,21 +164,20 @@ class Recover(Request):
         _require_whole_plan(db, user, plan_id)
         plan = _continuation(db, graph, _recoverable(db, plan_id))
         user.require(plan.functions, CHANGES)
+        plan.options["confirm"] = self.confirm or plan.options.get("confirm", False)
         return plan
+
+
+def _members(graph: Graph, earlier: PlanRecord, roots: Iterable[str]) -> list[str]:
+    corrects = "replay" in earlier.options or "retract" in earlier.options
+    return sorted(graph.corrected_by(roots) if corrects else graph.downstream(roots))
 
 
 def stale_functions(db: sa.Connection, graph: Graph) -> dict[str, str]:
     """Each function that a refresh starts from, and why."""
-    heads, latest = versions.heads(db, graph.tables), checkpoints.load(db, graph.functions)
-    found = {
-        entry.function: f"it has not yet run on the data of plan {entry.plan}"
-        for entry in reversed(checkpoints.pending_runs(db))
-        if entry.function in graph.functions and graph.functions[entry.function].kind != "publisher"
-    }
-    for name, function in graph.functions.items():
-        if reason := staleness(function, latest.get(name, NO_CHECKPOINT), heads):
-            found[name] = reason
-    return found
+    state = read_state(db, graph, graph.functions)
+    found = {name: staleness(function, state) for name, function in graph.functions.items()}
+    return {name: reason for name, reason in found.items() if reason}
 
 
 def _is_manual_export(function: Function) -> bool:
@@ -189,7 +218,7 @@ def _recoverable(db: sa.Connection, plan_id: int | None) -> PlanRecord:
 def _continuation(db: sa.Connection, graph: Graph, failed: PlanRecord) -> PlanRecord:
     staged = StagedResults.from_json(plans.kept(db, failed.id))
     members = [name for name in failed.functions if name in graph.functions]
-    latest = checkpoints.load(db, members)
+    latest = checkpoints.load(db, graph.among(members))
     pending = [name for name in failed.pending if name in graph.functions]
     if gone := [name for name in failed.holds if name not in graph.functions]:
         raise Conflict(
@@ -197,6 +226,8 @@ def _continuation(db: sa.Connection, graph: Graph, failed: PlanRecord) -> PlanRe
             f"Register it again and recover, or cancel plan {failed.id} to drop the batch."
         )
     named = [name for name in pending if name in failed.named or name in staged.reads]
+    if "each" in failed.options:
+        named = [name for name in failed.named if name in graph.functions]
 
     def has_new_code(name: str) -> bool:
         function, checkpoint = graph.functions[name], latest.get(name, NO_CHECKPOINT)
@@ -212,8 +243,8 @@ def _continuation(db: sa.Connection, graph: Graph, failed: PlanRecord) -> PlanRe
 
     renew = {name for name in members if name not in named and has_new_code(name)}
     renew.update(_renewing(graph, set(pending) - set(named)))
-    owed = {entry.function for entry in checkpoints.pending_runs(db)}.intersection(members)
-    functions = sorted(graph.downstream([*named, *renew, *owed]))
+    owed = {entry.function for entry in owed_work(db, graph, members)}
+    functions = _members(graph, failed, [*named, *renew, *owed])
     # Starting over now would throw away what has been committed since.
     overtaken = any(latest.get(n, NO_CHECKPOINT).commit != failed.pending[n] for n in pending)
     reset = failed.reset and not overtaken
@@ -222,7 +253,7 @@ def _continuation(db: sa.Connection, graph: Graph, failed: PlanRecord) -> PlanRe
         plan.notices = [
             f"Plan {failed.id} was a reset. Its batch is added, and nothing starts over."
         ]
-    plan.pending = dict.fromkeys(pending, 0)
+    plan.pending, plan.options = dict.fromkeys(pending, 0), failed.options
     return plan
 
 

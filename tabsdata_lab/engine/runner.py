@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import queue
 import sys
@@ -17,7 +18,6 @@ from tabsdata_lab.engine.inputs import PinnedInputs
 from tabsdata_lab.engine.planner.steps import (
     Failed,
     Outcome,
-    ReadSource,
     Reported,
     Retrying,
     Run,
@@ -78,6 +78,7 @@ class Runner:
         self._running: set[_Attempt] = set()
         self._failures: Counter[int] = Counter()  # by run number
         self._outcomes: deque[Outcome] = deque()
+        self._first_runs: dict[str, int] = {}  # by function
 
     def submit(self, step: Run) -> None:
         self._queued.append(step)
@@ -121,26 +122,32 @@ class Runner:
         attempt.stop = self._runtime.executor.submit(task, lambda e: self._inbox.put((attempt, e)))
 
     def _task(self, step: Run, attempt: int) -> Task:
-        store, plan, run, work = self._runtime.store, self._plan, step.run, step.work
-        function, checkpoint = work.function, work.checkpoint
+        store, plan, run = self._runtime.store, self._plan, step.run
+        function, checkpoint = step.function, step.checkpoint
+        # A file that is named after its plan or its time must not overwrite an earlier batch's.
+        is_first = self._first_runs.setdefault(function.name, run.number) == run.number
+        delivery = repr((store.lab_id, step.delivery)).encode() if not function.outputs else None
         loaded = []
-        if checkpoint.files and step.source is None:
+        if checkpoint.files and step.source is None and step.action != "build":
             with store.catalog.read() as db:
                 loaded = checkpoints.files_loaded(db, checkpoint)
         return Task(
             spec=function.spec,
             payload=self._inputs.code.payload(function.name),
-            arguments=work.arguments,
-            targets=work.targets,
+            arguments=step.arguments,
+            targets=step.targets,
             state=checkpoint.state,
             loaded_before=loaded,
             source=step.source,
-            only_reads_source=isinstance(step, ReadSource),
-            plan=plan.id,
-            transaction=f"{step.transaction.origin}-{run.stage + 1}",
+            reading=step.reading,
+            action=step.action,
+            params=step.params,
+            confirmed=plan.options.get("confirm", False),
+            plan=plan.id if is_first else f"{plan.id}-{run.number}",
+            transaction=f"{plan.id}-{run.stage + 1}" + f"-{run.number}" * (not is_first),
             run=f"{plan.id}-{run.number}-{attempt}",
-            delivery=work.delivery(store.lab_id) if function.kind == "subscriber" else "",
-            triggered_at=plan.started_at,
+            delivery=hashlib.sha256(delivery).hexdigest()[:32] if delivery else "",
+            triggered_at=plan.started_at if is_first else now(),
             scheduled_at=now(),
             root=str(store.folder.root),
             staging=staging_path(plan.staging),

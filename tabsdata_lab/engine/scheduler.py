@@ -26,6 +26,7 @@ from tabsdata_lab.security.access import owner
 from tabsdata_lab.storage import activation, plans, schedules
 from tabsdata_lab.storage.catalog import clock
 from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage.records import to_microseconds
 from tabsdata_lab.storage.store import Store
 
 LATEST_START = timedelta(hours=1)  # a tick that no server has seen by then is missed
@@ -123,7 +124,9 @@ class ScheduledRun(Trigger):
                 raise Conflict(f"plan {other.id} was still running")
 
     def _plan(self, graph: Graph, named: list[str]) -> PlanRecord:
-        return replace(super()._plan(graph, named), kind="schedule", user="schedule")
+        plan = replace(super()._plan(graph, named), kind="schedule", user="schedule")
+        plan.options["at"] = to_microseconds(self.due.tick)
+        return plan
 
 
 @contextmanager

@@ -69,6 +69,8 @@ class SecretBroker:
             event["traceback"] = event["traceback"] and redact(event["traceback"])
         if outcome := event.get("read") or event.get("result"):
             outcome["notices"] = list(map(redact, outcome["notices"]))
+            for name in outcome.keys() & {"origin", "address"}:
+                outcome[name] = outcome[name] and redact(outcome[name])
             if redact.values and outcome["state"] is not None:
                 outcome["state"] = self._sealed(event["function"], outcome["state"])
 

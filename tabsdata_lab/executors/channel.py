@@ -121,7 +121,7 @@ def parse_event(message: Message, task: Task) -> Event:
 def parts_in(event: Event) -> list[Part]:
     """The parts of the tables that an event reports as written."""
     written = event["result"]["written"] if event["kind"] == "succeeded" else {}
-    return [Part(*part) for new in written.values() for part in new["parts"]]
+    return [Part(*part) for new in written.values() for part in (*new["parts"], *new["returned"])]
 
 
 def paths_in(event: Event) -> list[str]:
@@ -165,10 +165,14 @@ def _read(read: dict[str, Any]) -> dict[str, Any]:
         "slots": [_slot(slot, 1) for slot in _list(read["slots"])],
         "state": _state(read["state"]),
         "fingerprint": None if read["fingerprint"] is None else _text(read["fingerprint"]),
-        "files": [[_text(a), _text(b), _text(c)] for a, b, c, _ in _list(read["files"])],
+        "files": [[_text(a), _text(b), _text(c)] for a, b, c in _list(read["files"])],
         "notices": _notices(read["notices"]),
         "skips_when_empty": read["skips_when_empty"] is True,
-        "digests": list(map(_text, _list(read["digests"]))),
+        "read_now": [[_text(path), _text(digest)] for path, digest in _list(read["read_now"])],
+        "is_incremental": read["is_incremental"] is True,
+        "was_reread": read["was_reread"] is True,
+        "origin": _text_if_short(read["origin"], _LONGEST_NOTICE) or "",
+        **{name: read[name] and _text(read[name]) for name in ("rows_digest", "address")},
     }
 
 
@@ -186,10 +190,11 @@ def _result(result: dict[str, Any], task: Task) -> dict[str, Any]:
         raise ProtocolError("it names a table that is not one of its outputs")
     written = {
         table: {
-            "parts": [
-                [_path(path), _text(digest), _count(rows), _count(size)]
-                for path, digest, rows, size in _list(new["parts"], least=1)
-            ],
+            "parts": _parts(new["parts"], bool(task.targets[table].rows) and not new["is_same"]),
+            "returned": _parts(new["returned"], task.action == "call"),
+            "is_same": new["is_same"] is True,
+            "overlaps": new["overlaps"] is True,
+            "displaced": _count(new["displaced"]),
             "columns": [
                 [_text(name, _LONGEST_TEXT), _text(dtype, math.inf)]
                 for name, dtype in _list(new["columns"])
@@ -201,12 +206,21 @@ def _result(result: dict[str, Any], task: Task) -> dict[str, Any]:
         "written": written,
         "state": _state(result["state"]),
         "notices": _notices(result["notices"]),
+        "is_repeat": result["is_repeat"] is True,
+        "moved_on": result["moved_on"] is True,
         "remark": None if result["remark"] is None else _text(result["remark"]),
         "environment": {
             _text(name): _text(version)
             for name, version in _list(list((result.get("environment") or {}).items()))
         },
     }
+
+
+def _parts(parts: Any, is_needed: bool) -> list[list[Any]]:
+    return [
+        [_path(path), _text(digest), _count(rows), _count(size)]
+        for path, digest, rows, size in _list(parts, least=is_needed)
+    ]
 
 
 def _state(state: Any) -> Any:

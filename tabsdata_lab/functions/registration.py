@@ -25,7 +25,15 @@ from tabsdata_lab.security.access import User
 from tabsdata_lab.security.keys import Key
 from tabsdata_lab.security.lab_keys import lab_key
 from tabsdata_lab.security.users import as_of_now
-from tabsdata_lab.storage import checkpoints, credentials, plans, registry, users, versions
+from tabsdata_lab.storage import (
+    checkpoints,
+    contributions,
+    credentials,
+    plans,
+    registry,
+    users,
+    versions,
+)
 from tabsdata_lab.storage.store import Store
 
 _STILL_HELD = "The notebook or file itself still holds"
@@ -299,28 +307,24 @@ def _admit(
     the table's collection, so a take-over reaches no other. `rivals` write its destination."""
     name = function.name
     earlier = graph.functions.get(name)
-    rules.check_alone(function, given.names_its_triggers)
+    rules.check_alone(function)
     same_connector = earlier and earlier.connector_digest == function.connector_digest
     same_places = earlier and set(earlier.places) <= set(function.places)
     passes_through = not (given.has_body or same_connector or same_places)
     rules.check_claims(function, graph, replace=take_over, passes_through=passes_through)
 
     notices, functions = [], graph.functions | {name: function}
-    if earlier and earlier.kind != function.kind:
-        checkpoints.delete(db, name)
-    if not (earlier and earlier.outputs.keys() & function.outputs):
-        _inherit(db, function)
     for other in map(graph.functions.__getitem__, set(graph.writers_of(function.outputs)) - {name}):
         taken = other.outputs.keys() & function.outputs
         functions[other.name] = replace(other, lost=other.lost | taken)
         fate = "keeps its other tables"
         if not functions[other.name].outputs:
-            _remove(db, functions.pop(other.name))
+            registry.delete_function(db, functions.pop(other.name).name)
             fate = "wrote nothing else, and has been deleted"
         tables = ", ".join(sorted(map(short, taken)))
         notices.append(f"{short(name)} took over {tables} from {short(other.name)}, which {fate}.")
     for rival in rivals:
-        _remove(db, functions.pop(rival.name))
+        registry.delete_function(db, functions.pop(rival.name).name)
         notices.append(
             f"{short(name)} took over {function.spec.connector} from {short(rival.name)}, which "
             "has been deleted."
@@ -329,42 +333,20 @@ def _admit(
         notices.append(f"{short(table)} has no writer now. Its versions are kept.")
     joined = Graph(functions.values(), graph.tables)
     rules.check_wiring(function, joined)
-    return joined, notices + rules.advice(function, joined)
+    return joined, notices + rules.advice(function, graph, joined)
 
 
-def _inherit(db: sa.Connection, heir: Function) -> None:
-    """A function that takes over a table is often the old one renamed. It carries on from that
-    one's last run, so that the batch in HEAD is not counted again."""
-    for name in registry.last_writers(db, heir.outputs):
-        if name == heir.name:
-            return
-        last = registry.current_code(db, name)
-        if last.spec["kind"] == heir.kind:
-            same_source = last.connector_digest == heir.connector_digest
-            checkpoints.inherit(db, heir.name, name, with_state=same_source)
-            return
-
-
-def _remove(db: sa.Connection, function: Function) -> None:
+def delete(db: sa.Connection, store: Store, user: User, function: Function) -> None:
+    as_of_now(db, user).require([function.name])
+    for plan in plans.open_plans(db):
+        if function.name in plan.holds:
+            raise Conflict(
+                f"Plan {plan.id} holds a batch of {short(function.name)} that no table has. "
+                "Recover or cancel that plan first."
+            )
     registry.delete_function(db, function.name)
-    checkpoints.drop_pending(
-        db, [entry for entry in checkpoints.pending_runs(db) if entry.function == function.name]
-    )
-
-
-def delete(store: Store, user: User, name: str) -> None:
-    with store.catalog.write() as db:
-        function = user.known(store.graph(db)).function(name)
-        as_of_now(db, user).require([function.name])
-        for plan in plans.open_plans(db):
-            if function.name in plan.holds:
-                raise Conflict(
-                    f"Plan {plan.id} holds a batch of {short(function.name)} that no table has. "
-                    "Recover or cancel that plan first."
-                )
-        _remove(db, function)
-        users.record(db, user.name, "delete", short(function.name))
-        store.graph_changed(db)
+    users.record(db, user.name, "delete", short(function.name))
+    store.graph_changed(db)
 
 
 def drop(store: Store, user: User, name: str) -> None:
@@ -377,10 +359,9 @@ def drop(store: Store, user: User, name: str) -> None:
                 f"{short(table)} cannot be dropped while functions write or read it. First delete "
                 f"or change {', '.join(map(short, dict.fromkeys(using)))}."
             )
-        (writer,) = registry.last_writers(db, [table])
         registry.delete_table(db, table)
         versions.delete_versions(db, table)
-        if writer not in registry.last_writers(db, graph.tables):
-            checkpoints.delete(db, writer)  # so that registering it again starts from the beginning
+        contributions.delete(db, table)
+        checkpoints.forget_table(db, table)
         users.record(db, user.name, "drop", short(table))
         store.graph_changed(db)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +11,10 @@ from tabsdata_lab.connectors.files.paths import has_wildcard, wildcard_pattern
 from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import collection_of, short
-from tabsdata_lab.model.references import Head
-from tabsdata_lab.model.specs import Function, Input
+from tabsdata_lab.model.specs import Function
 
 
-def check_alone(function: Function, names_its_triggers: bool) -> None:
+def check_alone(function: Function) -> None:
     name = short(function.name)
     for table in function.upstream_tables:
         if table.partition("/")[2].startswith("_") and collection_of(table) != function.collection:
@@ -30,12 +29,6 @@ def check_alone(function: Function, names_its_triggers: bool) -> None:
                 f"{name} cannot {use} its own output, {short(table)}. It may read that table, and "
                 "gets it as of before its run."
             )
-    if function.accumulates and len(function.other_inputs) > 1 and not names_its_triggers:
-        tables = [short(table) for table in function.other_inputs]
-        raise RegistrationError(
-            f"{name} accumulates and reads {' and '.join(tables)}, so a new version of one would "
-            f"count the rows of the other again. Say which brings a batch: trigger_by={tables[0]!r}."
-        )
 
 
 def check_claims(function: Function, graph: Graph, *, replace: bool, passes_through: bool) -> None:
@@ -71,50 +64,25 @@ def check_wiring(function: Function, graph: Graph) -> None:
             f"{short(function.name)} would close a cycle of triggers: "
             f"{' -> '.join(map(short, cycle))}. Break it with trigger_by= on one of them."
         )
-    for item in function.spec.inputs:
-        writer = graph.functions.get(graph.writers.get(item.table, ""))
-        reads_new = item.reference.form == "new"
-        if reads_new and writer and not writer.outputs[item.table].behaviour.only_adds_rows:
-            raise RegistrationError(
-                f"{short(function.name)} reads {short(item.table)}@NEW, which needs an append "
-                f"table. Have {short(writer.name)} declare it as td.Table(..., mode='append')."
-            )
-    readers = [graph.functions[name] for name in graph.read_by(function.name)]
-    for subscriber in (function, *readers):
-        if subscriber.spec.write_mode == "append":
-            _check_feed(subscriber, subscriber.spec.inputs, graph)
+    if looped := set(graph.wiring.loops.get(function.name, ())).intersection(function.new_inputs):
+        raise RegistrationError(
+            f"{short(function.name)} cannot read @NEW of {short(min(looped))}, which comes from its "
+            "own output. It may read that table, and gets it as of before its run."
+        )
+    if unclear := graph.wiring.unclear_feed(function.name):
+        raise RegistrationError(unclear)
 
 
-def advice(function: Function, graph: Graph) -> list[str]:
-    """Point out whole tables that are appended again and again. Snapshots may be meant that way."""
-    notices = []
-    for reader in (function, *map(graph.functions.__getitem__, graph.triggered_by(function.name))):
-        for item in reader.spec.inputs if reader.appends_to_table else ():
-            writer = graph.functions.get(graph.writers.get(item.table, ""))
-            grows = writer and writer.outputs[item.table].behaviour.only_adds_rows
-            is_batch = item.reference.is_head and item.table in reader.spec.triggers
-            if grows and is_batch and function.name in (reader.name, writer and writer.name):
-                table = short(item.table)
-                notices.append(
-                    f"{short(reader.name)} appends, and gets all of {table} each time, old rows "
-                    f"too. To get each row once, read {table}@NEW."
-                )
-    return notices
-
-
-def _check_feed(subscriber: Function, inputs: Iterable[Input], graph: Graph) -> None:
-    for item in inputs:
-        writer = graph.functions.get(graph.writers.get(item.table, ""))
-        if writer is None or item.reference.form == "new" or Head() not in item.reference.points:
-            continue
-        mode, table = writer.outputs[item.table].behaviour, short(item.table)
-        if item.table in writer.accumulated:
-            first = "" if mode.only_adds_rows else "make it an append table and "
-            raise RegistrationError(
-                f"{short(subscriber.name)} would append all of {table} to its destination each "
-                f"time, and {table} accumulates, so old rows would repeat. Instead, {first}"
-                f"subscribe to {table}@NEW, or have the destination replace."
-            )
+def advice(function: Function, before: Graph, after: Graph) -> list[str]:
+    """Name each accumulator downstream whose feed has become unclear. It may be edited next."""
+    others = after.wiring.accumulators - {function.name}
+    if not others or not after.read_by(function.name):
+        return []
+    return [
+        f"{unclear} Until then, it stops."
+        for name in sorted(others & after.dependents([function.name]))
+        if (unclear := after.wiring.unclear_feed(name)) and not before.wiring.unclear_feed(name)
+    ]
 
 
 Resolve = Callable[[str], str]  # gives the full path of a function's folder

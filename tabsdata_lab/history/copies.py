@@ -10,10 +10,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from tabsdata_lab.engine.planner.staged_results import StagedResults
+from tabsdata_lab.engine.recovery import owed_work
 from tabsdata_lab.exceptions import Conflict, StorageError
 from tabsdata_lab.model.names import short
 from tabsdata_lab.security.access import User
-from tabsdata_lab.storage import activation, checkpoints, plans, schema, users, versions
+from tabsdata_lab.storage import activation, plans, schema, users, versions
 from tabsdata_lab.storage.folder import Damage, part_path, size_text
 from tabsdata_lab.storage.mirror import in_parallel
 from tabsdata_lab.storage.records import from_microseconds, to_microseconds
@@ -73,9 +74,9 @@ def activate(store: Store, user: User, deliver: bool) -> bool:
     with store.catalog.write() as db:
         if activation.is_active(store.catalog, db):
             return False
-        functions = store.graph(db).functions
-        owed = {entry.function for entry in checkpoints.pending_runs(db)} & functions.keys()
-        waiting = sorted(short(name) for name in owed if functions[name].kind == "subscriber")
+        graph = store.graph(db)
+        subscribers = (name for name, each in graph.functions.items() if each.kind == "subscriber")
+        waiting = sorted({short(entry.function) for entry in owed_work(db, graph, subscribers)})
         if waiting and not deliver:
             raise Conflict(
                 f"This copy has data that {', '.join(waiting)} would now deliver. It may come from "

@@ -15,9 +15,10 @@ from tabsdata_lab.functions.pinned_code import unloadable
 from tabsdata_lab.model.cron import CronTrigger
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import collection_of, short
+from tabsdata_lab.model.parameters import params_text
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.security.access import User
-from tabsdata_lab.storage import plans, users, versions
+from tabsdata_lab.storage import contributions, plans, users, versions
 from tabsdata_lab.storage.records import Version
 
 MOMENT, NAMES = pl.Datetime("us", "UTC"), pl.List(pl.String)
@@ -65,6 +66,13 @@ _PLANS: dict[str, Any] = {
     "started_at": MOMENT,
     "stopped_at": MOMENT,
     "note": pl.String,
+}
+_BATCHES: dict[str, Any] = {
+    "batch": pl.Int64,
+    "rows": pl.Int64,
+    "origin": pl.String,
+    "params": pl.String,
+    "plan": pl.Int64,
 }
 _AUDIT: dict[str, Any] = {
     "at": pl.Datetime("us", "UTC"),
@@ -127,6 +135,28 @@ def _functions(db: sa.Connection, graph: Graph) -> dict[str, dict[str, Any]]:
         }
         for name, function in sorted(graph.functions.items())
     }
+
+
+def batches(db: sa.Connection, graph: Graph, user: User, name: str) -> pl.DataFrame:
+    """`name` is a table's, or else a subscriber's."""
+    sent = {short(n): each for n, each in graph.functions.items() if each.kind == "subscriber"}
+    writer = sent.get(name) if name not in map(short, graph.tables) else None
+    place = writer.places[0] if writer else graph.table(name)
+    writer = writer or graph.functions.get(graph.writers.get(place, ""))
+    # An origin names the versions that it came from, and parameters may be those of their writers.
+    is_open = writer is None or user.may("read", *writer.upstream_tables)
+    rows = [
+        (
+            entry.batch,
+            entry.rows if place in graph.tables else None,
+            entry.origin if is_open else None,
+            params_text(entry.params) if is_open else None,
+            entry.plan,
+        )
+        for entry in contributions.between(db, place)
+        if entry.rows is not None
+    ]
+    return pl.DataFrame(rows, _BATCHES, orient="row")
 
 
 def table_versions(db: sa.Connection, table: str) -> pl.DataFrame:

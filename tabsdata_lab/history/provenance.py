@@ -12,6 +12,7 @@ from tabsdata_lab.engine.authorization import require_visible
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.history.code import tables_named
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.parameters import params_text
 from tabsdata_lab.model.references import parse_reference, select_numbers
 from tabsdata_lab.model.specs import Spec
 from tabsdata_lab.security.access import User
@@ -34,6 +35,7 @@ _SCHEMA: dict[str, Any] = {
     "code": pl.String,
     "python": pl.String,
     "libraries": pl.List(pl.String),
+    "params": pl.String,
 }
 
 
@@ -65,6 +67,7 @@ def trace(db: sa.Connection, user: User, start: Version) -> pl.DataFrame:
                 "code_version": run.version,
                 "inputs": list(map(short, read)),
                 "source": code.spec["connector"],
+                "params": params_text(run.params) if read == run.read else None,
                 "code": code.source if user.may("read", *tables_named(code)) else None,
             }
             if libraries := dict(run.environment or {}):

@@ -13,7 +13,9 @@ import sqlalchemy as sa
 
 from tabsdata_lab.engine import recovery
 from tabsdata_lab.engine.authorization import CHANGES
+from tabsdata_lab.engine.catalog_state import read_state
 from tabsdata_lab.engine.locks import PlanHandle, PlanLock, Stopped
+from tabsdata_lab.engine.planner.ledger import Unavailable
 from tabsdata_lab.engine.planner.state import NO_CHECKPOINT
 from tabsdata_lab.engine.requests import Request
 from tabsdata_lab.exceptions import Conflict, InvalidReference, NotFound, StorageError
@@ -29,13 +31,13 @@ from tabsdata_lab.model.references import (
     parse_point,
     parse_reference,
 )
+from tabsdata_lab.model.specs import Function
 from tabsdata_lab.security.access import User
-from tabsdata_lab.storage import checkpoints, plans, registry, schema, versions
+from tabsdata_lab.storage import checkpoints, contributions, plans, registry, schema, versions
 from tabsdata_lab.storage.folder import Folder, staging_path
 from tabsdata_lab.storage.parquet import digest_of, read_schema, write_parquet
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import Checkpoint, Part, PendingRun, Version, now
-from tabsdata_lab.storage.schema import commits
+from tabsdata_lab.storage.records import Checkpoint, Part, Version, now
 from tabsdata_lab.storage.store import Store
 
 _NAMES_SHOWN = 8
@@ -87,7 +89,7 @@ def restore(
     request, handle = Restore(user=user, to=to, version=version, tables=named), PlanHandle()
     with PlanLock(store, handle) as lock:
         try:
-            with lock.acquire(request) as (db, graph, plan):
+            with lock.acquire(request) as (db, (graph, plan, _)):
                 _restore(db, store.folder, graph, plan, request)
         except BaseException as error:
             if handle.plan is not None and handle.plan.status == "running":
@@ -118,7 +120,7 @@ def _check_none_is_emptied(db: sa.Connection, named: set[str], target: _Target) 
             raise Conflict(
                 f"{name} had no version at {target.label}, so it would be emptied. Nothing changed. "
                 f"To go back to one of its versions, restore {name}@NUMBER, from 1 to "
-                f"{head.number}. To start it over, trigger its writer with reset."
+                f"{head.number}. To take one batch out, retract it."
             )
 
 
@@ -182,35 +184,40 @@ def _restore(
 ) -> None:
     target, label = request.target(db)
     functions, tables = _scope(db, graph, request.tables)
-    functions.update(registry.last_writers(db, tables - graph.writers.keys()))
-    functions -= graph.functions.keys() - set(plan.functions)
     then, today = versions.heads(db, tables, target), versions.heads(db, tables)
     made = [
         _copy(folder, plan, head, then.get(table))
         for table, head in sorted(today.items())
         if (head.identity != then[table].identity if table in then else not head.absent)
     ]
-    past, present = checkpoints.load(db, functions, target), checkpoints.load(db, functions)
-    # A destination that has nothing newer than the restored tables keeps knowing what it has.
-    subscribers = {name for name in plan.functions if graph.functions[name].kind == "subscriber"}
-    up_to_date = {name for name in subscribers & present.keys() if _has_read(present[name], then)}
+    # A destination keeps its contributions, and its checkpoint if it has nothing that is undone.
+    subscribers = [each for each in graph.among(functions) if each.kind == "subscriber"]
+    places = {*tables, *(place for each in subscribers for place in each.places)}
+    past, present = (checkpoints.of_places(db, places, at) for at in (target, versions.LATEST))
     rewound = {
-        name: past.get(name, NO_CHECKPOINT)
-        for name, checkpoint in present.items()
-        if name not in up_to_date
-        and checkpoint.to_json() != past.get(name, NO_CHECKPOINT).to_json()
+        place: past.get(place, NO_CHECKPOINT)
+        for place, checkpoint in present.items()
+        if (place in tables or not _has_read(checkpoint, then))
+        and checkpoint.to_json() != past.get(place, NO_CHECKPOINT).to_json()
     }
+    ahead = [(each, present[each.places[0]]) for each in subscribers if each.places[0] in rewound]
+    for place in rewound.keys() - tables:
+        kept = {
+            name: getattr(present[place], name) for name in ("position", "batch", "place", "feed")
+        }
+        rewound[place] = replace(rewound[place], **kept)
+    owed_before = recovery.owed_work(db, graph, functions)
     commit, _ = versions.new_commit(db, plan.id)
     versions.add_versions(db, commit, made)
     checkpoints.save(db, commit, rewound)
-    owed_notices = _restore_owed(db, graph, set(plan.functions), subscribers, target, commit)
+    for table in tables:
+        contributions.restore(db, table, target, commit)
     plan.status, plan.open, plan.stopped_at = "committed", False, now()
     plan.note = f"to {label}"
     plan.notices = [
-        _summary(db, made, label, plan.pin, whole=not request.tables),
-        *owed_notices,
-        *_batches_skipped(db, graph, plan.functions, tables, target),
-        *_destinations_ahead(graph, {name: present[name] for name in rewound}, made),
+        _summary(db, made, label, plan.pin or 0, whole=not request.tables),
+        *_owed_notices(db, graph, functions, owed_before),
+        *_destinations_ahead(ahead, made),
     ]
     recovery.close_superseded(db, graph, plans.open_plans(db))
 
@@ -220,53 +227,30 @@ def _has_read(checkpoint: Checkpoint, heads: dict[str, Version]) -> bool:
     return bool(shared) and all(checkpoint.read[t].identity == heads[t].identity for t in shared)
 
 
-def _restore_owed(
-    db: sa.Connection,
-    graph: Graph,
-    functions: set[str],
-    subscribers: set[str],
-    target: int,
-    commit: int,
+def _owed_notices(
+    db: sa.Connection, graph: Graph, functions: set[str], before: list[recovery.Owed]
 ) -> list[str]:
-    """Owe what was owed back then, except what a destination has been sent since."""
-    sent = [pair for pair in checkpoints.done_since(db, target) if pair[0] in subscribers]
-    today = [entry for entry in checkpoints.pending_runs(db) if entry.function in functions]
-    then = [
-        entry
-        for entry in checkpoints.pending_as_of(db, target)
-        if entry.function in functions and (entry.function, entry.stem) not in sent
-    ]
-    undone = [entry for entry in today if entry not in then]
-    again = [replace(entry, since=commit) for entry in then if entry not in today]
-    checkpoints.settle(db, undone, commit)
-    need_every_batch = (
-        graph.need_every_batch
-    )  # the others run on the newest data, whatever was pinned
-    checkpoints.add_pending(
-        db, [_repinned(db, each) if each.function in need_every_batch else each for each in again]
-    )
+    """What was owed back then is owed again, unless a destination has had it since."""
+    after, state = recovery.owed_work(db, graph, functions), read_state(db, graph, functions)
+    again = [entry for entry in after if entry.position and entry not in before]
+    for name, position, _ in again:
+        for table in graph.wiring.feeds[name].causes:
+            batch = state.ledger(table).get(position)
+            try:
+                state.ledger(table).rows_of(batch) if batch and batch.rows is not None else None
+            except Unavailable as what:
+                raise _gone(str(what)) from None
+    undone = [entry for entry in before if entry.position and entry not in after]
     return [
-        f"The work that plan {entry.plan} owed to {short(entry.function)} is {fate}."
+        f"The work that plan {plan} owed to {short(name)} is {fate}."
         for entries, fate in ((undone, "canceled"), (again, "owed again; a refresh does it"))
-        for entry in entries
+        for name, plan in list(dict.fromkeys((e.function, e.plan) for e in entries))[:_NAMES_SHOWN]
     ]
 
 
-def _repinned(db: sa.Connection, entry: PendingRun) -> PendingRun:
-    """A vacuum may have removed a version that it is owed, whose rows a restored copy has."""
-    pins, heads = dict(entry.pins), versions.heads(db, entry.pins)
-    for table, number in entry.pins.items():
-        pinned = versions.numbered(db, table, [number]).get(number)
-        if pinned and pinned.removed:
-            if heads[table].identity != pinned.identity:
-                raise _gone(pinned)
-            pins[table] = heads[table].number
-    return replace(entry, pins=pins)
-
-
-def _gone(version: Version) -> NotFound:
+def _gone(what: str) -> NotFound:
     return NotFound(
-        f"{short(version.table)}@{version.number} has been removed by a vacuum, so that state cannot "
+        f"{what} has been removed by a vacuum, so that state cannot "
         "come back. Nothing changed. Restore to a later point, or only other tables."
     )
 
@@ -278,9 +262,9 @@ def _copy(folder: Folder, plan: PlanRecord, head: Version, old: Version | None) 
             head.table, head.number + 1, empty, head.columns, 0, f"{plan.id}", absent=True
         )
     if old.removed:
-        raise _gone(old)
+        raise _gone(f"{short(old.table)}@{old.number}")
     folder.check_stored(old)
-    return replace(old, number=head.number + 1, copy_of=old.number, run=None)
+    return replace(old, number=head.number + 1, first=head.number + 1, copy_of=old.number, run=None)
 
 
 def _empty_part(folder: Folder, plan: PlanRecord, head: Version) -> Part:
@@ -295,9 +279,7 @@ def _empty_part(folder: Folder, plan: PlanRecord, head: Version) -> Part:
     return part
 
 
-def _summary(
-    db: sa.Connection, made: list[Version], label: str, pin: int | None, *, whole: bool
-) -> str:
+def _summary(db: sa.Connection, made: list[Version], label: str, pin: int, *, whole: bool) -> str:
     """`pin` is the last commit before the restore."""
     if not made:
         same = (
@@ -309,47 +291,24 @@ def _summary(
         for new in made[:_NAMES_SHOWN]
     ]
     more = f" and {len(made) - _NAMES_SHOWN} more" if len(made) > _NAMES_SHOWN else ""
-    last = db.execute(sa.select(commits).filter_by(id=pin)).one()
-    # A plan names the state at its end, which for a running one comes after this restore.
-    is_running = plans.get(db, last.plan).status == "running"
-    undo = f"to {Time(last.at)}" if is_running else f"plan {last.plan}"
+    undo = plans.restore_point(db, pin)
     scope = "" if whole else " for the same tables"
     return f"Restored {', '.join(changes)}{more}. To undo this, restore {undo}{scope}."
 
 
 def _destinations_ahead(
-    graph: Graph, rewound: dict[str, Checkpoint], made: list[Version]
+    rewound: list[tuple[Function, Checkpoint]], made: list[Version]
 ) -> list[str]:
     notices = []
-    for name, checkpoint in sorted(rewound.items()):
-        function = graph.functions.get(name)
+    for function, checkpoint in rewound:
+        name, read = short(function.name), checkpoint.read
         differing = [
-            new
-            for new in made
-            if new.table in checkpoint.read and checkpoint.read[new.table].identity != new.identity
+            new for new in made if new.table in read and read[new.table].identity != new.identity
         ]
-        if function and function.kind == "subscriber" and differing:
-            remedy = (
-                "Correct it there"
-                if function.appends_to_destination or any(new.absent for new in differing)
-                else f"Trigger {short(name)} to bring it back"
-            )
+        if differing:
+            is_stuck = function.accumulates or any(new.absent for new in differing)
             notices.append(
-                f"The destination of {short(name)} ({function.spec.connector}) is now ahead: it "
-                f"has data that was undone. {remedy}."
+                f"The destination of {name} ({function.spec.connector}) is now ahead: it has data "
+                f"that was undone. {'Correct it there' if is_stuck else f'Trigger {name} to bring it back'}."
             )
     return notices
-
-
-def _batches_skipped(
-    db: sa.Connection, graph: Graph, functions: list[str], restored: set[str], target: int
-) -> list[str]:
-    return [
-        f"{short(table)} was not restored and has moved on, and {short(name)} will count only its "
-        f"HEAD. To load the batches in between again, restore {short(table)} too."
-        for name in sorted(graph.feed_accumulators.intersection(functions))
-        for table in graph.functions[name].batch_tables
-        if table not in restored
-        and table not in graph.functions[name].new_inputs
-        and versions.head_number(db, table) > versions.head_number(db, table, target) + 1
-    ]

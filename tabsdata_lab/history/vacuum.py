@@ -7,110 +7,26 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import partial
-from pathlib import PurePosixPath
 
 import sqlalchemy as sa
 
 from tabsdata_lab.engine import previews, recovery
-from tabsdata_lab.engine.planner.staged_results import StagedResults
-from tabsdata_lab.exceptions import Conflict, NotFound, TabsdataError
+from tabsdata_lab.engine.planner.reports import batches_text
+from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.history.retention import Needed, staged_digests
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
-from tabsdata_lab.model.references import Head, Time, in_utc, select_numbers
-from tabsdata_lab.model.specs import Function
+from tabsdata_lab.model.references import Time, in_utc
 from tabsdata_lab.security.access import User
-from tabsdata_lab.storage import checkpoints, plans, registry, users, versions
+from tabsdata_lab.storage import contributions, plans, registry, users, versions
 from tabsdata_lab.storage.catalog import WriteFailed, clock
 from tabsdata_lab.storage.folder import PART_NAME, PARTS, digest_in, size_text
 from tabsdata_lab.storage.mirror import in_parallel
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import Checkpoint
 from tabsdata_lab.storage.store import Store
-from tabsdata_lab.worker.task import files_of
-
-Needed = dict[str, set[int]]
-
-
-def needed_versions(db: sa.Connection, graph: Graph, open_plans: list[PlanRecord]) -> Needed:
-    needed: Needed = defaultdict(set)
-    heads = {table: versions.head_number(db, table) for table in graph.tables}
-    tagged = set(versions.tag_commits(db).values())
-    for table, head in heads.items():
-        needed[table] |= {head, *(versions.head_number(db, table, commit) for commit in tagged)}
-
-    def read_from(function: Function, starts: dict[str, int]) -> None:
-        for table, number in starts.items():
-            needed[table].add(number)
-        for table, number in _read_by(db, function, starts):
-            needed[table].add(number)
-
-    for function in graph.functions.values():
-        read_from(function, {item.table: heads.get(item.table, 0) for item in function.spec.inputs})
-    for commit in (versions.LATEST, *tagged):
-        # Owed work and a redo need the versions of their time, now or after a restore to a tag.
-        for entry in checkpoints.pending_as_of(db, commit):
-            if entry.function in graph.functions:
-                read_from(graph.functions[entry.function], entry.pins)
-        for name, memory in checkpoints.load(db, graph.functions, commit).items():
-            if _may_redo(graph, graph.functions[name], memory, open_plans):
-                read_from(graph.functions[name], memory.bases | memory.late_inputs)
-                for table, number in _read_by(db, graph.functions[name], memory.anchors):
-                    if number < memory.anchors[table]:
-                        needed[table].add(number)
-
-    for plan in open_plans:
-        if plan.status == "running" and plan.pin is not None:
-            # It runs the code that it started with, which may read other tables than today's.
-            pinned = {table: versions.head_number(db, table, plan.pin) for table in heads}
-            for table, head in heads.items():
-                needed[table].update(range(pinned[table], head + 1))
-            for name in graph.functions.keys() & plan.functions:
-                read_from(graph.functions[name], pinned)
-    return needed
-
-
-def _may_redo(
-    graph: Graph, function: Function, memory: Checkpoint, open_plans: list[PlanRecord]
-) -> bool:
-    if function.kind != "publisher":
-        return function.name in graph.need_every_batch
-    rereads_files = memory.fingerprint is not None and not memory.files
-    return rereads_files or any(function.name in plan.functions for plan in open_plans)
-
-
-def _read_by(
-    db: sa.Connection, function: Function, heads: dict[str, int]
-) -> Iterator[tuple[str, int]]:
-    """What a function reads when its tables have these heads, and as those heads move on."""
-    for item in function.spec.inputs:
-        head = heads.get(item.table, 0)
-        numbers: list[int | None] = []
-        with suppress(NotFound, Conflict):  # a tag or a time that names nothing needs nothing
-            numbers = select_numbers(
-                item.reference, head, partial(versions.number_at, db, item.table)
-            )
-        back = max(
-            (point.back for point in item.reference.points if isinstance(point, Head)), default=-1
-        )
-        for number in (*numbers, *range(max(head - back, 1), head + 1)):
-            if number:
-                yield item.table, number
-
-
-def needed_digests(db: sa.Connection, open_plans: list[PlanRecord]) -> set[str]:
-    """The parts that previews and failed plans build on, or that failed runs were given."""
-    digests = set()
-    for plan in open_plans:
-        digests |= {
-            part.digest for part in StagedResults.from_json(plans.kept(db, plan.id)).parts()
-        }
-        for run in plans.runs_of(db, plan.id):
-            digests |= {PurePosixPath(path).stem for path in files_of(run.arguments)}
-    return digests
-
 
 _AGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) *(s|min|h|d|w|second|minute|hour|day|week)s?")
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
@@ -121,26 +37,39 @@ _FIRST_SWEEP = 8  # versions
 
 @dataclass(frozen=True, repr=False)
 class Vacuumed:
-    """What a vacuum removed or, in a dry run, would remove."""
+    """What a vacuum removed or, in a dry run, would remove.
+
+    Attributes:
+        batches: For each table, those whose rows go, so that they cannot be replayed from it.
+    """
 
     versions: dict[str, list[int]]
     files: int
     bytes: int
     dry_run: bool
+    batches: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
         return sum(map(len, self.versions.values()))
 
     def __add__(self, later: Vacuumed) -> Vacuumed:
-        tables = self.versions | later.versions
-        both = {t: self.versions.get(t, []) + later.versions.get(t, []) for t in tables}
-        return Vacuumed(both, self.files + later.files, self.bytes + later.bytes, self.dry_run)
+        def both(first: dict[str, list[int]], second: dict[str, list[int]]) -> dict[str, list[int]]:
+            return {table: first.get(table, []) + second.get(table, []) for table in first | second}
+
+        files, size = self.files + later.files, self.bytes + later.bytes
+        removed, batches = both(self.versions, later.versions), both(self.batches, later.batches)
+        return Vacuumed(removed, files, size, self.dry_run, batches)
 
     def __repr__(self) -> str:
         verbs = ("Would remove", "free") if self.dry_run else ("Removed", "freed")
         first = f"{verbs[0]} {self.count:,} version(s) and {self.files:,} file(s), and {verbs[1]}"
         lines = [f"  {table}: {len(numbers):,}" for table, numbers in self.versions.items()]
+        lines += [
+            f"{batches_text(numbers).capitalize()} of {table} "
+            f"{'could' if self.dry_run else 'can'} no longer be replayed."
+            for table, numbers in self.batches.items()
+        ]
         return "\n".join([f"{first} {size_text(self.bytes)}.", *lines])
 
 
@@ -194,9 +123,13 @@ def _sweep(
         recovery.close_superseded(db, graph, open_plans)
         open_plans = _close_outdated_previews(db, graph, open_plans)
         doomed: dict[str, list[int]] = {}
-        for table, number in list(_expired(db, graph, open_plans, keep_last, cutoff))[:most]:
-            doomed.setdefault(table, []).append(number)
-        versions.mark_removed(db, doomed)
+        batches: dict[str, list[int]] = {}
+        if keep_last is not None or cutoff is not None:
+            needed = Needed(db, graph, open_plans)
+            for table, number in list(_expired(db, graph, needed, keep_last, cutoff))[:most]:
+                doomed.setdefault(table, []).append(number)
+            versions.mark_removed(db, doomed)
+            batches = _remove_batches(db, graph, needed)
         orphans = recovery.OrphanedStaging(db, open_plans)
         garbage = _garbage(db, stored, open_plans)
         freed = registry.prune_values(db, drafts.needed_values(db, open_plans))
@@ -211,7 +144,7 @@ def _sweep(
         _delete_garbage(store, garbage)
         store.catalog.shrink()
     removed = {short(table): numbers for table, numbers in doomed.items()}
-    return Vacuumed(removed, len(files), sum(files.values()) + freed, dry_run)
+    return Vacuumed(removed, len(files), sum(files.values()) + freed, dry_run, batches)
 
 
 def _cutoff(older_than: timedelta | datetime | str, now: datetime) -> datetime:
@@ -253,24 +186,42 @@ def _close_outdated_previews(
 def _expired(
     db: sa.Connection,
     graph: Graph,
-    open_plans: list[PlanRecord],
+    needed: Needed,
     keep_last: int | None,
     cutoff: datetime | None,
 ) -> Iterator[tuple[str, int]]:
     """Given both limits, a version goes only if it is past both."""
-    if keep_last is None and cutoff is None:
-        return
-    needed = needed_versions(db, graph, open_plans)
     recent = cutoff and versions.first_commit_since(db, cutoff)
     for table in sorted(graph.tables):
         for row in versions.listing(db, table)[: -(keep_last or 1)]:
-            is_free = not row.removed and row.number not in needed[table]
+            is_free = not row.removed and row.number not in needed.versions[table]
             if is_free and (cutoff is None or (row.at < cutoff and row.commit < recent)):
                 yield table, row.number
 
 
+def _remove_batches(db: sa.Connection, graph: Graph, needed: Needed) -> dict[str, list[int]]:
+    """A contribution's rows go with its version. Returns those that something has counted."""
+    live, parts = versions.live_versions(db), versions.all_parts(db)
+    numbers: dict[str, set[int]] = defaultdict(set)
+    for row in live:
+        numbers[row.table].add(row.number)
+    digests = needed.digests.union(parts[id].digest for row in live for id in row.parts)
+    lost = contributions.remove_parts(db, numbers, digests)
+    heads, feeds = versions.heads(db, lost), graph.wiring.feeds
+    for table, head in heads.items():  # a table that replaces has its last batch in HEAD
+        shown = contributions.between(db, table, low=head.position, high=head.position)
+        lost[table] = [
+            n for n in lost[table] if all((e.batch, e.mode) != (n, "replace") for e in shown)
+        ]
+    return {
+        short(t): found
+        for t, found in sorted(lost.items())
+        if found and graph.writers.get(t) in feeds
+    }
+
+
 def _garbage(db: sa.Connection, paths: Iterable[str], open_plans: list[PlanRecord]) -> list[str]:
-    live = versions.prune_parts(db) | needed_digests(db, open_plans)
+    live = versions.prune_parts(db) | staged_digests(db, open_plans)
     return [path for path in paths if digest_in(path) not in live]
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 from tabsdata_lab.exceptions import NotFound, did_you_mean
 from tabsdata_lab.model.names import DEFAULT_COLLECTION, qualify, short
 from tabsdata_lab.model.specs import Function
+from tabsdata_lab.model.wiring import Wiring, reachable
 
 
 class Graph:
@@ -19,20 +20,20 @@ class Graph:
         self.functions = {function.name: function for function in functions}
         self.writers: dict[str, str] = {}
         self.readers: dict[str, list[str]] = defaultdict(list)
-        self.triggered: dict[str, list[str]] = defaultdict(list)
         for name, function in self.functions.items():
             self.writers.update(dict.fromkeys(function.outputs, name))
             for table in function.upstream_tables:
                 self.readers[table].append(name)
-            for table in function.spec.triggers:
-                self.triggered[table].append(name)
-        self._origins: dict[str, list[str]] = {}
         self.tables = frozenset(tables).union(self.writers)
 
     def function(self, name: str) -> Function:
         """The function with a full name, or with a bare name that only one collection has."""
         next_step = "Register it first; `functions` lists those that exist."
         return self.functions[find("function", name, self.functions.keys(), next_step)]
+
+    def among(self, names: Iterable[str]) -> list[Function]:
+        """Those of these functions that are registered."""
+        return [self.functions[name] for name in sorted(self.functions.keys() & set(names))]
 
     def table(self, name: str, *, any_case: bool = False) -> str:
         """The full name of a table, found as `function` finds a function."""
@@ -47,9 +48,13 @@ class Graph:
         bare = (table.partition("/")[2] for table in sorted(self.tables))
         return {name.lower(): name for name in (*bare, *self.tables)}
 
+    @cached_property
+    def wiring(self) -> Wiring:
+        return Wiring(self.functions, self.writers)
+
     def triggered_by(self, name: str) -> list[str]:
-        outputs = self.functions[name].outputs
-        return [other for table in outputs for other in self.triggered.get(table, ())]
+        outputs, triggers = self.functions[name].outputs, self.wiring.triggers
+        return [other for other in self.read_by(name) if outputs.keys() & triggers(other)]
 
     def read_by(self, name: str) -> list[str]:
         outputs = self.functions[name].outputs
@@ -69,33 +74,30 @@ class Graph:
     def ancestors(self, names: Iterable[str]) -> set[str]:
         return reachable(names, lambda name: self.writers_of(self.functions[name].upstream_tables))
 
-    def _feeding(self, names: Iterable[str]) -> set[str]:
-        return reachable(names, lambda name: self.writers_of(self.functions[name].batch_tables))
+    def corrected_by(self, names: Iterable[str]) -> set[str]:
+        """These functions, all that they trigger, and all that have counted their batches."""
+        wiring = self.wiring
 
-    def origins(self, name: str) -> list[str]:
-        """The functions whose batches reach this one."""
-        if name not in self._origins:
-            feeding = self._feeding([name]) - {name}
-            self._origins[name] = sorted(f for f in feeding if not self.functions[f].batch_tables)
-        return self._origins[name]
+        def followers(name: str) -> list[str]:
+            outputs = self.functions[name].outputs.keys()
+            counting = [other for other in self.read_by(name) if other in wiring.feeds]
+            return self.triggered_by(name) + [
+                other
+                for other in counting
+                if outputs & {*wiring.feeds[other].tables, *wiring.loops.get(other, ())}
+            ]
 
-    @cached_property
-    def feed_accumulators(self) -> set[str]:
-        """The accumulating functions and all whose batches reach them."""
-        return self._feeding(name for name, found in self.functions.items() if found.accumulates)
-
-    @cached_property
-    def need_every_batch(self) -> set[str]:
-        """The functions for which an older batch is not made moot by a newer one."""
-        deliver = (name for name, found in self.functions.items() if found.delivers_each_batch)
-        feeding = self.feed_accumulators | self._feeding(deliver)
-        # A source can only be read as it is now, so a publisher is owed one run at most.
-        return {name for name in feeding if self.functions[name].kind != "publisher"}
+        return reachable(names, followers)
 
     def trigger_cycle(self, through: str) -> list[str] | None:
         """A path of triggers that comes back to where it began, below the given function."""
-        members = self.downstream([through])
-        sorter = TopologicalSorter({name: self.triggered_by(name) for name in members})
+
+        def triggered(name: str) -> list[str]:
+            outputs = self.functions[name].outputs.keys()
+            return [n for n in self.read_by(name) if outputs & self.functions[n].spec.triggers]
+
+        members = reachable([through], triggered)
+        sorter = TopologicalSorter({name: triggered(name) for name in members})
         try:
             sorter.prepare()
         except CycleError as error:
@@ -127,17 +129,6 @@ def unwritten_inputs(graph: Graph, function: Function) -> list[str]:
         for table in function.upstream_tables
         if table not in graph.tables
     ]
-
-
-def reachable(start: Iterable[str], step: Callable[[str], Iterable[str]]) -> set[str]:
-    found = set(start)
-    frontier = list(found)
-    while frontier:
-        for name in step(frontier.pop()):
-            if name not in found:
-                found.add(name)
-                frontier.append(name)
-    return found
 
 
 def find(kind: str, name: str, known: Iterable[str], next_step: str) -> str:

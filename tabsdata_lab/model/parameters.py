@@ -216,6 +216,11 @@ def is_valid(param: Param) -> bool:
         return False
 
 
+def params_text(values: Mapping[str, str] | None) -> str | None:
+    """As listings show them."""
+    return ", ".join(f"{name}={text}" for name, text in sorted((values or {}).items())) or None
+
+
 def defaults(params: Iterable[Param]) -> Values:
     return {param.name: param.default for param in params if param.default is not None}
 

@@ -40,6 +40,10 @@ class Output:
     def behaviour(self) -> WriteMode:
         return WRITE_MODES[self.mode]
 
+    @property
+    def accumulates(self) -> bool:
+        return self.behaviour.accumulates
+
 
 @dataclass(frozen=True)
 class Author:
@@ -161,11 +165,6 @@ class Function:
     def upstream_tables(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.other_inputs + self.spec.triggers))
 
-    @property
-    def batch_tables(self) -> tuple[str, ...]:
-        """The tables that bring it batches. With none, its own runs are the batches."""
-        return () if self.kind == "publisher" else self.spec.triggers or self.other_inputs
-
     @cached_property
     def new_inputs(self) -> tuple[str, ...]:
         return tuple(item.table for item in self.spec.inputs if item.reference.form == "new")
@@ -174,9 +173,7 @@ class Function:
     def accumulated(self) -> frozenset[str]:
         """The outputs that build on their own earlier versions."""
         read = {item.table for item in self.spec.inputs}
-        return frozenset(
-            t for t, out in self.outputs.items() if out.behaviour.accumulates or t in read
-        )
+        return frozenset(t for t, out in self.outputs.items() if out.accumulates or t in read)
 
     @property
     def appends_to_table(self) -> bool:
@@ -189,7 +186,9 @@ class Function:
 
     @property
     def accumulates(self) -> bool:
-        return bool(self.accumulated)
+        """As far as its own declaration shows. `Wiring` also finds those that do through others."""
+        merges = self.spec.write_mode == "merge"
+        return bool(self.accumulated) or merges or self.appends_to_destination
 
     @property
     def delivers_each_batch(self) -> bool:
@@ -199,5 +198,5 @@ class Function:
     def appends_to_destination(self) -> bool:
         # Sending `@NEW` to a destination only makes sense if it keeps what it had.
         return self.spec.write_mode == "append" or (
-            self.delivers_each_batch and bool(self.new_inputs)
+            self.kind == "subscriber" and self.spec.write_mode is None and bool(self.new_inputs)
         )

@@ -20,8 +20,9 @@ class Table:
 
     Args:
         name: A bare name; the table lives in its function's collection.
-        mode: `replace` the rows, `append` to them, or `merge` into them by `key`.
-        key: The column or columns that identify a row. They must be unique and not null.
+        mode: `replace` the rows, `append` to them, `merge` into them by `key`, or replace each
+            `partition`: all rows with the same `key` values as a returned row.
+        key: The column or columns that identify a row, or a partition. They must not be null.
         checks: Names and polars expressions. A row for which one is false or null fails the run.
         on_schema_change: `allow` any change, only `add`ed columns, or `refuse` all. A merge
             stops at what looks like a renamed column, unless this is `force`.
@@ -49,8 +50,9 @@ class Table:
         self.key = self._columns(key)
         self.checks = self._expressions({} if checks is None else checks)
         if WRITE_MODES[mode].needs_key and not self.key:
+            what = "row" if WRITE_MODES[mode].has_unique_key else "partition"
             raise self._error(
-                f"mode={mode!r} needs key=, the column or columns that identify a row."
+                f"mode={mode!r} needs key=, the column or columns that identify a {what}."
             )
 
     def _check_choice(self, option: str, value: object, choices: tuple[str, ...]) -> None:

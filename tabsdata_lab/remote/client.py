@@ -16,6 +16,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from tabsdata_lab.engine.plan import Plan, View
+from tabsdata_lab.engine.requests import How
 from tabsdata_lab.exceptions import Forbidden, NotFound, PlanFailed, TabsdataError
 from tabsdata_lab.functions.notebooks import Edits, refresh_from_notebook
 from tabsdata_lab.lab import Lab, Params
@@ -322,8 +323,8 @@ class RemotePlans:
         notices = refresh_from_notebook(self.lab, arguments.get("names", ()))
         return self._follow(self._session.call(route, **arguments), wait, notices)
 
-    def preview(self, names: Sequence[str], wait: bool, reset: bool, edits: Edits) -> Plan:
-        given: dict[str, Any] = {"names": names, "reset": reset}
+    def preview(self, names: Sequence[str], wait: bool, how: How, edits: Edits) -> Plan:
+        given: dict[str, Any] = {"names": names, **how._asdict()}
         if not edits.candidates:
             return self._follow(self._session.call("preview", **given), wait, edits.notices)
         given |= {"functions": list(map(asdict, edits.submissions())), "replace": edits.take_over}

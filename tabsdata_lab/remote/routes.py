@@ -17,11 +17,12 @@ import polars as pl
 from pydantic import Field
 
 from tabsdata_lab.engine.plan import Plan
+from tabsdata_lab.engine.requests import How
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.functions.registration import Registration, Saved
 from tabsdata_lab.functions.submission import Candidate, Submission, accepted
 from tabsdata_lab.history import lookup
-from tabsdata_lab.lab import Lab, Offset, Ref
+from tabsdata_lab.lab import Lab, Offset, ParamValues, Ref
 from tabsdata_lab.model.cron import CronTrigger
 from tabsdata_lab.model.functions import ALL_DEPS, sql_transformer
 from tabsdata_lab.model.names import DEFAULT_COLLECTION, check_name, short
@@ -95,11 +96,18 @@ def register(lab: Lab, functions: Submissions, replace: bool = False) -> list[Sa
 
 @_route(Lab.preview_edit, most_bytes=LARGE_BYTES)
 def preview_edit(
-    lab: Lab, functions: Submissions, names: list[str], replace: bool = False, reset: bool = False
+    lab: Lab,
+    functions: Submissions,
+    names: list[str],
+    replace: bool = False,
+    reset: bool = False,
+    params: ParamValues = None,
+    each: ParamValues = None,
+    confirm: bool = False,
 ) -> dict[str, Any]:
     """Start a preview of `names`, as if `functions` were registered. Its commit registers them."""
     drafts = lab._engine.prepare(_accepted(lab, functions), replace)
-    started = lab._engine.preview_drafts(names, False, reset, drafts)
+    started = lab._engine.preview_drafts(names, False, How(reset, params, each, confirm), drafts)
     return {"plan": started, "digests": [draft.function.digest for draft in drafts]}
 
 

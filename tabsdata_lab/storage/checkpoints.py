@@ -1,89 +1,98 @@
-"""Each function's checkpoints, the files that it has loaded, and its pending runs."""
+"""The checkpoint of each table and destination, and the files that have been loaded.
+
+They are kept by place and not by function, so a renamed function goes on where it was.
+"""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import islice
+from typing import Any
 
 import sqlalchemy as sa
 
-from tabsdata_lab.storage.catalog import KEYS, insert, rows_for
-from tabsdata_lab.storage.records import Checkpoint, PendingRun, Watermarks
-from tabsdata_lab.storage.schema import functions, loaded_files, memories, once_owed, owed
+from tabsdata_lab.model.specs import Function
+from tabsdata_lab.storage.catalog import insert
+from tabsdata_lab.storage.records import Checkpoint
+from tabsdata_lab.storage.schema import checkpoints, loaded_files
 from tabsdata_lab.storage.versions import LATEST
 
-File = tuple[str, str, str]  # path, digest and stamp
+File = tuple[str, str, str, int]  # path, digest, stamp and batch
 
-_earlier = memories.alias()
-_commit_as_of = (
-    sa.select(sa.func.max(_earlier.c.commit))
-    .where(_earlier.c.function == functions.c.name, _earlier.c.commit <= sa.bindparam("as_of"))
-    .scalar_subquery()
-)
-_CHECKPOINTS = (
-    sa.select(memories)
-    .select_from(functions)
-    .join(
-        memories, (memories.c.function == functions.c.name) & (memories.c.commit == _commit_as_of)
-    )
-    .where(functions.c.name.in_(KEYS))
-)
-_OWED = sa.select(owed).order_by(owed.c.plan)
-_DELETES = {
-    table: table.delete().where(
-        table.c.function == sa.bindparam("name"), table.c.plan == sa.bindparam("origin")
-    )
-    for table in (owed, once_owed)
-}
-_file = loaded_files.c
+_row, _file = checkpoints.c, loaded_files.c
+_AT_ONCE = 128
 
 
-def load(db: sa.Connection, names: Iterable[str], as_of: int = LATEST) -> dict[str, Checkpoint]:
-    return {
-        name: Checkpoint.from_json(data, commit)
-        for name, commit, data in rows_for(db, _CHECKPOINTS, names, as_of=as_of)
-    }
+@lru_cache
+def _newest_of(count: int) -> Any:
+    """One index lookup for each place, where a GROUP BY would read all of its history."""
+    names = ", ".join(f"(CAST(:p{index} AS TEXT))" for index in range(count))
+    return sa.text(
+        f'WITH wanted (name) AS (VALUES {names}) SELECT place, "commit", checkpoint '
+        'FROM wanted JOIN checkpoints ON place = name AND "commit" = (SELECT max("commit") '
+        'FROM checkpoints WHERE place = name AND "commit" <= :as_of)'
+    ).columns(*checkpoints.c)
 
 
-def save(db: sa.Connection, commit: int, latest: dict[str, Checkpoint]) -> None:
+def of_places(
+    db: sa.Connection, places: Iterable[str], as_of: int = LATEST
+) -> dict[str, Checkpoint]:
+    found, remaining = {}, iter(places)
+    while names := {f"p{index}": name for index, name in enumerate(islice(remaining, _AT_ONCE))}:
+        for place, commit, data in db.execute(_newest_of(len(names)), {**names, "as_of": as_of}):
+            found[place] = Checkpoint.from_json(data, commit)
+    return found
+
+
+def load(
+    db: sa.Connection, functions: Iterable[Function], as_of: int = LATEST
+) -> dict[str, Checkpoint]:
+    """For each function that has one, that of its place which is furthest on."""
+    places = {function.name: function.places for function in functions}
+    stored, found = of_places(db, (p for own in places.values() for p in own), as_of), {}
+    for name, own in places.items():
+        known = [(stored[p].position, stored[p].commit, p) for p in own if p in stored]
+        if known:
+            position, _, place = max(known)
+            latest = stored[place]
+            behind = tuple(p for p in own if p not in stored or stored[p].position < position)
+            if behind or latest.place not in own:
+                place = latest.place if latest.place in set(own) - set(behind) else place
+                latest = replace(latest, place=place, behind=behind)
+            found[name] = latest
+    return found
+
+
+def save(db: sa.Connection, commit: int, by_place: dict[str, Checkpoint]) -> None:
     rows = [
-        {"function": name, "commit": commit, "memory": checkpoint.to_json()}
-        for name, checkpoint in latest.items()
+        {"place": place, "commit": commit, "checkpoint": checkpoint.to_json()}
+        for place, checkpoint in by_place.items()
     ]
-    insert(db, memories, rows)
+    insert(db, checkpoints, rows)
 
 
-def delete(db: sa.Connection, name: str) -> None:
-    db.execute(memories.delete().where(memories.c.function == name))
-
-
-def inherit(db: sa.Connection, successor: str, previous: str, *, with_state: bool) -> None:
-    """Give a function another's checkpoints and pending runs."""
-    delete(db, successor)
-    past = db.execute(sa.select(memories).where(memories.c.function == previous))
-    dropped = {} if with_state else {"state": None}
-    rows = [
-        {"function": successor, "commit": row.commit, "memory": row.memory | dropped}
-        for row in past
-    ]
-    insert(db, memories, rows)
-    entries = pending_runs(db)
-    drop_pending(db, [entry for entry in entries if entry.function == successor])
-    add_pending(
-        db, [replace(entry, function=successor) for entry in entries if entry.function == previous]
-    )
+def forget_table(db: sa.Connection, table: str) -> None:
+    """A later table of this name starts from the beginning, and so do its readers."""
+    db.execute(checkpoints.delete().where(_row.place == table))
+    for place, latest in of_places(db, db.scalars(sa.select(_row.place).distinct()).all()).items():
+        if table in latest.read:
+            data = latest.to_json() | {"read": latest.read | {table: (0,)}}
+            which = (_row.place == place) & (_row.commit == latest.commit)
+            db.execute(checkpoints.update().where(which).values(checkpoint=data))
 
 
 def files_loaded(db: sa.Connection, checkpoint: Checkpoint) -> list[File]:
     if not checkpoint.files:
         return []
     query = (
-        sa.select(_file.path, _file.digest, _file.stamp)
+        sa.select(_file.path, _file.digest, _file.stamp, _file.batch)
         .where(_file.list == checkpoint.file_list, _file.position < checkpoint.files)
         .order_by(_file.position)
     )
-    return [(path, digest, stamp) for path, digest, stamp in db.execute(query)]
+    return [(path, digest, stamp, batch or 0) for path, digest, stamp, batch in db.execute(query)]
 
 
 def add_files(db: sa.Connection, checkpoint: Checkpoint, files: Sequence[File]) -> Checkpoint:
@@ -96,56 +105,8 @@ def add_files(db: sa.Connection, checkpoint: Checkpoint, files: Sequence[File]) 
         # The list is new, or a restore went back along it.
         name, start, files = uuid.uuid4().hex, 0, [*files_loaded(db, checkpoint), *files]
     rows = [
-        {"list": name, "position": position, "path": path, "digest": digest, "stamp": stamp}
-        for position, (path, digest, stamp, *_) in enumerate(files, start)
+        dict(zip(_file.keys(), (name, position, *file), strict=True))
+        for position, file in enumerate(files, start)
     ]
     insert(db, loaded_files, rows)
     return replace(checkpoint, file_list=name, files=start + len(files))
-
-
-def pending_runs(db: sa.Connection) -> list[PendingRun]:
-    """Oldest first. Nearly always there is none."""
-    return [PendingRun(*row) for row in db.execute(_OWED)]
-
-
-def add_pending(db: sa.Connection, entries: list[PendingRun]) -> None:
-    insert(db, owed, [vars(entry) for entry in entries])
-
-
-def settle(
-    db: sa.Connection, entries: list[PendingRun], commit: int, done: Container[str] = ()
-) -> None:
-    """End these entries. The functions in `done` have run on theirs."""
-    _delete(db, owed, entries)
-    ended = [vars(entry) | {"until": commit, "done": entry.function in done} for entry in entries]
-    insert(db, once_owed, ended)
-
-
-def drop_pending(db: sa.Connection, entries: list[PendingRun]) -> None:
-    """Drop these entries for good, so that not even a restore brings them back."""
-    _delete(db, owed, entries)
-    _delete(db, once_owed, entries)
-
-
-def _delete(db: sa.Connection, table: sa.Table, entries: list[PendingRun]) -> None:
-    if entries:
-        keys = [{"name": entry.function, "origin": entry.plan} for entry in entries]
-        db.execute(_DELETES[table], keys)
-
-
-def pending_as_of(db: sa.Connection, commit: int) -> list[PendingRun]:
-    spanning = (once_owed.c.since <= commit) & (once_owed.c.until > commit)
-    ended = db.execute(sa.select(*(once_owed.c[name] for name in owed.c.keys())).where(spanning))  # noqa: SIM118
-    return [
-        *(PendingRun(*row) for row in ended),
-        *(e for e in pending_runs(db) if e.since <= commit),
-    ]
-
-
-def done_since(db: sa.Connection, commit: int) -> list[tuple[str, Watermarks]]:
-    """Each function that has since run on a batch that it was owed, with that batch."""
-    query = sa.select(once_owed.c.function, once_owed.c.stem)
-    return [
-        (name, stem)
-        for name, stem in db.execute(query.where(once_owed.c.done, once_owed.c.until > commit))
-    ]

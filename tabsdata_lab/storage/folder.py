@@ -200,15 +200,11 @@ class Folder:
 
     def stored(self, version: Version, skip: int = 0) -> VersionFiles:
         """A version as its readers need it, less its first `skip` rows."""
-        parts = version.parts
-        while len(parts) > 1 and skip >= parts[0].rows > 0:
-            skip -= parts[0].rows
-            parts = parts[1:]
         return VersionFiles(
             short(version.table),
             version.number,
-            tuple(self.locate(part.path) for part in parts),
-            tuple(part.rows for part in parts),
+            tuple(self.locate(part.path) for part in version.parts),
+            tuple(part.rows for part in version.parts),
             version.committed_at,
             skip,
         )

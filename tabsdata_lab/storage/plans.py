@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.model.references import Time
 from tabsdata_lab.storage.catalog import insert
 from tabsdata_lab.storage.records import now
-from tabsdata_lab.storage.schema import plans, runs
+from tabsdata_lab.storage.schema import commits, plans, runs
 
 # The note of a running plan whose stop is to drop what it holds. Any other stop drops nothing.
 BEING_CANCELED = "being canceled"
 
 
+class Options(TypedDict, total=False):
+    """What else was asked of a plan. One that continues it has the same."""
+
+    params: dict[str, str]
+    each: dict[str, list[str]]  # a backfill runs once for each combination
+    done: int  # of those combinations
+    at: int  # its clock, in microseconds
+    confirm: bool
+    replay: list[int]  # the positions of the named function's batches
+    retract: list[Any]  # a table, and a position
+
+
 @dataclass
 class PlanRecord:
-    kind: str  # trigger, schedule, refresh, recover, preview, commit or restore
+    kind: str  # trigger, schedule, refresh, replay, retract, recover, preview, commit or restore
     named: list[str] = field(default_factory=list)  # these must run
     renew: list[str] = field(default_factory=list)  # these run if they are stale
     reset: bool = False
@@ -44,6 +58,11 @@ class PlanRecord:
     # Each named or renewed function that has not committed, with its checkpoint's commit at the pin.
     pending: dict[str, int] = field(default_factory=dict)
     holds: list[str] = field(default_factory=list)  # publishers of a batch that only it has
+    options: Options = field(default_factory=Options)
+
+    @property
+    def values_in_all(self) -> int:
+        return math.prod(map(len, self.options.get("each", {}).values()))
 
 
 @dataclass
@@ -68,6 +87,8 @@ class RunRecord:
     log: str = ""
     arguments: Any = None  # the files that a failed run was given
     environment: dict[str, str] | None = None  # the versions of Python and of its libraries
+    batch: int | None = None  # the number of the one that it worked out
+    params: dict[str, str] | None = None
 
 
 _FIELDS = [column for column in plans.c if column.name != "kept"]
@@ -123,6 +144,15 @@ def open_plans(db: sa.Connection) -> list[PlanRecord]:
 
 def status_of(db: sa.Connection, plan_id: int) -> str:
     return str(db.scalar(_STATUS, {"plan_id": plan_id}))
+
+
+def restore_point(db: sa.Connection, commit: int) -> str:
+    """How to name the state after a commit, as in "restore plan 7"."""
+    last = db.execute(sa.select(commits).filter_by(id=commit)).one()
+    # A plan names the state at its end, which may come after this commit.
+    later = sa.select(commits.c.id).where(commits.c.id > commit, commits.c.plan == last.plan)
+    goes_on = status_of(db, last.plan) == "running" or db.scalar(later.limit(1))
+    return f"to {Time(last.at)}" if goes_on else f"plan {last.plan}"
 
 
 def stop_requested(db: sa.Connection, plan_id: int) -> bool:

@@ -7,7 +7,11 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 Columns = tuple[tuple[str, str], ...]  # each column's name and polars type
-Watermarks = dict[str, int]  # for each publisher upstream, the newest of its batches in some data
+
+# A position is a batch's place in the order of the whole lab: that of the plan that read it, and
+# of its value in a backfill. What is worked out from a batch has its position, in every table.
+POSITIONS_A_PLAN = 100_000
+LAST_POSITION = 2**62
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -47,11 +51,11 @@ class Version:
     columns: Columns
     rows: int
     identity: str  # the run that made these rows; a restored copy keeps its original's
-    stem: Watermarks = field(default_factory=dict)  # the batches in it
     key: tuple[str, ...] = ()  # verified as unique and not null
-    base: int = 0  # the version that it built on, or 0
-    lineage: str = ""  # shared by the versions of one unbroken series of appends
-    depth: int = 1  # how many batches of that series it holds
+    position: int = 0  # of the last batch in it
+    changed: int = 0  # the last version, up to this one, that changed the table's contributions
+    first: int = 0  # the version that this one repeats, or else its own number
+    reset: int = 0  # the plan that last started the table over
     absent: bool = False  # a restore went back to before the table's first version
     removed: bool = False
     run: int | None = None
@@ -61,65 +65,111 @@ class Version:
     committed_at: datetime | None = None
 
 
-class Consumed(NamedTuple):
-    """How far a function has read an append table through `@NEW`."""
+class Content(NamedTuple):
+    """Identifies what a source gave."""
 
-    lineage: str
-    depth: int
-    identity: str
+    fingerprint: str | None = None  # of its files' bytes, or of its input versions
+    rows: str | None = None  # the version of polars, a colon, and a digest of its rows in any order
+
+    def matches(self, other: Content) -> bool:
+        return any(mine and mine == theirs for mine, theirs in zip(self, other, strict=True))
+
+    def is_comparable(self, other: Content) -> bool:
+        if self.rows and other.rows:
+            return self.rows.partition(":")[0] == other.rows.partition(":")[0]
+        return bool(self.fingerprint and other.fingerprint)
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """What one batch, with one set of parameters, put into one table or destination."""
+
+    position: int
+    batch: int  # its number, as users see it
+    plan: int
+    code: str  # the digest of the code that worked it out
+
+    rows: int | None = None  # None if it has none, not even zero
+    parts: tuple[Part, ...] = ()  # those rows, unless they are a range of an append table
+    removed: bool = False  # a vacuum has taken those parts
+    mode: str = "replace"  # the table's, at the time
+    base: int = 0  # the version that had just the contributions before it, or 0
+
+    version: int = 0  # of the table, in which it last changed
+    added: int = 0  # and in which it first had rows
+    change: str = ""  # that last change, if it was no addition: edit, replay or follow
+    retracted: bool = False  # taken out or given up here, so that nothing brings it back
+
+    published: tuple[str, ...] = ()  # the published tables that had a batch at its position
+    basis: int = 0  # the position of its feed's batch: its own, unless only parameters were new
+    first: int = 0  # where one run took several batches through `@NEW`, the earliest
+    read: dict[str, int] = field(default_factory=dict)  # the version of each upstream table
+    given: dict[str, str] = field(default_factory=dict)  # the plan's parameters
+    at: int = 0  # and its clock, in microseconds
+    params: dict[str, str] = field(default_factory=dict)  # its own and those upstream, as shown
+    identity: str = ""  # of its basis, and the values that were set for its function
+    repeats: str = ""  # why its rows hold an earlier batch's again, if they do
+
+    origin: str = ""
+    # Of a function that is its own source.
+    content: Content = field(default_factory=Content)
+    files: tuple[tuple[str, str], ...] = ()  # each path, and its digest
+    connector: str = ""  # its digest
+    is_incremental: bool = False
 
 
 class Seen(NamedTuple):
+    """An upstream table's HEAD. The function has dealt with all changes up to its `number`."""
+
     number: int
-    identity: str
+    identity: str = ""
+    first: int = 0
+    reset: int = 0
+
+    @classmethod
+    def of(cls, head: Version) -> Seen:
+        return cls(head.number, head.identity, head.first, head.reset)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What a function's last committed run leaves for its next. A restore brings it back."""
+    """What the last committed run of a table's or destination's writer leaves for the next.
+
+    A restore brings it back.
+    """
 
     code: str | None = None  # the digest of the code that ran; None before the first run
-    stem: Watermarks = field(default_factory=dict)  # the batches that it has counted
-    read: dict[str, Seen] = field(default_factory=dict)  # each upstream table's HEAD
-    wrote: dict[str, str] = field(default_factory=dict)  # the identity of each output's HEAD
+    read: dict[str, Seen] = field(default_factory=dict)
+    place: str = ""  # the one of its places whose contributions stand for all
+    position: int = 0  # the highest of those contributions
+    batch: int = 0  # and their highest number
+    feed: list[str] = field(default_factory=list)  # the published tables that it counted
+    given: dict[str, str] = field(default_factory=dict)  # its last run's parameters
+    at: int = 0  # and clock
+    reset: int = 0  # the plan that last started it over
 
-    # How things stood before its latest batch, for a redo.
-    bases: dict[str, int] = field(default_factory=dict)  # the version that each output built on
-    anchors: dict[str, int] = field(default_factory=dict)  # each input's HEAD, for `HEAD^`
-    consumed_before: dict[str, Consumed] = field(default_factory=dict)
-    consumed: dict[str, Consumed] = field(default_factory=dict)
-    late_inputs: dict[str, int] = field(default_factory=dict)  # if that batch was recovered late
-
-    # Of its source.
+    # Of its source, or its destination.
     state: Any = None
-    fingerprint: str | None = None
-    digests: list[str] = field(default_factory=list)  # of its files, if it read them all
-    read_by: int = 0  # the plan that first read its latest batch
-    last_read_by: int = 0  # and the one that last did
+    address: str | None = None  # set while the state is a cursor
+    content: Content = field(default_factory=Content)
+    read_by: int = 0  # the plan that last read the source
     file_list: str = ""  # it has loaded the first `files` entries of this list
     files: int = 0
 
+    # Not stored.
     commit: int = 0
+    behind: tuple[str, ...] = ()  # the function's places that this was not saved for
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value and name != "commit"}
+        stored = vars(self) | {
+            "commit": 0,
+            "behind": (),
+            "content": any(self.content) and self.content,
+        }
+        return {name: value for name, value in stored.items() if value}
 
     @classmethod
     def from_json(cls, data: dict[str, Any], commit: int) -> Checkpoint:
-        for name, kind in (("read", Seen), ("consumed", Consumed), ("consumed_before", Consumed)):
-            if name in data:
-                data[name] = {table: kind(*values) for table, values in data[name].items()}
+        data["read"] = {table: Seen(*seen) for table, seen in data.get("read", {}).items()}
+        data["content"] = Content(*data.get("content", ()))
         return cls(**data, commit=commit)
-
-
-@dataclass(frozen=True)
-class PendingRun:
-    """Committed data that triggered a function, on which it has not yet succeeded."""
-
-    function: str
-    plan: int
-    pins: dict[str, int]  # the HEAD of each upstream table at the time
-    stem: Watermarks
-    reset: bool = False
-    late: bool = False  # a batch that was recovered after newer ones had committed
-    since: int = 0  # the commit that made it owed

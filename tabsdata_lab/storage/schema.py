@@ -158,14 +158,36 @@ versions = _table(
 )
 sa.Index("versions_by_commit", versions.c.table, versions.c.commit, versions.c.number)
 
-memories = _table("memories", "function commit", function=Text, commit=Int, memory=Json)
+# A `place` is a table, or one table or file of a destination.
+checkpoints = _table("checkpoints", "place commit", place=Text, commit=Int, checkpoint=Json)
 loaded_files = _table(
-    "loaded_files", "list position", list=Text, position=Int, path=Text, digest=Text, stamp=Text
+    "loaded_files",
+    "list position",
+    list=Text,
+    position=Int,
+    path=Text,
+    digest=Text,
+    stamp=Text,
+    batch=Int,
 )
-_OWED = {"function": Text, "plan": Int, "pins": Json, "stem": Json, "reset": Flag, "late": Flag}
-owed = _table("owed", "function plan", **_OWED, since=Int)
-# What was owed between two commits, which a restore to that time owes again.
-once_owed = _table("once_owed", "function plan since", **_OWED, since=Int, until=Int, done=Flag)
+# A row holds from the commit `since` up to the commit `until`, so a restore can bring it back.
+contributions = _table(
+    "contributions",
+    "place position since",
+    place=Text,
+    position=Big,
+    since=Int,
+    until=Int,
+    batch=Int,
+    version=Int,
+    identity=Text,
+    parts=Json,
+    removed=Flag,
+    record=Json,
+)
+_of = contributions.c
+sa.Index("contributions_by_version", _of.place, _of.version, _of.position)
+sa.Index("contributions_by_identity", _of.place, _of.identity, _of.position)
 tags = _table("tags", "name", name=Text, commit=Int, at=Moment)
 
 # For each scheduled function: the last tick that has been dealt with, and those that were missed.
@@ -204,6 +226,7 @@ plans = _table(
     holds=Json,
     kept=Json,
     user=Text,
+    options=Json,
 )
 sa.Index("open_plans", plans.c.open)
 
@@ -229,5 +252,7 @@ runs = _table(
     log=Text,
     arguments=Json,
     environment=Json,
+    batch=Int,
+    params=Json,
 )
 sa.Index("runs_by_function", runs.c.function, runs.c.plan)

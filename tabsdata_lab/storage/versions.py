@@ -16,12 +16,20 @@ from tabsdata_lab.model.references import Tag, Time
 from tabsdata_lab.storage.catalog import CLOCK_SKEW, KEYS, clock, insert, rows_for
 from tabsdata_lab.storage.folder import part_path
 from tabsdata_lab.storage.records import Columns, Part, Version
-from tabsdata_lab.storage.schema import commits, parts, schemas, tables, tags, versions
+from tabsdata_lab.storage.schema import (
+    commits,
+    contributions,
+    parts,
+    schemas,
+    tables,
+    tags,
+    versions,
+)
 
 LATEST = 2**31 - 1  # a commit number past all others
 
 _MILLISECOND = timedelta(milliseconds=1)
-_ORIGIN = ("identity", "stem", "key", "base", "lineage", "depth", "absent")
+_ORIGIN = ("identity", "key", "position", "changed", "first", "reset", "absent")
 _earlier = versions.alias()
 _number_as_of = (
     sa.select(_earlier.c.number)
@@ -128,10 +136,14 @@ def new_commit(db: sa.Connection, plan: int) -> tuple[int, datetime]:
     return number, at
 
 
-def add_versions(db: sa.Connection, commit: int, made: list[Version]) -> None:
+def add_versions(
+    db: sa.Connection, commit: int, made: list[Version], more: Iterable[Part] = ()
+) -> None:
+    """`more` are the parts of the commit's contributions."""
     if not made:
         return
-    ids = _part_ids(db, {part.digest: part for version in made for part in version.parts})
+    listed = (part for version in made for part in version.parts)
+    ids = _part_ids(db, {part.digest: part for part in (*listed, *more)})
     digests = [_digest(version.columns) for version in made]
     unknown = dict(zip(digests, made, strict=True))
     for (digest,) in rows_for(db, _SCHEMA_DIGESTS, list(unknown)):
@@ -185,7 +197,11 @@ def live_versions(db: sa.Connection) -> list[Any]:
 
 
 def used_part_ids(db: sa.Connection) -> set[int]:
-    return set().union(*db.scalars(sa.select(versions.c.parts).where(~versions.c.removed)))
+    """Those of a version, or of a contribution."""
+    listed = db.scalars(sa.select(contributions.c.parts).where(~contributions.c.removed))
+    kept = rows_for(db, _PART_IDS, {digest for each in listed for digest, *_ in each})
+    in_versions = db.scalars(sa.select(versions.c.parts).where(~versions.c.removed))
+    return {row.id for row in kept}.union(*in_versions)
 
 
 def all_parts(db: sa.Connection) -> dict[int, Any]:
@@ -201,7 +217,7 @@ def mark_removed(db: sa.Connection, doomed: dict[str, list[int]]) -> None:
 
 
 def prune_parts(db: sa.Connection) -> set[str]:
-    """Forget the parts that no version lists, and return the digests of the others."""
+    """Forget the parts that nothing lists, and return the digests of the others."""
     used, known = used_part_ids(db), all_parts(db)
     if unused := [{"unused": part} for part in known.keys() - used]:
         db.execute(parts.delete().where(parts.c.id == sa.bindparam("unused")), unused)
@@ -254,3 +270,9 @@ def number_at(db: sa.Connection, table: str, point: Tag | Time) -> int:
 
 def last_commit_of(db: sa.Connection, plan: int) -> int:
     return db.scalar(sa.select(sa.func.max(commits.c.id)).where(commits.c.plan == plan)) or 0
+
+
+def number_after(db: sa.Connection, table: str, plan: int) -> int:
+    """A table's newest version once that plan had ended."""
+    query = sa.select(commits.c.id).where(commits.c.plan <= plan).order_by(commits.c.id.desc())
+    return head_number(db, table, db.scalar(query.limit(1)) or 0)

@@ -256,9 +256,7 @@ class _DestinationBase(Suite, ABC):
 
     def export(self, mode: str, *batches: pl.DataFrame) -> None:
         load = self.register(publisher("batch.parquet", "batch", name="batch")(unchanged))
-        # An earlier test of the class may have written to the same address.
-        sender = subscriber("batch", self.destination(mode), name="send")(send)
-        self.lab.register(sender, collection=self.collection, replace=True)
+        self.register(subscriber("batch", self.destination(mode), name="send")(send))
         for batch in batches:
             batch.write_parquet("batch.parquet")
             self.lab.trigger(load)

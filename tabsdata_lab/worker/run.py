@@ -23,12 +23,12 @@ from tabsdata_lab.functions.payload import opened
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Spec
 from tabsdata_lab.tableframe.frame import as_lazy, concat
-from tabsdata_lab.worker import incremental_state
+from tabsdata_lab.worker import comparison, incremental_state
 from tabsdata_lab.worker.parameters import bound_values
 from tabsdata_lab.worker.remote_task import RemoteTask
 from tabsdata_lab.worker.staging import Stager
-from tabsdata_lab.worker.task import Result, SourceRead, Task, frames_of
-from tabsdata_lab.worker.writer import undo, write_table
+from tabsdata_lab.worker.task import Argument, Reading, Result, Rows, SourceRead, Task, frames_of
+from tabsdata_lab.worker.writer import as_stored, write_table
 
 if TYPE_CHECKING:
     from tabsdata_lab.worker.process import EventPipe
@@ -91,22 +91,55 @@ class _Run:
         self.pipe = pipe
         self.stager = Stager(task)
         self.notices: list[str] = []
+        self.reading = task.reading or Reading()
         self.params, self.keywords = bound_values(task, code)
 
     def perform(self) -> Result:
+        if self.task.action == "build":
+            return self._store((None,) * len(self.spec.outputs))
         self._enter_folder()
         if self.spec.kind == "publisher":
             return self._publish()
         self.pipe.report(phase="running")
+        arguments = tuple(map(self._resolved, self.task.arguments))
+        is_repeat = self.task.reading is not None and self._repeats_inputs(arguments)
+        if self.task.action == "read" or (is_repeat and self.reading.skips_repeat):
+            return Result({}, is_repeat=is_repeat)
         if self.spec.sql is not None:
             from tabsdata_lab.worker.sql import run_sql
 
-            task, folder = self.task, self.stager.folder
-            rows = run_sql(self.spec.sql, self.params, task.arguments, folder, task.limits)
-            return self._store(rows)
-        slots = [argument.slot() for argument in self.task.arguments]
-        value = self._call(frames_of(slots, self.stager.folder))
-        return self._deliver(value) if self.spec.kind == "subscriber" else self._store(value)
+            folder, limits = self.stager.folder, self.task.limits
+            value = run_sql(self.spec.sql, self.params, arguments, folder, limits)
+        else:
+            value = self._call(self._frames(arguments))
+        result = self._deliver(value) if self.spec.kind == "subscriber" else self._store(value)
+        return replace(result, is_repeat=is_repeat)
+
+    def _resolved(self, argument: Argument) -> Argument:
+        """With each version as one range of rows. SQL takes only one that ends with its files."""
+
+        def resolved(rows: tuple[Rows, ...]) -> tuple[Rows, ...]:
+            if len(rows) > 1:
+                return (as_stored(rows, argument.output, self.stager),)
+            if rows and self.spec.sql and rows[0].slot()["count"] is not None:
+                return (as_stored(rows, None, self.stager),)
+            return rows
+
+        return replace(argument, versions=tuple(map(resolved, argument.versions)))
+
+    def _frames(self, arguments: tuple[Argument, ...]) -> Any:
+        return frames_of([argument.slot() for argument in arguments], self.stager.folder)
+
+    def _repeats_inputs(self, arguments: tuple[Argument, ...]) -> bool:
+        """For a function with no feed, whose inputs are its source."""
+        read = self.task.source
+        if read is None:
+            read = SourceRead([], fingerprint=self.reading.fingerprint)
+            others = tuple(a for a in arguments if a.input.table not in self.reading.accumulated)
+            if others and self.reading.digests_rows and not read.repeats(self.reading.last):
+                read.rows_digest = comparison.digest_of_rows(self._frames(others))
+            self.pipe.send("read", read=vars(read))
+        return read.repeats(self.reading.last)
 
     def _enter_folder(self) -> None:
         if self.remote:
@@ -127,10 +160,12 @@ class _Run:
     def _context(self, notices: list[str]) -> RunContext:
         task = self.task
         loaded = [LoadedFile(*file) for file in task.loaded_before]
+        reread = [LoadedFile(*file) for file in self.reading.reread]
         if self.remote:
             loaded = self.remote.with_absolute_paths(self.code.connector, loaded)
+            reread = self.remote.with_absolute_paths(self.code.connector, reread)
         return RunContext(
-            task.plan,
+            task.plan,  # type: ignore[arg-type]
             task.transaction,
             task.run,
             function=self.name,
@@ -141,26 +176,40 @@ class _Run:
             report=self.pipe.report,
             notice=notices.append,
             delivery=task.delivery,
-            feeds_append=any(to.output.behaviour.only_adds_rows for to in task.targets.values()),
+            feeds_append=any(output.behaviour.only_adds_rows for output in self.spec.outputs),
             loaded_before=loaded,
+            has_new_params=self.reading.has_new_params,
+            reread=reread,
+            replays=self.reading.replays,
+            last_address=self.reading.address,
+            last_delivery=incremental_state.decode(task.state) if not self.spec.outputs else None,
         )
 
     def _publish(self) -> Result:
-        source = self.code.connector
+        source, before = self.code.connector, self.task.state
         read = self.task.source or self._read(source)
-        if self.task.only_reads_source:
+        if self.task.action == "read":
             return Result({})
         if read.state is not None:
             source.initial_values = incremental_state.decode(read.state)
         if read.skips_when_empty and not read.paths():
-            result = self._store((None,) * len(self.spec.outputs), read.state or self.task.state)
-            return replace(result, remark="its source has nothing new")
+            return Result({}, read.state or before, remark="its source has nothing new")
+        # A file source's state is only its columns' types. Any other may yet move on.
+        has_cursor = read.fingerprint is None and read.state is not None
+        is_repeat = read.repeats(self.reading.last)
+        if is_repeat and self.reading.skips_repeat and not has_cursor:
+            return Result({}, read.state or before, is_repeat=True)
         self.pipe.report(phase="running")
         value = self._call(frames_of(read.slots, self.stager.folder))
         if self.code.body is not None:
             value = source._take_state(value, len(self.spec.outputs))
-        state = incremental_state.encode(source.initial_values) or self.task.state
-        return self._store(value, state)
+        state = incremental_state.encode(source.initial_values) or before
+        moved_on = read.fingerprint is None and state != before
+        is_repeat = is_repeat and not moved_on
+        if is_repeat and self.reading.skips_repeat:
+            return Result({}, state, is_repeat=True)
+        result = self._store(value, believed=moved_on or read.is_incremental)
+        return replace(result, state=state, is_repeat=is_repeat, moved_on=moved_on)
 
     def _read(self, source: Any) -> SourceRead:
         self.pipe.report(phase="reading")
@@ -170,12 +219,27 @@ class _Run:
         context, working_dir = self._context(notices), self.stager.working_dir()
         slots = self.stager.keep_source(source._run(working_dir, context), Path(working_dir))
         state = incremental_state.encode(source.initial_values)
-        read = SourceRead(slots, state, context.fingerprint, list(context.loaded_now), notices)
+        loaded, files = context.loaded_now, context.read_now
         if self.remote:
-            read.files = self.remote.with_relative_paths(source, read.files)
-        read.digests = [digest[:16] for digest in context.digests]
-        loads_once = context.feeds_append and context.fingerprint is not None
-        read.skips_when_empty = context.skips_when_empty or loads_once
+            loaded = self.remote.with_relative_paths(source, loaded)
+            files = self.remote.with_relative_paths(source, files)
+        from_files = context.fingerprint is not None
+        read = SourceRead(
+            slots,
+            state,
+            context.fingerprint,
+            [list(file[:3]) for file in loaded],
+            notices,
+            skips_when_empty=context.skips_when_empty or (context.feeds_append and from_files),
+            read_now=[list(file[:2]) for file in files],
+            is_incremental=context.is_incremental or context.skips_when_empty,
+            was_reread=context.was_reread,
+            origin=context.origin,
+            address=context.address,
+        )
+        is_known = read.is_incremental or read.repeats(self.reading.last)
+        if read.paths() and not is_known and (self.reading.digests_rows or not from_files):
+            read.rows_digest = comparison.digest_of_rows(frames_of(slots, self.stager.folder))
         self.pipe.send("read", read=vars(read))
         return read
 
@@ -197,27 +261,28 @@ class _Run:
         frames = [frame for frame in value if frame is not None]
         return concat(frames) if frames else None
 
-    def _store(self, value: object, state: Any = None) -> Result:
+    def _store(self, value: object, *, believed: bool = False) -> Result:
+        """What an incremental source gave is `believed` to be new, and not compared."""
         self.pipe.report(phase="saving")
         written = {}
         for output, frame in zip(self.spec.outputs, table_results(self.spec, value), strict=True):
             target = self.task.targets.get(output.table)
-            if target and frame is None and target.version_to_undo:
-                written[output.table] = undo(target, self.stager)
-            elif target and frame is not None:
+            if target and (frame is not None or self.task.action == "build"):
+                if believed and self.reading.drops_same:
+                    target = replace(target, compared=None)
                 checks = self.code.checks.get(output.table.partition("/")[2], {})
                 written[output.table] = write_table(
                     frame, target, checks, self.stager, self.notices
                 )
         remark = None if written else "it returned None, so there is no new version"
-        return Result(written, state, tuple(self.notices), remark)
+        return Result(written, notices=tuple(self.notices), remark=remark)
 
     def _deliver(self, value: object) -> Result:
         results = destination_results(self.spec, value)
         context = self._context(self.notices)
         with self.remote.guard_scratch() if self.remote else nullcontext():
             self.code.connector._run(self.stager.working_dir(), context, results)
-        return Result({}, notices=tuple(self.notices))
+        return Result({}, incremental_state.encode(context.this_delivery), tuple(self.notices))
 
 
 def table_results(spec: Spec, value: object) -> list[pl.LazyFrame | None]:

@@ -41,7 +41,7 @@ def run_sql(
     def tables_with(unborn: pl.LazyFrame, references: tuple[Reference, ...]) -> dict[Any, Any]:
         tables: dict[Any, Any] = {}
         for reference, argument in zip(references, arguments, strict=True):
-            found = [folder.stored(each, argument.skip) for each in argument.versions if each]
+            found = [folder.stored(version, start) for version, start, _ in argument.ranges()]
             if found:
                 tables[reference] = found if reference.is_many else found[0]
                 continue

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tabsdata_lab.model.specs import Input, Output, Spec
 from tabsdata_lab.query.limits import Limits
 from tabsdata_lab.storage.folder import Folder
-from tabsdata_lab.storage.records import Checkpoint, Columns, Part, Version
+from tabsdata_lab.storage.records import Columns, Content, Part, Version
 from tabsdata_lab.tableframe.frame import TableFrame, concat, scan, wrap
 
-# None, a list of slots, or {"files": [paths in the lab]}, with "skip" for rows to leave out and
-# "mixed" where the files' schemas differ.
+# None, a list of slots, or {"files": [paths in the lab]}, with "skip" and "count" for a range of
+# their rows, and "mixed" where the files' schemas differ.
 Slot = Any
 
 _MOST_PRELOADED, _LARGEST_PRELOADED = 128, 256 << 10
@@ -43,34 +43,106 @@ def _frames_of(slot: Slot, folder: Folder, scan: Callable[[list[str]], TableFram
     paths = [folder.locate(path) for path in slot["files"]]
     if slot.get("mixed"):
         return concat([scan([path]) for path in paths])
-    return wrap(scan(paths).slice(slot["skip"])) if slot.get("skip") else scan(paths)
+    skip, count = slot.get("skip", 0), slot.get("count")
+    return wrap(scan(paths).slice(skip, count)) if skip or count is not None else scan(paths)
+
+
+class Rows(NamedTuple):
+    """A range of the rows of a version, or of a contribution in the form of one."""
+
+    version: Version
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, version: Version, start: int = 0, end: int | None = None) -> Rows:
+        return cls(version, start, version.rows if end is None else end)
+
+    @classmethod
+    def of_parts(cls, table: str, number: int, parts: tuple[Part, ...]) -> Rows:
+        return cls.of(Version(table, number, parts, (), sum(part.rows for part in parts), ""))
+
+    def joined(self, following: Rows) -> Rows | None:
+        is_next = following.version is self.version and following.start == self.end
+        return self._replace(end=following.end) if is_next else None
+
+    def trimmed(self) -> Rows:
+        """The same rows, without the parts that lie outside them."""
+        parts, start, end = list(self.version.parts), self.start, self.end
+        while len(parts) > 1 and start >= parts[0].rows and (start or not parts[0].rows):
+            first = parts.pop(0).rows
+            start, end = start - first, end - first
+        rows = sum(part.rows for part in parts)
+        while len(parts) > 1 and end <= rows - parts[-1].rows:
+            rows -= parts.pop().rows
+        if len(parts) == len(self.version.parts):
+            return self
+        return Rows(replace(self.version, parts=tuple(parts), rows=rows), start, end)
+
+    def slot(self) -> Slot:
+        version, start, end = self.trimmed()
+        count = None if end == version.rows else end - start
+        return {"files": [part.path for part in version.parts], "skip": start, "count": count}
 
 
 @dataclass(frozen=True)
 class Argument:
+    """Attributes:
+    versions: For each one that the reference means, the rows that make it when they are applied
+        in order, by the write mode of `output`. There are none for one that does not exist.
+    """
+
     input: Input
-    versions: tuple[Version | None, ...]
-    skip: int = 0  # rows already consumed, for `@NEW`
+    versions: tuple[tuple[Rows, ...], ...]
     head: Version | None = None  # gives SQL the columns of a version that does not exist
+    output: Output | None = None
     confined: bool = False  # SQL may open its files, and no others of the lab
 
+    @property
+    def is_stored(self) -> bool:
+        return all(len(rows) < 2 for rows in self.versions)
+
+    def ranges(self) -> list[Rows]:
+        return [rows.trimmed() for each in self.versions for rows in each]
+
     def slot(self) -> Slot:
-        slots = [
-            version and {"files": [part.path for part in version.parts], "skip": self.skip}
-            for version in self.versions
-        ]
+        slots = [rows[0].slot() if rows else None for rows in self.versions]
         return slots if self.input.reference.is_many else slots[0]
 
 
 @dataclass(frozen=True)
 class Target:
+    """Attributes:
+    rows: What makes the table's next version when applied in order, with None for the returned
+        rows. If there are none, those are only staged.
+    compared: An earlier contribution, to say whether the returned rows are the same.
+    overlap_on: The columns on which to look for a row that both have; empty for all that they share.
+    skips_same: The same rows, even with wider types, are not applied again.
+    """
+
     output: Output
-    base: Version | None = None  # what an append or a merge builds on
+    rows: tuple[Rows | None, ...] = (None,)
     previous: Columns | None = None  # the columns of HEAD, to which schema changes are relative
     reset: bool = False
-    # In a redo or a reset, HEAD has rows that must go even if the function returns None.
-    version_to_undo: Version | None = None
-    before: Version | None = None  # what it goes back to then; None for no rows
+    compared: Rows | None = None
+    overlap_on: tuple[str, ...] | None = None
+    skips_same: bool = False
+
+
+@dataclass(frozen=True)
+class Reading:
+    """For a function that is its own source. See `RunContext` for what a plugin is given."""
+
+    last: Content = field(default_factory=Content)  # of the last batch with these parameters
+    skips_repeat: bool = False  # the function is then not called
+    drops_same: bool = False  # a table that gets the rows of its last batch has no new one
+    digests_rows: bool = False  # even where their files or versions have a fingerprint
+    fingerprint: str | None = None  # of a transformer's input versions
+    accumulated: frozenset[str] = frozenset()  # its inputs that are its own earlier output
+    has_new_params: bool = False
+    reread: tuple[tuple[str, str, str, int], ...] = ()
+    replays: bool = False
+    address: str | None = None
 
 
 @dataclass
@@ -83,19 +155,32 @@ class SourceRead:
     files: list[Any] = field(default_factory=list)  # newly loaded by an incremental file source
     notices: list[str] = field(default_factory=list)
     skips_when_empty: bool = False
-    digests: list[str] = field(default_factory=list)  # of a file source's frames, in order
+    read_now: list[Any] = field(default_factory=list)  # a file source's paths and digests, in order
+    rows_digest: str | None = None
+    is_incremental: bool = False
+    was_reread: bool = False
+    origin: str = ""
+    address: str | None = None
 
     # Added by the planner.
     connector_digest: str = ""
     plan: int = 0
+    position: int = 0
+    batch: int = 0
+    given: dict[str, str] = field(default_factory=dict)
+    at: int = 0
     committed: int | None = None
     for_accumulator: bool = False
     replaceable: bool = False  # the next run would read the same again, or it was nothing new
 
-    def repeats(self, memory: Checkpoint) -> bool:
-        """Whether it has the content of the last batch. A newly loaded file is always new."""
-        same = self.fingerprint is not None and self.fingerprint == memory.fingerprint
-        return same and bool(self.paths()) and not (self.files and memory.files)
+    @property
+    def content(self) -> Content:
+        is_empty = bool(self.slots) and not self.paths()
+        return Content() if is_empty else Content(self.fingerprint, self.rows_digest)
+
+    def repeats(self, last: Content) -> bool:
+        """An incremental source is believed."""
+        return not self.is_incremental and self.content.matches(last)
 
     @property
     def has_wildcard(self) -> bool:
@@ -107,8 +192,12 @@ class SourceRead:
 
 @dataclass(frozen=True)
 class Written:
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...]  # of the table's next version, if one was made
     columns: Columns
+    returned: tuple[Part, ...] = ()  # the returned rows alone
+    is_same: bool = False  # as those compared
+    overlaps: bool = False
+    displaced: int = 0  # the rows of the partitions that they replaced
 
 
 @dataclass(frozen=True)
@@ -118,20 +207,24 @@ class Result:
     notices: tuple[str, ...] = ()
     remark: str | None = None
     environment: dict[str, str] | None = None  # the versions of Python and of the libraries
+    is_repeat: bool = False  # its source gave what it did the last time
+    moved_on: bool = False  # its source's state did, which is then a cursor
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "written": {table: vars(new) for table, new in self.written.items()}}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Result:
-        written = {
-            table: Written(
-                tuple(Part(*part) for part in new["parts"]), tuple(map(tuple, new["columns"]))
-            )
-            for table, new in data["written"].items()
-        }
-        notices = tuple(data["notices"])
-        return cls(written, data["state"], notices, data["remark"], data.get("environment"))
+        def written(new: dict[str, Any]) -> Written:
+            parts = {n: tuple(Part(*part) for part in new[n]) for n in ("parts", "returned")}
+            return Written(**{**new, **parts, "columns": tuple(map(tuple, new["columns"]))})
+
+        tables = {table: written(new) for table, new in data["written"].items()}
+        return cls(**{**data, "written": tables, "notices": tuple(data["notices"])})
+
+
+# `read` only reads a source, and `build` only makes versions from contributions that exist.
+Action = Literal["call", "read", "build"]
 
 
 @dataclass(frozen=True)
@@ -144,11 +237,12 @@ class Task:
     targets: dict[str, Target]
 
     state: Any
-    loaded_before: list[tuple[str, str, str]]
+    loaded_before: list[tuple[str, str, str, int]]
     source: SourceRead | None  # given when the source must not be read again
-    only_reads_source: bool
+    reading: Reading | None
+    action: Action
 
-    plan: int
+    plan: int | str
     transaction: str
     run: str  # unique in the lab
     delivery: str
@@ -166,14 +260,13 @@ class Task:
 
     def versions(self) -> list[Version]:
         """Those that the run is given or builds on."""
-        given = [version for argument in self.arguments for version in argument.versions]
-        earlier = [each for to in self.targets.values() for each in (to.base, to.before)]
-        return list(filter(None, [*given, *earlier]))
+        given = [rows for argument in self.arguments for rows in argument.ranges()]
+        earlier = [rows for to in self.targets.values() for rows in (*to.rows, to.compared)]
+        return [rows.trimmed().version for rows in (*given, *earlier) if rows]
 
     def files(self) -> list[str]:
         """Every file that the run may read, by its path in the lab."""
         schema_sources = [a.head for a in self.arguments if self.spec.sql and not any(a.versions)]
-        schema_sources += [to.version_to_undo for to in self.targets.values()]
         parts = [
             part
             for each in (*self.versions(), *filter(None, schema_sources))

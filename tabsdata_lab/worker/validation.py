@@ -10,6 +10,7 @@ import polars as pl
 
 from tabsdata_lab.exceptions import CheckFailed, ResultError
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.specs import Output
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Columns, Version
 from tabsdata_lab.worker.task import Target
@@ -53,7 +54,8 @@ def check_survived(table: str, returned: pl.Schema, path: str) -> None:
 
 def schema_changes(target: Target, columns: Columns, returned: pl.Schema) -> list[str]:
     """Notices of how the columns differ from HEAD's. Raises if the table's policy forbids that."""
-    output, appends = target.output, target.output.behaviour.only_adds_rows
+    output = target.output
+    appends = output.accumulates and not output.behaviour.updates_rows
     if target.previous is None or (columns == target.previous and not appends):
         return []
     old, new, table = dict(target.previous), dict(columns), short(output.table)
@@ -80,9 +82,9 @@ def schema_changes(target: Target, columns: Columns, returned: pl.Schema) -> lis
     return [f"The schema of {table} changed: {'; '.join(changes)}."]
 
 
-def check_no_rename(target: Target, base: Version, returned: pl.Schema) -> None:
+def check_no_rename(output: Output, base: Version, returned: pl.Schema) -> None:
     """A merge keeps a column that is not returned, so a renamed one would go on serving old values."""
-    output, stored = target.output, dict(base.columns)
+    stored = dict(base.columns)
     if not output.behaviour.updates_rows or output.on_schema_change == "force" or not base.rows:
         return
     gone = [name for name in stored if name not in returned]
@@ -108,7 +110,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def check_key(table: str, key: tuple[str, ...], rows: pl.LazyFrame) -> None:
+def check_key(table: str, key: tuple[str, ...], rows: pl.LazyFrame, *, unique: bool = True) -> None:
     if not key or not (schema := rows.collect_schema()):
         return
     named = f"The key of {table} ({', '.join(key)})"
@@ -129,7 +131,7 @@ def check_key(table: str, key: tuple[str, ...], rows: pl.LazyFrame) -> None:
             f"{named} is null in {_rows(nulls)}. Filter them out or fill them in.\n"
             + _sample(rows.filter(null))
         )
-    if repeats:
+    if repeats and unique:
         repeated = keys.filter(pl.struct(pl.all()).is_duplicated()).sort(list(real)).rename(real)
         raise CheckFailed(
             f"{named} is not unique: {_rows(repeats)} too many. Keep one row for each key, for "

@@ -1,70 +1,167 @@
-"""Making a table's next version from a returned frame, by the table's write mode."""
+"""Making a table's next version from its contributions, by the table's write mode."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import groupby
 
 import polars as pl
 
 from tabsdata_lab.exceptions import ResultError
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.specs import Output
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Part, Version
+from tabsdata_lab.tableframe.frame import concat, wrap
 from tabsdata_lab.tableframe.schemas import unite_schemas
-from tabsdata_lab.worker import validation
+from tabsdata_lab.worker import comparison, validation
 from tabsdata_lab.worker.staging import Stager, group_parts, without_empty
-from tabsdata_lab.worker.task import Target, Written
+from tabsdata_lab.worker.task import Rows, Target, Written
 
 
 def write_table(
-    frame: pl.LazyFrame,
+    frame: pl.LazyFrame | None,
     target: Target,
     checks: dict[str, pl.Expr],
     stager: Stager,
     notices: list[str],
 ) -> Written:
-    output, base = target.output, target.base
-    table = short(output.table)
-    if base and base.rows:
+    """Without a frame, the version is made of earlier contributions alone."""
+    output, table = target.output, short(target.output.table)
+    written, new = Written((), ()), None
+    if frame is not None:
+        new = _stage(frame, target, stager)
+        written = _compared(new, target, stager)
+        if written.is_same and target.skips_same and output.accumulates:
+            return written
+        if checks and new.columns and not output.accumulates:
+            validation.run_checks(table, checks, stager.scan(new.parts), stager.scan(new.parts))
+    if not target.rows:
+        return written
+    ranges = [rows or Rows.of(new) for rows in target.rows if rows or new]  # type: ignore[arg-type]
+    made, changed, schema = _fold(ranges, output, stager)
+    notices += validation.schema_changes(target, made.columns, schema if new else pl.Schema())
+    if checks and made.columns and output.accumulates:
+        validation.run_checks(table, checks, stager.scan(made.parts), stager.scan(changed))
+    written = replace(written, parts=tuple(_compact(made.parts, stager)), columns=made.columns)
+    if not output.behaviour.has_unique_key and new and target.rows[-1] is None:
+        before = sum(rows.end - rows.start for rows in ranges) if len(ranges) == 2 else made.rows
+        return replace(written, displaced=before - made.rows)
+    return written
+
+
+def as_stored(ranges: Sequence[Rows], output: Output | None, stager: Stager) -> Rows:
+    """The rows that these amount to, as whole parts."""
+    made = _fold(ranges, output, stager)[0] if output else _whole(ranges[0], stager)
+    return Rows.of(replace(ranges[-1].version, parts=made.parts, rows=made.rows))
+
+
+def _stage(frame: pl.LazyFrame, target: Target, stager: Stager) -> Version:
+    """The returned rows, as a version of their own."""
+    output, table = target.output, short(target.output.table)
+    base = next((rows.version for rows in target.rows if rows and rows.end > rows.start), None)
+    if base and output.accumulates:
         frame = _in_stored_case(frame, base, output.key)
-    returned = frame.collect_schema()
-    validation.check_storable(table, returned)
-    if base and base.columns and not _fits(read_schema(stager.path(base.parts[0])), returned):
-        # Types cannot clash where one side has no rows.
-        if not base.rows:
-            base = None
-        elif not frame.select(pl.len()).collect().item():
-            frame, returned = pl.LazyFrame(), pl.Schema()
-    if base is None or not base.columns:
-        schema, columns = returned, validation.columns_of(returned)
-        notices += validation.schema_changes(target, columns, returned)
-        parts = changed = stager.store(frame, schema, aligned=True)
-        validation.check_survived(table, schema, stager.path(parts[0]))
-        if output.key:
-            validation.check_key(table, output.key, stager.scan(parts))
-    else:
-        with _about(table):
-            schema = unite_schemas(read_schema(stager.path(base.parts[0])), returned)
-        columns = validation.columns_of(schema)
-        notices += validation.schema_changes(target, columns, returned)
-        validation.check_no_rename(target, base, returned)
-        parts, changed = COMBINE[output.mode](frame, base, schema, output.key, stager)
-    if checks and schema:
-        validation.run_checks(table, checks, stager.scan(parts), stager.scan(changed))
-    return Written(tuple(_compact(parts, stager)), columns)
+    schema = frame.collect_schema()
+    validation.check_storable(table, schema)
+    parts = stager.store(frame, schema, aligned=True)
+    validation.check_survived(table, schema, stager.path(parts[0]))
+    if output.key:
+        unique = output.behaviour.has_unique_key
+        validation.check_key(table, output.key, stager.scan(parts), unique=unique)
+    if not output.accumulates:
+        parts = _compact(parts, stager)
+    return _version(output.table, parts, schema, output.key)
 
 
-def undo(target: Target, stager: Stager) -> Written:
-    """The table as it was before the run that is being redone or reset."""
-    if target.before:
-        return Written(target.before.parts, target.before.columns)
-    assert target.version_to_undo is not None
-    return Written(
-        (stager.write(stager.scan(target.version_to_undo.parts[:1]).clear()),),
-        target.version_to_undo.columns,
+def _compared(new: Version, target: Target, stager: Stager) -> Written:
+    if target.compared is None:
+        return Written((), (), new.parts)
+    earlier, later = _frame(target.compared, stager), stager.scan(new.parts)
+    old, start, end = target.compared.trimmed()
+    is_same = end - start == new.rows and (
+        ([p.digest for p in old.parts] == [p.digest for p in new.parts] and old.rows == new.rows)
+        or comparison.same_rows(earlier, later, any_type=target.skips_same)
     )
+    on = target.overlap_on
+    overlaps = on is not None and (is_same or comparison.overlap(earlier, later, on))
+    return Written((), (), new.parts, is_same, overlaps)
+
+
+def _version(table: str, parts: Sequence[Part], schema: pl.Schema, key: tuple[str, ...]) -> Version:
+    rows = sum(part.rows for part in parts)
+    return Version(table, 0, tuple(parts), validation.columns_of(schema), rows, "", key)
+
+
+def _frame(rows: Rows, stager: Stager) -> pl.LazyFrame:
+    """The parts that lie wholly in the range can be shared by what is stored of it."""
+    version, start, end = rows.trimmed()
+    if (start, end) == (0, version.rows):
+        return stager.scan(version.parts)
+    frames = []
+    for part in version.parts:
+        frame = stager.scan([part])
+        is_cut = start > 0 or end < part.rows
+        frames.append(wrap(frame.slice(max(start, 0), end - max(start, 0))) if is_cut else frame)
+        start, end = start - part.rows, end - part.rows
+    return concat(frames)
+
+
+def _whole(rows: Rows, stager: Stager) -> Version:
+    version = rows.version
+    if version.columns and (rows.start, rows.end) == (0, version.rows):
+        return version
+    frame = _frame(rows, stager)
+    schema = frame.collect_schema()
+    return _version(version.table, stager.store(frame, schema), schema, version.key)
+
+
+def _fold(
+    ranges: Sequence[Rows], output: Output, stager: Stager
+) -> tuple[Version, list[Part], pl.Schema]:
+    """Apply rows in order. Returns the result, its new or changed parts, and the last rows' schema."""
+    table, first = short(output.table), ranges[0]
+    base = _whole(first, stager)
+    changed = [] if first.version.identity else list(base.parts)
+    returned = read_schema(stager.path(base.parts[0])) if changed else pl.Schema()
+    frames = [_frame(rows, stager) for rows in ranges[1:]]
+    # Neighbours with the same columns are applied at once, so that many cost little more than one.
+    for returned, group in groupby(frames, pl.LazyFrame.collect_schema):
+        frame = _united(list(group), output) if returned else pl.LazyFrame()
+        if base.rows:
+            frame = _in_stored_case(frame, base, output.key)
+        stored, returned = read_schema(stager.path(base.parts[0])), frame.collect_schema()
+        # Types cannot clash where one side has no rows.
+        if not base.columns or (not base.rows and not _fits(stored, returned)):
+            changed = stager.store(frame, returned)
+            base = _version(output.table, changed, returned, output.key)
+            continue
+        if not _fits(stored, returned) and not frame.select(pl.len()).collect().item():
+            frame, returned = pl.LazyFrame(), pl.Schema()
+        with _about(table):
+            schema = unite_schemas(stored, returned)
+        validation.check_no_rename(output, base, returned)
+        parts, new = COMBINE[output.mode](frame, base, schema, output.key, stager)
+        base = _version(output.table, parts, schema, output.key)
+        changed = parts if changed else new
+    return base, changed or list(base.parts), returned
+
+
+def _united(frames: list[pl.LazyFrame], output: Output) -> pl.LazyFrame:
+    """One frame that has the effect of several, which have the same columns."""
+    if len(frames) == 1 or output.behaviour.only_adds_rows:
+        return frames[0] if len(frames) == 1 else concat(frames)
+    plain = {name: f"c{position}" for position, name in enumerate(frames[0].collect_schema())}
+    key = [plain[name] for name in output.key]
+    rows = pl.concat(f.rename(plain).with_columns(batch=index) for index, f in enumerate(frames))
+    if output.behaviour.updates_rows:
+        rows = rows.group_by(key, maintain_order=True).last()
+    else:
+        rows = rows.filter(pl.col("batch") == pl.col("batch").max().over(key))
+    return rows.select(plain.values()).rename({new: name for name, new in plain.items()})
 
 
 def _in_stored_case(frame: pl.LazyFrame, base: Version, key: tuple[str, ...]) -> pl.LazyFrame:
@@ -130,7 +227,6 @@ def _merge(
     batch: pl.LazyFrame = stager.scan(
         stager.store(frame, pl.Schema({name: schema[name] for name in given}))
     )
-    validation.check_key(table, key, batch)
     earlier = stager.scan(parts)
     if base.key != key:
         validation.check_key(table, key, earlier)
@@ -143,18 +239,14 @@ def _merge(
         earlier.rename(plain).select(on),
     )
 
-    matches = keys.with_row_index("row").join(batch.select(on), on=on, how="semi")
-    ends = pl.Series([part.rows for part in parts]).cum_sum()
-    rows = matches.select("row").collect()["row"].cast(pl.Int64)
-    touched = set(ends.search_sorted(rows, side="right").unique())
-
+    touched = _parts_with(batch.select(on), keys, parts)
     updates = batch.with_columns(matched=True)
     updated = [
         pl.when("matched").then(f"{name}_new").otherwise(name).alias(name) for name in values
     ]
     real = {position: name for name, position in plain.items()}
     changed = []
-    for index in sorted(touched) if values else ():
+    for index in touched if values else ():
         old = stager.scan([parts[index]]).rename(plain)
         joined = old.join(updates, on=on, how="left", suffix="_new", maintain_order="left")
         parts[index] = stager.write(joined.with_columns(updated).select(list(real)).rename(real))
@@ -164,12 +256,39 @@ def _merge(
     return without_empty(parts + added), changed + added
 
 
-# For each write mode that accumulates: (returned rows, base version, new schema, key, stager) ->
-# (all parts, those with new or changed rows). A first version is stored as it was returned.
-COMBINE = {"append": _append, "merge": _merge}
+def _partition(
+    frame: pl.LazyFrame, base: Version, schema: pl.Schema, key: tuple[str, ...], stager: Stager
+) -> tuple[list[Part], list[Part]]:
+    """Drop the rows with the returned keys, and add the returned ones at the end."""
+    parts = _base_parts(base, schema, stager)
+    if not frame.collect_schema():
+        return parts, parts
+    batch = stager.store(frame, schema)
+    plain = {name: f"c{position}" for position, name in enumerate(schema)}
+    real, on = {new: name for name, new in plain.items()}, [plain[name] for name in key]
+    keys = stager.scan(batch).rename(plain).select(on).unique().collect().lazy()
+    for index in _parts_with(keys, stager.scan(parts).rename(plain).select(on), parts):
+        old = stager.scan([parts[index]]).rename(plain)
+        kept = old.join(keys, on=on, how="anti", maintain_order="left")
+        parts[index] = stager.write(kept.rename(real))
+    return without_empty(parts + batch), batch
 
 
-def _compact(parts: list[Part], stager: Stager) -> list[Part]:
+def _parts_with(wanted: pl.LazyFrame, keys: pl.LazyFrame, parts: list[Part]) -> list[int]:
+    """The index of each part that has one of the wanted keys. `keys` are those of all the parts."""
+    on = wanted.collect_schema().names()
+    matches = keys.with_row_index("row").join(wanted, on=on, how="semi")
+    ends = pl.Series([part.rows for part in parts]).cum_sum()
+    rows = matches.select("row").collect()["row"].cast(pl.Int64)
+    return sorted(ends.search_sorted(rows, side="right").unique())
+
+
+# For each write mode that accumulates: (rows, base version, new schema, key, stager) ->
+# (all parts, those with new or changed rows). The first rows are stored as they are.
+COMBINE = {"append": _append, "merge": _merge, "partition": _partition}
+
+
+def _compact(parts: Sequence[Part], stager: Stager) -> list[Part]:
     return [
         parts[group.start]
         if len(group) == 1

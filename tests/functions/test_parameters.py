@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import polars as pl
 import pytest
 from serving import Team
-from support import ids, passing, put, trigger_with
+from support import ids, passing, put
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import DecoratorConfigurationError, RegistrationError
@@ -89,7 +89,7 @@ def test_a_body_gets_typed_values(loaded):
         "Asia/Tokyo",
     )
     assert before.replace(microsecond=0) <= now <= datetime.now(UTC)
-    trigger_with(loaded, "f", n="7", day="2026-03-01", now="2026-03-01T09:00")
+    loaded.trigger("f", params={"n": "7", "day": "2026-03-01", "now": "2026-03-01T09:00"})
     assert row(loaded) == (7, date(2026, 3, 1), datetime(2026, 3, 1, tzinfo=UTC), "Asia/Tokyo")
     assert 'day=td.Today("Pacific/Kiritimati")' in loaded.code("f")
 
@@ -154,7 +154,7 @@ def test_a_query_takes_hostile_text_as_a_value(tmp_path, host, is_developer):
         query = "SELECT $text AS text, $day AS day, '$text' AS quoted FROM t"
         lab.register(td.sql_transformer(query, "out", params={"text": "a", "day": td.Today()}))
         for text in HOSTILE:
-            trigger_with(lab, "out", text=text, day="2026-03-01")
+            lab.trigger("out", params={"text": text, "day": "2026-03-01"})
             assert row(lab) == (text, date(2026, 3, 1), "$text")
 
 
@@ -261,5 +261,5 @@ def test_a_plugin_reads_values_unless_it_has_params_of_its_own(loaded):
 
     loaded.register(td.publisher(Own({"id": [7]}, "x"), "u", "own")(lambda raw, n=1: raw))
     loaded.register(td.subscriber("u", Reader(), "send", params={"m": "a"})(lambda u, n=1: u))
-    trigger_with(loaded, "own", n="5")
+    loaded.trigger("own", params={"n": "5"})
     assert (ids(loaded, "u"), Path("read").read_text()) == ([7], "{'n': 5, 'm': 'a'}")

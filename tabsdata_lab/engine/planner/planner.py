@@ -7,14 +7,15 @@ has been written.
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import replace
-from itertools import count, takewhile
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import count, product, takewhile
 from typing import NamedTuple
 
-from tabsdata_lab.engine.planner.causes import Causes
-from tabsdata_lab.engine.planner.decide import Skip
-from tabsdata_lab.engine.planner.notices import source_notices
-from tabsdata_lab.engine.planner.reports import references_read
+from tabsdata_lab.engine.planner.counting import CountingTurn, gathers
+from tabsdata_lab.engine.planner.newest import NewestTurn
+from tabsdata_lab.engine.planner.reports import correction_notices, references_read
+from tabsdata_lab.engine.planner.sources import SourceTurn
 from tabsdata_lab.engine.planner.staged_results import StagedResults, is_only_copy, signature
 from tabsdata_lab.engine.planner.stages import plan_stages
 from tabsdata_lab.engine.planner.state import State
@@ -22,8 +23,8 @@ from tabsdata_lab.engine.planner.steps import (
     Commit,
     Committed,
     Failed,
+    NextValue,
     Outcome,
-    ReadSource,
     Reported,
     Retrying,
     Run,
@@ -31,15 +32,16 @@ from tabsdata_lab.engine.planner.steps import (
     Started,
     Succeeded,
 )
-from tabsdata_lab.engine.planner.transaction import Transaction
+from tabsdata_lab.engine.planner.transaction import Correction, Round, Transaction
+from tabsdata_lab.engine.planner.turn import Steps, Turn, agenda_of
 from tabsdata_lab.engine.recovery import clear_uncommitted
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.executors.process import OMITTED
-from tabsdata_lab.model.graph import reachable
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.wiring import reachable
 from tabsdata_lab.storage.folder import part_path
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
-from tabsdata_lab.storage.records import now
+from tabsdata_lab.storage.records import LAST_POSITION, POSITIONS_A_PLAN, Part, now
 from tabsdata_lab.worker.task import Result, SourceRead
 
 LOG_START_KEPT, LOG_END_KEPT = 32_000, 128_000  # characters of each run's log
@@ -54,48 +56,84 @@ class Progress(NamedTuple):
     reads: dict[str, SourceRead]
 
 
+@dataclass
+class _Going:
+    """A turn that has begun, and the record of its run that is under way."""
+
+    turn: Turn
+    steps: Steps
+    run: RunRecord | None = None
+
+
 class Planner:
-    """Each stage waits for those before it. It then does one transaction for each earlier plan
-    that owes it work, in order, and last the plan's own."""
+    """Each stage waits for those before it. It then does one transaction for each batch that an
+    earlier plan owes it, in order, and last the plan's own. A backfill does all that for each value."""
 
     def __init__(self, plan: PlanRecord, state: State, staged: StagedResults) -> None:
         self.plan = plan
         self.state = state
         self.staged = staged
-        self._steps: deque[Run | Commit] = deque()
+        self.commit = state.pin  # the last that it knows of
+        self.has_failed = False
+        self._steps: deque[Run | Commit | NextValue] = deque()
         self.runs: list[RunRecord] = []
-        self._revisions = count(1)
+        self._revisions, self._numbers = count(1), count(1)
         self._changed: dict[int, tuple[int, RunRecord]] = {}  # by run number, the latest last
-
         self._members = set(plan.functions)
-        self._causes = Causes(plan, state, staged, self._notice)
         self._stages = plan_stages(state.graph, self._members)
-        self._numbers = count(1)
-        self._own_runs = [
-            {name: self._new_run(name, index, None) for name in stage.functions}
-            for index, stage in enumerate(self._stages)
-        ]
-        self._awaited = [set(stage.after) for stage in self._stages]
-        self._rounds: dict[int, deque[tuple[int, dict[str, RunRecord]]]] = {}
-        self._blocked: dict[int, tuple[int, str]] = {}  # a stage's first failed origin, and why
-        self._unfinished_stages = len(self._stages)
-        self._waiting: dict[int, set[str]] = {}  # by run number
-        self._followers: dict[int, list[RunRecord]] = {}
-        self._unfinished_runs: dict[int, int] = {}  # by stage
-        self._ready: deque[tuple[Transaction, RunRecord]] = deque()
-        self._ready_stages = deque(i for i, stage in enumerate(self._stages) if not stage.after)
         self._recomputed: set[str] = set()  # tables that a worker made in this plan
+        self._corrections: dict[str, Correction] = {}
+        self._going: dict[str, _Going] = {}  # by function
+        self._waiting: dict[str, set[str]] = {}
+        self._followers: dict[str, list[str]] = {}
+        self._unfinished_turns: dict[int, int] = {}  # by stage
+        self._ready: deque[tuple[Transaction, str]] = deque()
+        each = plan.options.get("each", {})
+        self._values = [dict(zip(each, values, strict=True)) for values in product(*each.values())]
+        self._first_round = min(plan.options.get("done", 0), len(self._values) - 1)
+        self.start_round(self._first_round)
+
+    def start_round(self, index: int) -> None:
+        plan, state, is_first = self.plan, self.state, index == self._first_round
+        # The plan that a recovery continues has read its batches, and a preview has not.
+        reset = plan.id if plan.kind == "commit" else plan.staging
+        self.round = Round(
+            plan,
+            index,
+            plan.id * POSITIONS_A_PLAN + index,
+            plan.options.get("params", {}) | self._values[index],
+            plan.options["at"],
+            set(plan.named),
+            set(plan.renew if is_first else ()),
+            reset if plan.reset and not index else 0,
+            self.staged.reads,
+        )
+        self._own_runs = {
+            name: self._new_run(name, number, None)
+            for number, stage in enumerate(self._stages)
+            for name in stage.functions
+        }
+        for name in plan.named if self.round.corrects else ():
+            agenda = agenda_of(state.graph.functions[name], state, self.round)
+            for position in plan.options.get("retract", [])[1:]:
+                agenda.add(position, "retract")
+            for position in plan.options.get("replay", ()):
+                old = agenda.own.get(position)
+                if not (old and plan.kind == "recover" and old.plan >= plan.staging):
+                    agenda.add(position, "replay")
+        self._awaited = [set(stage.after) for stage in self._stages]
+        self._blocked: dict[int, str] = {}  # by stage
+        self._unfinished_stages = len(self._stages)
+        self._ready_stages = deque(
+            (i, 0) for i, stage in enumerate(self._stages) if not stage.after
+        )
         self._advance()
 
     @property
     def done(self) -> bool:
-        return not self._unfinished_stages
+        return not (self._unfinished_stages or self._steps)
 
-    @property
-    def has_failed(self) -> bool:
-        return any(run.status == "failed" for run in self.runs)
-
-    def next_step(self) -> Run | Commit | None:
+    def next_step(self) -> Run | Commit | NextValue | None:
         """None until another outcome has been recorded."""
         return self._steps.popleft() if self._steps else None
 
@@ -115,26 +153,30 @@ class Planner:
                 run.log = _bounded(f"{run.log}{outcome.note}\n")
                 run.progress = {"phase": "waiting to retry"}
             case SourceStaged():
-                self._source_staged(step, outcome.read)
-            case Succeeded() if isinstance(step, ReadSource):
-                run.stopped_at, run.error = outcome.at, None
-                self._consider(step.transaction, run)
+                turn = self._going[run.function].turn
+                assert isinstance(turn, SourceTurn)
+                turn.staged(step, outcome.read)
+                self.plan.pending[run.function] = self.state.checkpoint(run.function).commit
             case Succeeded():
                 run.stopped_at, run.error = outcome.at, None
-                if step.work.function.kind != "subscriber":
-                    self.staged.add_result(step.work, step.source, outcome.result)
+                if step.function.kind != "subscriber" and step.action != "read":
+                    self.staged.add_result(step, outcome.result)
                 self._recomputed.update(outcome.result.written)
-                self._accept(step, outcome.result, outcome.result.remark)
+                self._resume(step.transaction, run.function, step, outcome.result)
             case Failed():
                 run.stopped_at, run.error = outcome.at, outcome.error
-                slots = [argument.slot() for argument in step.work.arguments]
-                run.arguments = step.source.slots if step.source else slots
-                self._finish(step.transaction, run, "failed", outcome.reason)
+                if step.function.kind == "publisher":
+                    run.arguments = step.source.slots if step.source else None
+                elif all(argument.is_stored for argument in step.arguments):
+                    run.arguments = [argument.slot() for argument in step.arguments]
+                if step.advice and run.error:
+                    run.error = f"{run.error.rstrip()}\n{step.advice}"
+                self._fail(step.transaction, run, outcome.reason)
         self._advance()
 
-    def has_only_copy(self, publisher: str) -> bool:
-        """Whether the batch that it has just read would be lost for good in a crash."""
-        read, checkpoint = self.staged.reads[publisher], self.state.checkpoint(publisher)
+    def has_only_copy(self, publisher: str, read: SourceRead) -> bool:
+        """Whether a batch that has just been read would be lost for good in a crash."""
+        checkpoint = self.state.checkpoint(publisher)
         is_only = is_only_copy(publisher, read, self.state.graph, checkpoint, set())
         return is_only and self.plan.kind != "preview"
 
@@ -152,38 +194,59 @@ class Planner:
 
     def committed(self, step: Commit, commit: Committed) -> None:
         """Go on from a commit. In a preview, the versions' parts stay staged."""
-        state, changes = self.state, commit.changes
-        state.commit = commit.number
-        if commit.at is None:
-            state.previewed |= {(new.table, new.number): new for new in changes.versions}
-            state.heads |= {new.table: new for new in changes.versions}
-        else:
-            done, self.plan.pending, self.staged.reads = self._effects(step, commit.number)
+        state, changes, transaction = self.state, commit.changes, step.transaction
+        self.commit = commit.number
+
+        def stored(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+            return (
+                tuple(part._replace(path=part_path(part.digest)) for part in parts)
+                if commit.at
+                else parts
+            )
+
+        if commit.at:
+            done, self.plan.pending, reads = self._effects(step, commit.number)
+            self.staged.reads.update(reads)
             for run in done:
                 run.status = "committed"
                 if changes.is_empty:  # or else it has been saved so
                     self._touch(run)
-            for new in changes.versions:
-                parts = tuple(part._replace(path=part_path(part.digest)) for part in new.parts)
-                state.heads[new.table] = replace(
-                    new,
-                    parts=parts,
-                    plan=self.plan.id,
-                    commit=commit.number,
-                    committed_at=commit.at,
-                )
+        for new in changes.versions:
+            written = {"plan": self.plan.id, "commit": commit.number, "committed_at": commit.at}
+            state.heads[new.table] = replace(new, parts=stored(new.parts), **written)  # type: ignore[arg-type]
+            state.previewed |= {} if commit.at else {(new.table, new.number): new}
+            del state.made[new.table]
+        for place in transaction.places(state):
+            if ledger := state.ledgers.get(place):
+                ledger.mark_committed(state.head(place), stored)
+                state.written_in |= {place: commit.number} if commit.at else {}
         for name, checkpoint in changes.checkpoints.items():
             state.checkpoints[name] = replace(checkpoint, commit=commit.number)
-        for entry in changes.settle:
-            state.owed[entry.function] = [e for e in state.owed[entry.function] if e != entry]
-        for entry in changes.owe:
-            entries = [*state.owed.get(entry.function, ()), entry]
-            state.owed[entry.function] = sorted(entries, key=lambda owed: owed.plan)
-        self._next_round(step.transaction.stage)
+        for table, correction in transaction.corrections.items():
+            self._corrections[table] = correction + self._corrections.get(table)
+        self._notice(transaction.notices)
+        if transaction.is_own:
+            self._close_stage(transaction.stage)
+        else:
+            self._ready_stages.append((transaction.stage, transaction.horizon))
         self._advance()
+
+    def next_value(self) -> None:
+        """Forget what a backfill staged for its last value. `start_round` then goes on."""
+        if self.plan.kind not in ("preview", "commit"):
+            self.staged = StagedResults()
+            self.plan.options["done"] = self.round.index + 1
+        self.plan.pending = {name: self.state.checkpoint(name).commit for name in self.plan.named}
 
     def end(self, status: str, reason: str) -> None:
         """Nothing more will run or commit. `reason` is for the runs that have not finished."""
+        if self._corrections and (status == "previewed" or self.plan.kind != "preview"):
+            undo = (
+                None if status == "previewed" else self.state.history.restore_point(self.state.pin)
+            )
+            self._notice(correction_notices(self._corrections, undo))
+        if status == "committed" and "each" in self.plan.options:
+            self.plan.options["done"] = len(self._values)
         if status == "previewed":
             made = self.staged.preview["tables"] = {}
             for (table, number), new in sorted(self.state.previewed.items()):
@@ -202,27 +265,21 @@ class Planner:
         self, step: Commit, commit: int
     ) -> tuple[list[RunRecord], dict[str, int], dict[str, SourceRead]]:
         """The runs that a commit completes, and the plan's pending functions and reads after it."""
-        done = [run for run in step.transaction.runs.values() if run.status == "done"]
+        transaction = step.transaction
+        done = [run for run in transaction.runs if run.status == "done"]
         pending, reads = dict(self.plan.pending), dict(self.staged.reads)
-        for run in done:
-            if (read := reads.get(run.function)) and read.committed is None:
-                reads[run.function] = replace(read, committed=commit)
-        for name, run in step.transaction.runs.items():
-            if run.owed_from is None:
-                pending.pop(name, None)
-            elif name in pending and name in step.changes.checkpoints:
-                pending[name] = commit
-        return done, pending, reads
-
-    def _source_staged(self, step: Run, read: SourceRead) -> None:
-        function, checkpoint = step.work.function, self.state.checkpoint(step.run.function)
-        read.connector_digest, read.plan = function.connector_digest, self.plan.id
-        # A plugin whose cursor moved on gives the same rows again from the old one. Files may not.
-        moves_on = not read.fingerprint and read.state not in (None, step.work.checkpoint.state)
-        read.replaceable = moves_on or not read.paths() or read.repeats(checkpoint)
-        read.for_accumulator = function.name in self.state.graph.feed_accumulators
-        step.source = self.staged.reads[function.name] = read
-        self.plan.pending[function.name] = checkpoint.commit
+        for name in transaction.functions if transaction.is_own else ():
+            pending.pop(name, None)
+        for key, read in reads.items() if transaction.is_own else ():
+            name = key.partition("@")[0]
+            is_own = name in transaction.checkpoints and key == self.round.key_of(name)
+            if is_own and read.committed is None:
+                reads[key] = replace(read, committed=commit)
+        return (
+            done,
+            pending | dict.fromkeys(pending.keys() & step.changes.checkpoints, commit),
+            reads,
+        )
 
     def _set(self, run: RunRecord, status: str, reason: str | None) -> None:
         run.status, run.reason = status, reason
@@ -232,14 +289,15 @@ class Planner:
         self._changed.pop(run.number, None)
         self._changed[run.number] = next(self._revisions), run
 
-    def _notice(self, *sentences: str) -> None:
-        self.plan.notices += [text for text in sentences if text not in self.plan.notices]
+    def _notice(self, sentences: Iterable[str]) -> None:
+        self.plan.notices += [s for s in dict.fromkeys(sentences) if s not in self.plan.notices]
 
     def _new_run(self, name: str, stage: int, owed_from: int | None) -> RunRecord:
         function, number = self.state.graph.functions[name], next(self._numbers)
         run = RunRecord(
             self.plan.id, number, name, function.kind, function.version, stage, owed_from
         )
+        run.params = self.round.given if "each" in self.plan.options else None
         self.runs.append(run)
         self._touch(run)
         return run
@@ -247,137 +305,216 @@ class Planner:
     def _advance(self) -> None:
         while self._ready or self._ready_stages:
             if self._ready:
-                self._consider(*self._ready.popleft())
+                self._begin_turn(*self._ready.popleft())
             else:
-                self._open_stage(self._ready_stages.popleft())
+                self._begin_transaction(*self._ready_stages.popleft())
 
-    def _open_stage(self, index: int) -> None:
-        stage, graph = self._stages[index], self.state.graph
-        if upstream := [self._blocked[other] for other in stage.after if other in self._blocked]:
-            self._blocked[index] = min(upstream)
-        starts_over = self.plan.reset and self.plan.kind != "recover"
-        seeds: dict[int, list[str]] = {}
-        for name in graph.need_every_batch.intersection(stage.functions):
-            if not starts_over or graph.functions[name].kind == "subscriber":
-                for entry in self.state.owed.get(name, ()):
-                    seeds.setdefault(entry.plan, []).append(name)
-        seeds.pop(self.plan.id, None)
-        rounds = self._rounds.setdefault(index, deque())
-        for origin in sorted(seeds):
-            due = reachable(seeds[origin], lambda n: stage.waits.keys() & graph.triggered_by(n))
-            names = [name for name in stage.functions if name in due]
-            rounds.append((origin, {name: self._new_run(name, index, origin) for name in names}))
-        rounds.append((self.plan.id, self._own_runs[index]))
-        self._next_round(index)
+    def _begin_transaction(self, index: int, after: int) -> None:
+        """The next one of a stage. `after` is the horizon of its last."""
+        stage = self._stages[index]
+        upstream = [self._blocked[other] for other in sorted(stage.after) if other in self._blocked]
+        horizon, plan = min(
+            filter(
+                None, (self._next_owed(name, after, bool(upstream)) for name in stage.functions)
+            ),
+            default=(LAST_POSITION, 0),
+        )
+        if horizon == LAST_POSITION and upstream:
+            self._block(index, upstream[0])
+            return
+        owed_from = plan if plan not in (0, self.plan.id) else None
+        is_own = horizon == LAST_POSITION
+        self._sweep(
+            Transaction(index, stage.functions, horizon, is_own, owed_from), stage.functions
+        )
 
-    def _next_round(self, index: int) -> None:
-        rounds = self._rounds[index]
-        while rounds:
-            origin, runs = rounds.popleft()
-            if index not in self._blocked or origin < self._blocked[index][0]:
-                self._begin(index, origin, runs)
+    def _next_owed(self, name: str, after: int, is_blocked: bool) -> tuple[int, int] | None:
+        """The position and the plan of a batch that is to commit by itself, before the plan's own."""
+        function = self.state.graph.functions[name]
+        if name not in self.state.wiring.feeds or not (
+            function.spec.triggers or function.kind == "subscriber"
+        ):
+            return None
+        agenda, delivers = (
+            agenda_of(function, self.state, self.round),
+            function.kind == "subscriber",
+        )
+        if not agenda.positions or (
+            self.round.reset and (not delivers or name in self.round.named)
+        ):
+            return None
+        last = agenda.newest()
+        after = max(after, last.position if last and not function.appends_to_destination else 0)
+        position = next((each for each in agenda.positions if each > after), None)
+        if (
+            position is None
+            or gathers(function)
+            or not (delivers or self.state.checkpoint(name).read)
+        ):
+            return None
+        plan = agenda.plans[position]
+        is_followed = delivers and (position != agenda.positions[-1] or is_blocked)
+        return (position, plan) if plan not in (0, self.plan.id) or is_followed else None
+
+    def _sweep(self, transaction: Transaction, names: Iterable[str]) -> None:
+        """Give these functions a turn each. Only a loop has its functions take more than one."""
+        wanted, waits = set(names), self._stages[transaction.stage].waits
+        transaction.paused.clear()
+        self._unfinished_turns[transaction.stage] = len(wanted)
+        for name in filter(wanted.__contains__, transaction.functions):
+            self._waiting[name] = waits[name] & wanted
+            for other in self._waiting[name]:
+                self._followers.setdefault(other, []).append(name)
+            if not self._waiting[name]:
+                self._ready.append((transaction, name))
+
+    def _begin_turn(self, transaction: Transaction, name: str) -> None:
+        waits, wiring = self._stages[transaction.stage].waits[name], self.state.wiring
+        if not transaction.paused.isdisjoint(waits):
+            transaction.paused.add(name)
+        if blocking := sorted(waits & transaction.blocked.keys()):
+            transaction.blocked[name] = transaction.blocked[blocking[0]]
+            if transaction.is_own and (run := self._own_runs.pop(name, None)):
+                self._set(run, "on_hold", transaction.blocked[name])
+        elif name not in transaction.paused or name in wiring.in_loops:
+            kind = CountingTurn if name in wiring.feeds else NewestTurn
+            kind = kind if wiring.declared(name).tables else SourceTurn
+            turn = kind(self.state.graph.functions[name], self.state, self.round, transaction)
+            self._going[name] = _Going(turn, turn.steps())
+            self._resume(transaction, name, None, None)
+            return
+        self._end_turn(transaction, name)
+
+    def _resume(
+        self, transaction: Transaction, name: str, step: Run | None, result: Result | None
+    ) -> None:
+        """Go on with a turn until it needs a worker, or ends."""
+        going, kept = self._going[name], None
+        while True:
+            turn = going.turn
+            try:
+                following = going.steps.send(result)  # type: ignore[arg-type]
+            except StopIteration:
+                following = None
+            except TabsdataError as error:
+                self._fail(transaction, going.run or self._run_for(transaction, name), str(error))
                 return
-            for run in runs.values():
-                self._set(run, "on_hold", self._blocked[index][1])
+            if step and result and step.action != "read":
+                self._notice(result.notices)
+                self._done(
+                    step,
+                    result,
+                    *((None, None) if following else (turn.skipped, turn.remark)),
+                    kept,
+                )
+                going.run = None
+            if following is None:
+                if going.run or (transaction.is_own and name in self._own_runs):
+                    reason = turn.skipped or "it is up to date"
+                    self._set(going.run or self._run_for(transaction, name), "skipped", reason)
+                self._end_turn(transaction, name)
+                return
+            step, step.transaction = following, transaction
+            step.run = going.run = run = going.run or self._run_for(transaction, name)
+            run.read, run.batch = references_read(step), step.batch
+            run.params = step.shown or run.params
+            if (result := self._kept_result(step)) is None:
+                if self.plan.kind == "commit" and step.function.kind != "subscriber":
+                    reason = "what it reads has changed since the preview. Preview again."
+                    self._fail(transaction, run, reason)
+                else:
+                    self._steps.append(step)
+                return
+            kept = f"kept from plan {self.plan.continues}"
+
+    def _kept_result(self, step: Run) -> Result | None:
+        function = step.function
+        if self.plan.continues is None or function.kind == "subscriber":
+            return None
+        if step.source is None and step.reading:
+            return None
+        result = self.staged.results.get(signature(step))
+        return result if self._recomputed.isdisjoint(function.upstream_tables) else None
+
+    def _run_for(self, transaction: Transaction, name: str) -> RunRecord:
+        run = self._own_runs.pop(name, None) if transaction.is_own else None
+        run = run or self._new_run(name, transaction.stage, transaction.owed_from)
+        transaction.runs.append(run)
+        return run
+
+    def _done(
+        self, step: Run, result: Result, skipped: str | None, remark: str | None, kept: str | None
+    ) -> None:
+        run, made = step.run, filter(None, map(self.state.made.get, result.written))
+        run.wrote = {
+            new.table: {"version": new.number, "rows": new.rows}
+            for new in made
+            if result.written[new.table].parts
+        }
+        run.environment = result.environment
+        run.batch = (
+            step.source.batch
+            if run.batch and step.source and not step.source.was_reread and not skipped
+            else run.batch
+        )
+        self._set(run, "skipped" if skipped else "done", skipped or kept or remark)
+
+    def _fail(self, transaction: Transaction, run: RunRecord, reason: str) -> None:
+        self._set(run, "failed", reason)
+        self.has_failed = True
+        batch = "" if run.owed_from is None else f" on the data of plan {run.owed_from}"
+        transaction.blocked[run.function] = f"{short(run.function)} failed{batch}"
+        self._end_turn(transaction, run.function)
+
+    def _end_turn(self, transaction: Transaction, name: str) -> None:
+        self._going.pop(name, None)
+        for follower in self._followers.pop(name, ()):
+            self._waiting[follower].remove(name)
+            if not self._waiting[follower]:
+                self._ready.append((transaction, follower))
+        self._unfinished_turns[transaction.stage] -= 1
+        if self._unfinished_turns[transaction.stage]:
+            return
+        if transaction.blocked:
+            self.state.roll_back(transaction.places(self.state))
+            for each in transaction.functions:
+                self.round.agendas.pop(each, None)
+            self._block(transaction.stage, next(iter(transaction.blocked.values())))
+        elif again := self._loops_to_go_round(transaction):
+            self._sweep(transaction, again)
+        else:
+            self._steps.append(Commit(transaction, transaction.changes(self.state, self._members)))
+
+    def _loops_to_go_round(self, transaction: Transaction) -> set[str]:
+        """The functions that must have another turn, because what they read has come back changed."""
+        heads = set(transaction.paused)
+        for name in self.state.wiring.loops.keys() & transaction.functions:
+            if agenda := self.round.agendas.get(name):
+                before = len(agenda.positions)
+                agenda.update()
+                heads |= {name} if len(agenda.positions) > before else set()
+        waits = self._stages[transaction.stage].waits
+        return reachable(heads, lambda name: (other for other in waits if name in waits[other]))
+
+    def _block(self, index: int, reason: str) -> None:
+        self._blocked[index] = reason
+        for name in self._stages[index].functions:
+            if run := self._own_runs.pop(name, None):
+                self._set(run, "on_hold", reason)
+        self._close_stage(index)
+
+    def _close_stage(self, index: int) -> None:
         self._unfinished_stages -= 1
         for later, awaited in enumerate(self._awaited):
             if index in awaited:
                 awaited.remove(index)
                 if not awaited:
-                    self._ready_stages.append(later)
-
-    def _begin(self, index: int, origin: int, runs: dict[str, RunRecord]) -> None:
-        own = origin == self.plan.id
-        needs_batch = self.state.graph.need_every_batch
-        owed = [
-            entry
-            for name in runs
-            for entry in self.state.owed.get(name, ())
-            if entry.plan == origin or (own and name not in needs_batch)
-        ]
-        transaction = Transaction(self.state, index, origin, runs, owed)
-        for entry in owed:
-            if entry.late or not own:
-                (transaction.late_pins if entry.late else transaction.pins).update(entry.pins)
-        self._unfinished_runs[index] = len(runs)
-        for name, run in runs.items():
-            self._waiting[run.number] = waits = self._stages[index].waits[name] & runs.keys()
-            for other in waits:
-                self._followers.setdefault(runs[other].number, []).append(run)
-            if not waits:
-                self._ready.append((transaction, run))
-
-    def _consider(self, transaction: Transaction, run: RunRecord) -> None:
-        function = self.state.graph.functions[run.function]
-        for other in sorted(self._stages[run.stage].waits[run.function] & transaction.runs.keys()):
-            before = transaction.runs[other]
-            if before.status in ("failed", "on_hold"):
-                why = f"{short(other)} failed" if before.status == "failed" else before.reason
-                self._finish(transaction, run, "on_hold", why)
-                return
-        try:
-            decision = self._causes.decide(transaction, function, own=run.owed_from is None)
-        except TabsdataError as error:
-            self._finish(transaction, run, "failed", str(error))
-            return
-        if isinstance(decision, Skip):
-            if decision.checkpoint:
-                transaction.checkpoints[function.name] = decision.checkpoint
-            if not decision.still_owed:
-                transaction.satisfied.add(function.name)
-            self._notice(*filter(None, [decision.notice]))
-            self._finish(transaction, run, "skipped", decision.reason)
-        else:
-            kind = ReadSource if decision.depends_on_files else Run
-            self._start(kind(run, decision, transaction, decision.cause.source))
-
-    def _start(self, step: Run) -> None:
-        work, run = step.work, step.run
-        run.read = references_read(work)
-        self._notice(*work.notices)
-        if work.function.kind != "subscriber" and self.plan.continues is not None:
-            result = self.staged.results.get(signature(work, step.source))
-            if result and self._recomputed.isdisjoint(work.function.upstream_tables):
-                self._accept(step, result, f"kept from plan {self.plan.continues}")
-                return
-            if self.plan.kind == "commit":
-                reason = "what it reads has changed since the preview. Preview again."
-                self._finish(step.transaction, run, "failed", reason)
-                return
-        self._steps.append(step)
-
-    def _accept(self, step: Run, result: Result, reason: str | None) -> None:
-        transaction, run = step.transaction, step.run
-        transaction.record(run, step.work, result, step.source)
-        made = (transaction.made[table] for table in result.written)
-        run.wrote = {new.table: {"version": new.number, "rows": new.rows} for new in made}
-        run.environment = result.environment
-        if step.source:
-            last = self.state.checkpoint(run.function)
-            self._notice(*source_notices(step.work, step.source, last, self.state.graph))
-        self._notice(*result.notices)
-        self._causes.succeeded.add(run.function)
-        self._finish(transaction, run, "done", reason)
-
-    def _finish(
-        self, transaction: Transaction, run: RunRecord, status: str, reason: str | None
-    ) -> None:
-        self._set(run, status, reason)
-        for follower in self._followers.pop(run.number, ()):
-            waits = self._waiting[follower.number]
-            waits.remove(run.function)
-            if not waits:
-                self._ready.append((transaction, follower))
-        self._unfinished_runs[run.stage] -= 1
-        if self._unfinished_runs[run.stage]:
-            return
-        failed = [other for other in transaction.runs.values() if other.status == "failed"]
-        if not failed:
-            self._steps.append(Commit(transaction, transaction.changes(self._members)))
-            return
-        batch = "" if failed[0].owed_from is None else f" on the data of plan {failed[0].owed_from}"
-        self._blocked[run.stage] = transaction.origin, f"{short(failed[0].function)} failed{batch}"
-        self._next_round(run.stage)
+                    self._ready_stages.append((later, 0))
+        if (
+            not (self._unfinished_stages or self.has_failed)
+            and self._values[self.round.index + 1 :]
+        ):
+            self._steps.append(NextValue())
 
 
 def _bounded(log: str) -> str:

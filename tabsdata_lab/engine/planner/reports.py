@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import groupby
 
-from tabsdata_lab.engine.planner.decide import Work
+from tabsdata_lab.engine.planner.outputs import rows_text
+from tabsdata_lab.engine.planner.steps import Run
+from tabsdata_lab.engine.planner.transaction import Correction
 from tabsdata_lab.exceptions import did_you_mean
 from tabsdata_lab.model.graph import Graph, unwritten_inputs
 from tabsdata_lab.model.names import short
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 
 MOST_FAILURES_SHOWN = 3
+MOST_BATCHES_SHOWN = 12
 
 
-def references_read(work: Work) -> list[str]:
+def references_read(step: Run) -> list[str]:
     """The versions that a run is given, as `table@3` or `table@1..7`."""
     numbers: dict[str, set[int]] = {}
-    given = [version for argument in work.arguments for version in argument.versions]
-    for version in filter(None, [*given, *work.bases.values()]):
+    given = [rows for argument in step.arguments for each in argument.versions for rows in each]
+    bases = [rows for target in step.targets.values() for rows in target.rows if rows]
+    for version, _, _ in (*given, *(rows for rows in bases if rows.version.identity)):
         numbers.setdefault(version.table, set()).add(version.number)
     references = []
     for table, found in numbers.items():
@@ -26,6 +30,36 @@ def references_read(work: Work) -> list[str]:
             first, *rest = (number for _, number in pairs)
             references.append(f"{table}@{first}..{rest[-1]}" if rest else f"{table}@{first}")
     return references
+
+
+def batches_text(numbers: Iterable[int]) -> str:
+    """As `batch 3`, or `batches 1 to 5 and 8`."""
+    ranges: list[str] = []
+    for _, pairs in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in pairs)
+        ranges += [f"{first} to {rest[-1]}"] if rest[1:] else map(str, [first, *rest])
+    if len(ranges) == 1:
+        return f"batch{'es' * (' ' in ranges[0])} {ranges[0]}"
+    last = ranges.pop() if len(ranges) <= MOST_BATCHES_SHOWN else "more"
+    return f"batches {', '.join(ranges[:MOST_BATCHES_SHOWN])} and {last}"
+
+
+def correction_notices(corrections: dict[str, Correction], undo: str | None) -> list[str]:
+    """`undo` is what to restore, and None for a preview."""
+    notices = []
+    for table, change in corrections.items():
+        name, went, came = short(change.function), rows_text(change.went), f"{change.came:,}"
+        if not change.batches:
+            done = f"{'started' if undo else 'would start'} {short(table)} over: it lost {went}."
+        else:
+            where = f"{batches_text(change.batches)} of {short(table)}"
+            done = f"{'changed' if undo else 'would change'} {where}: {went} went and {came} came."
+        if change.batches or change.went:
+            older = f" To redo the earlier batches too, replay {change.edited}." * bool(
+                change.edited
+            )
+            notices.append(f"{name} {done}{older}" + f" To undo this, restore {undo}." * bool(undo))
+    return notices
 
 
 def unwritten_near(graph: Graph, members: Iterable[str]) -> list[str]:
@@ -80,6 +114,11 @@ def _next_step(plan: PlanRecord, failed: list[RunRecord]) -> str:
         return ""
     if plan.kind == "preview":
         return "Fix it and preview again."
+    if all(run.error is None for run in failed):
+        return ""  # the lab stopped it, and has said how to go on
+    if "each" in plan.options and all(run.owed_from is None for run in failed):
+        done = plan.options.get("done", 0)
+        return f"{done:,} of {plan.values_in_all:,} values are done. Fix it, and recover to go on."
     if owed := sorted({run.owed_from for run in failed if run.owed_from is not None}):
         return (
             f"Later batches are on hold. Fix it and recover, or cancel plan {owed[0]} to give up "

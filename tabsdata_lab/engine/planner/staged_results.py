@@ -9,11 +9,11 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from tabsdata_lab.model.graph import Graph
-from tabsdata_lab.storage.records import Checkpoint, Part, Version
-from tabsdata_lab.worker.task import Result, Slot, SourceRead
+from tabsdata_lab.storage.records import Checkpoint, Part
+from tabsdata_lab.worker.task import Result, Rows, Slot, SourceRead
 
 if TYPE_CHECKING:
-    from tabsdata_lab.engine.planner.decide import Work
+    from tabsdata_lab.engine.planner.steps import Run
 
 
 @dataclass
@@ -21,16 +21,16 @@ class StagedResults:
     reads: dict[str, SourceRead] = field(default_factory=dict)  # by publisher
     _results: dict[str, Result] = field(default_factory=dict)
     preview: dict[str, Any] = field(default_factory=dict)
-    _not_yet_keyed: list[tuple[Work, SourceRead | None, Result]] = field(default_factory=list)
+    _not_yet_keyed: list[tuple[Run, Result]] = field(default_factory=list)
 
-    def add_result(self, work: Work, source: SourceRead | None, result: Result) -> None:
-        self._not_yet_keyed.append((work, source, result))
+    def add_result(self, step: Run, result: Result) -> None:
+        self._not_yet_keyed.append((step, result))
 
     @property
     def results(self) -> dict[str, Result]:
         """By `signature`. They are keyed lazily, since only a recovery or a preview needs that."""
-        for work, source, result in self._not_yet_keyed:
-            self._results[signature(work, source)] = result
+        for step, result in self._not_yet_keyed:
+            self._results[signature(step)] = result
         self._not_yet_keyed.clear()
         return self._results
 
@@ -55,23 +55,23 @@ class StagedResults:
     def parts(self) -> Iterator[Part]:
         for result in self.results.values():
             for written in result.written.values():
-                yield from written.parts
+                yield from (*written.parts, *written.returned)
 
 
-def signature(work: Work, source: SourceRead | None) -> str:
+def signature(step: Run) -> str:
     """Equal for two runs only if they have the same code and are given the same rows."""
 
-    def content(version: Version | None) -> list[str] | None:
-        return version and [part.digest for part in version.parts]  # type: ignore[return-value]
+    def content(rows: Rows | None) -> object:
+        return rows and ([part.digest for part in rows.version.parts], rows.start, rows.end)
 
     given = (
-        work.function.name,
-        work.function.digest,
-        source and source.slots,
-        [(list(map(content, argument.versions)), argument.skip) for argument in work.arguments],
+        (step.function.name, step.function.digest, step.action, step.params),
+        step.source
+        and (step.source.slots, step.reading and step.source.repeats(step.reading.last)),
+        [[list(map(content, each)) for each in argument.versions] for argument in step.arguments],
         [
-            (t, content(to.base), to.previous, to.reset, content(to.version_to_undo))
-            for t, to in work.targets.items()
+            (t, list(map(content, (*to.rows, to.compared))), to.previous, to.reset, to.overlap_on)
+            for t, to in step.targets.items()
         ],
     )
     return hashlib.sha256(repr(given).encode()).hexdigest()[:32]
@@ -82,10 +82,12 @@ def is_only_copy(
 ) -> bool:
     """Whether an accumulating function would miss this batch for good if it were dropped."""
     # An accumulating function that has been deleted since may be about to be registered again.
-    wanted = read.for_accumulator or name in graph.feed_accumulators
+    wanted = read.for_accumulator or name in graph.wiring.feeds
     if not wanted or read.replaceable or read.committed is not None:
         return False
-    return bool(unloaded(read, loaded)) if read.files else not read.repeats(checkpoint)
+    if read.files:
+        return bool(unloaded(read, loaded))
+    return not (read.repeats(checkpoint.content) and read.given == checkpoint.given)
 
 
 def unloaded(read: SourceRead, loaded: set[tuple[str, str]]) -> list[Any]:
@@ -109,5 +111,5 @@ def without_files(slots: list[Slot], keep: list[bool]) -> list[Slot]:
 
 def keep_only(read: SourceRead, files: list[Any]) -> None:
     keep = [file in files for file in read.files]
-    read.slots, read.digests = without_files(read.slots, keep), list(compress(read.digests, keep))
+    read.slots, read.read_now = without_files(read.slots, keep), list(compress(read.read_now, keep))
     read.files = files

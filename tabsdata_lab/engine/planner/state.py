@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
+from tabsdata_lab.engine.planner.ledger import Ledger, StoredContributions
 from tabsdata_lab.model.graph import Graph
-from tabsdata_lab.model.names import short
-from tabsdata_lab.model.references import Head, Tag, Time
-from tabsdata_lab.model.specs import Function
-from tabsdata_lab.storage.records import Checkpoint, PendingRun, Version, Watermarks
+from tabsdata_lab.model.references import Tag, Time
+from tabsdata_lab.storage.records import Checkpoint, Version
+from tabsdata_lab.worker.task import SourceRead
 
 NO_CHECKPOINT = Checkpoint()
 
@@ -20,83 +21,72 @@ class History(Protocol):
 
     def versions(self, table: str, numbers: Iterable[int]) -> dict[int, Version]: ...
 
-    def checkpoint(self, function: str, commit: int) -> Checkpoint: ...
-
     def number_at(self, table: str, point: Tag | Time) -> int: ...
+
+    def number_after(self, table: str, plan: int) -> int: ...
+
+    def contributions(self, place: str, commit: int) -> StoredContributions: ...
+
+    def restore_point(self, commit: int) -> str: ...
 
 
 @dataclass
 class State:
-    """Pinned when the plan takes its locks, and moved on only by the plan's own commits."""
+    """Pinned when the plan takes its locks, and moved on only by the plan itself.
+
+    Attributes:
+        held: For each publisher, the batches that failed plans have read and not committed.
+        resets: The open plans that start functions over.
+        made: The versions of the transactions that have not yet committed.
+    """
 
     graph: Graph
     history: History
-    commit: int
+    pin: int
     heads: dict[str, Version]
     checkpoints: dict[str, Checkpoint]
-    owed: dict[str, list[PendingRun]]  # for each function, oldest first
     delivers: bool = True  # a copy does not, until it is activated
+    held: dict[str, list[SourceRead]] = field(default_factory=dict)
+    resets: set[int] = field(default_factory=set)
+    made: dict[str, Version] = field(default_factory=dict)
     previewed: dict[tuple[str, int], Version] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.wiring = self.graph.wiring
+        self.pinned = dict(self.heads)
+        self.written_in: dict[str, int] = {}  # the plan's last commit to each place
+        self.ledgers: dict[str, Ledger] = {}
 
     def checkpoint(self, name: str) -> Checkpoint:
         return self.checkpoints.get(name, NO_CHECKPOINT)
 
+    def head(self, table: str) -> Version | None:
+        head = self.made.get(table) or self.heads.get(table)
+        return None if head is None or head.absent else head
 
-class VisibleTables:
-    """The tables as one transaction sees them: the state, and what it has made so far."""
+    def next_number(self, table: str) -> int:
+        return self.heads[table].number + 1 if table in self.heads else 1
 
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.made: dict[str, Version] = {}
+    def ledger(self, place: str) -> Ledger:
+        if place not in self.ledgers:
+            stored = self.history.contributions(place, self.written_in.get(place, self.pin))
+            version = partial(self.version, place)
+            self.ledgers[place] = Ledger(place, stored, self.heads.get(place), version)
+        return self.ledgers[place]
+
+    def roll_back(self, places: Iterable[str]) -> None:
+        for place in places:
+            self.made.pop(place, None)
+            self.ledgers.pop(place, None)
 
     def versions(self, table: str, numbers: Iterable[int | None]) -> dict[int, Version]:
-        near = (self.state.heads.get(table), self.made.get(table))
+        near = (self.pinned.get(table), self.heads.get(table), self.made.get(table))
         found = {version.number: version for version in near if version}
         wanted = {number for number in numbers if number and number not in found}
-        for number in [n for n in wanted if (table, n) in self.state.previewed]:
-            found[number] = self.state.previewed[table, number]
+        for number in [n for n in wanted if (table, n) in self.previewed]:
+            found[number] = self.previewed[table, number]
             wanted.remove(number)
-        return found | self.state.history.versions(table, wanted) if wanted else found
+        return found | self.history.versions(table, wanted) if wanted else found
 
     def version(self, table: str, number: int) -> Version | None:
         return self.versions(table, [number]).get(number)
-
-
-def merge_watermarks(stems: Iterable[Watermarks]) -> Watermarks:
-    merged: Watermarks = {}
-    for stem in stems:
-        for origin, batch in stem.items():
-            merged[origin] = max(batch, merged.get(origin, 0))
-    return merged
-
-
-def is_newer(stem: Watermarks, than: Watermarks) -> bool:
-    """Whether data holds a batch that other data does not.
-
-    A publisher on one side only does not count while they share another: that is an edit which
-    joins in one more table, and the shared publisher's batch has been counted already. One that
-    was wired in all along and had published nothing is remembered with batch 0.
-    """
-    shared = stem.keys() & than.keys()
-    return any(stem[origin] > than[origin] for origin in shared) if shared else True
-
-
-def staleness(function: Function, checkpoint: Checkpoint, heads: dict[str, Version]) -> str | None:
-    """Why a refresh would run this function, or None if it would not."""
-    if checkpoint.code is None:
-        return "it has not run yet"
-    if checkpoint.code != function.digest:
-        return "its code has changed"
-    if function.kind == "publisher":
-        return None
-    following = [
-        item.table
-        for item in function.spec.inputs
-        if item.table not in function.outputs
-        and any(isinstance(point, Head) for point in item.reference.points)
-    ]
-    for table in (*following, *function.spec.triggers):
-        head, seen = heads.get(table), checkpoint.read.get(table)
-        if head and not head.absent and (seen is None or seen.identity != head.identity):
-            return f"{short(table)} has a newer version"
-    return None

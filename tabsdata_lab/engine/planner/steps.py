@@ -6,25 +6,46 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from tabsdata_lab.engine.planner.decide import Work
 from tabsdata_lab.engine.planner.transaction import Changes, Transaction
+from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage.plans import RunRecord
-from tabsdata_lab.storage.records import now
-from tabsdata_lab.worker.task import Result, SourceRead
+from tabsdata_lab.storage.records import Checkpoint, now
+from tabsdata_lab.worker.task import Action, Argument, Reading, Result, SourceRead, Target
 
 
 @dataclass
 class Run:
-    """Run a function in a worker. With a `source`, a publisher does not read its own again."""
+    """Run a function in a worker.
 
-    run: RunRecord
-    work: Work
-    transaction: Transaction
-    source: SourceRead | None
+    Attributes:
+        checkpoint: Has the state and the loaded files that its connector starts from.
+        source: What its source gave, once that is staged. It is then not read again.
+        params: The values that the plan sets. `shown` also has its defaults, and those upstream.
+        delivery: Names a batch on its way to a destination, however often that is tried.
+        advice: What to add if it fails.
+    """
+
+    function: Function
+    checkpoint: Checkpoint
+    action: Action = "call"
+    arguments: tuple[Argument, ...] = ()
+    targets: dict[str, Target] = field(default_factory=dict)
+    reading: Reading | None = None
+    source: SourceRead | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    shown: dict[str, str] = field(default_factory=dict)
+    batch: int | None = None
+    delivery: tuple[object, ...] = ()
+    advice: str = ""
+
+    # Set by the planner.
+    run: RunRecord = field(init=False)
+    transaction: Transaction = field(init=False)
 
 
-class ReadSource(Run):
-    """Only read a publisher's source. What its function builds on depends on what that gives."""
+@dataclass(frozen=True)
+class NextValue:
+    """Record that a backfill has finished with one value, and drop what that staged."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import polars as pl
 import pytest
 from connectors.cloud.loopback import run, web_server
-from support import ids, passing, trigger_with
+from support import ids, passing
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
@@ -49,7 +49,7 @@ def test_a_path_below_a_connection_takes_values(lab, site):
     lab.connections.add("site", site.url)
     source = td.HTTPSource(td.Connection("site"), path="$x.csv?n=$n")
     lab.register(passing("pub", source, "t", "load", params={"x": "a", "n": 1}))
-    trigger_with(lab, "load", x="b c", n="2")
+    lab.trigger("load", params={"x": "b c", "n": "2"})
     assert (ids(lab, "t"), site.requests[-1].path) == ([1], "/b%20c.csv?n=2")
 
 

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import polars as pl
 import pytest
-from support import appended, ids, passing, trigger_with
+from support import appended, ids, passing
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import SourceConfigurationError
@@ -52,10 +52,10 @@ def test_each_value_keeps_its_own_position(lab, shop, has_cursor):
     params = {"region": "north"}
     lab.register(with_cursor(shop, params=params) if has_cursor else with_saved_values(shop))
     lab.trigger("load")
-    trigger_with(lab, "load", region="south")
+    lab.trigger("load", params={"region": "south"})
     shop.sql("INSERT INTO t VALUES (2, 'south'), (5001, 'north')")
     for region in ("south", "north", "south", "north"):
-        trigger_with(lab, "load", region=region)
+        lab.trigger("load", params={"region": region})
     assert sorted(ids(lab, "out")) == [1, 2, 5000, 5001]
 
 

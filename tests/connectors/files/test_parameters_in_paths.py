@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 from connectors.cloud.loopback import run
-from support import ids, passing, put, trigger_with
+from support import ids, passing, put
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import (
@@ -31,7 +31,7 @@ def test_each_value_has_its_own_files(lab):
     lab.register(td.publisher("in/$day.csv", "t", "load")(lambda raw, day=first: raw))
     lab.register(passing("sub", "t", "out/${day}_all.csv", "send", params={"day": first}))
     lab.trigger("load")
-    trigger_with(lab, "load", day="2026-03-02")
+    lab.trigger("load", params={"day": "2026-03-02"})
     assert ids(lab, "t") == [2]
     assert [Path(f"out/2026-03-0{n}_all.csv").read_text() for n in "12"] == ["id\n1\n", "id\n2\n"]
 

@@ -1,0 +1,218 @@
+"""What a function has yet to work out: the difference between its feed's contributions and its own."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from typing import Literal, get_args
+
+from tabsdata_lab.engine.planner.ledger import Ledger
+from tabsdata_lab.engine.planner.state import State
+from tabsdata_lab.model.names import short
+from tabsdata_lab.model.references import Head
+from tabsdata_lab.model.specs import Function
+from tabsdata_lab.model.wiring import Feed
+from tabsdata_lab.storage.records import LAST_POSITION, Checkpoint, Contribution
+
+# Why a batch is worked out, weakest first. One `follow`s when an earlier batch has changed under it.
+Reason = Literal["follow", "edit", "new", "replay", "retract"]
+_STRENGTH = get_args(Reason)
+
+
+class Agenda:
+    """Attributes:
+    positions: Those that are due, in order. `reasons` has why, and `plans` who made them so.
+    uncorrected: The numbers of batches that have changed since its destination got them.
+    """
+
+    def __init__(self, function: Function, state: State, checkpoint: Checkpoint) -> None:
+        self.function, self._state, self._checkpoint = function, state, checkpoint
+        self.feed = state.wiring.feeds.get(function.name, Feed())
+        self._loops = state.wiring.loops.get(function.name, ())
+        self.positions: list[int] = []
+        self.reasons: dict[int, Reason] = {}
+        self.plans: dict[int, int] = {}
+        self.uncorrected: set[int] = set()
+        self._heard: dict[str, int] = {}  # how much of each table's log
+        self._started_after: dict[str, int] = {}  # which of its versions
+        if function.new_inputs and self.feed.tables and (last := self.newest()) and last.first:
+            # It took several batches in one run, before anything counted them one by one.
+            for table in self.feed.causes:
+                for entry in state.ledger(table).since(last.first):
+                    if entry.position <= last.position and self.counts(table, entry):
+                        self.add(entry.position, "new")
+        self.update()
+
+    @property
+    def own(self) -> Ledger:
+        return self._state.ledger(self._checkpoint.place or self.function.places[0])
+
+    def add(self, position: int, reason: Reason, plan: int = 0) -> None:
+        if position not in self.reasons:
+            insort(self.positions, position)
+            self.plans[position] = plan
+        earlier = self.reasons.get(position, reason)
+        self.reasons[position] = max(earlier, reason, key=_STRENGTH.index)
+
+    def pop(self) -> tuple[int, Reason, int]:
+        position = self.positions.pop(0)
+        return position, self.reasons.pop(position), self.plans.pop(position)
+
+    def counts(self, table: str, entry: Contribution) -> bool:
+        """False for what only a lookup's batch brought to a table of its feed."""
+        lookups = self._state.wiring.published_behind(table) - self.feed.tables[table]
+        return not (entry.published and lookups.issuperset(entry.published))
+
+    def shown(self, table: str) -> Contribution | None:
+        """The last batch that counts in the HEAD of a table of its feed."""
+        head = self._state.head(table)
+        found = self._state.ledger(table).back(head.position) if head else ()
+        return next((e for e in found if e.rows is not None and self.counts(table, e)), None)
+
+    def is_own(self, entry: Contribution) -> bool:
+        """False for one from a time when it also ran on the batches of what is now a lookup."""
+        name, wiring = self.function.name, self._state.wiring
+        lookups = wiring.declared(name).published - self.feed.published
+        return not (self.feed.tables and entry.published and lookups.issuperset(entry.published))
+
+    def newest(self) -> Contribution | None:
+        return next(filter(self.is_own, self.own.back()), None)
+
+    def later_than(self, position: int) -> Iterator[Contribution]:
+        return (e for e in self.own.since(position + 1) if self.is_own(e) and not e.retracted)
+
+    def update(self) -> None:
+        """Take in what has changed in its feed."""
+        for table in (*self.feed.tables, *self._loops):
+            if self._state.head(table) is None:
+                continue
+            ledger, is_first = self._state.ledger(table), table not in self._heard
+            logged = (ledger.get(entry.position) for entry in ledger.log[self._heard.get(table) :])
+            changes = self._unread(table) if is_first else list(filter(None, logged))
+            self._heard[table] = len(ledger.log)
+            for change in changes:
+                if table in self._loops:
+                    for later in self.later_than(change.position) if change.change else ():
+                        if not is_first or later.read.get(table, 0) < change.version:
+                            self.add(later.position, "follow", change.plan)
+                elif self.counts(table, change):
+                    self._hear(table, change, is_first)
+
+    def _unread(self, table: str) -> list[Contribution]:
+        ledger, seen = self._state.ledger(table), self._checkpoint.read.get(table)
+        self._started_after[table] = seen.number if seen else 0
+        if seen:
+            return ledger.changed_since(seen.number)
+        if table in self.function.new_inputs:
+            return list(ledger.since(0))
+        # A new reader of a whole table starts with this plan. A rewired one goes on where it was.
+        pinned, last = self._state.pinned.get(table), self.newest()
+        recent = ledger.changed_since(pinned.number if pinned else 0)
+        if last is None:
+            self._started_after[table] = pinned.number if pinned else 0
+            return recent
+        return [*recent, *ledger.since(last.position + 1)]
+
+    def _hear(self, table: str, change: Contribution, is_stored: bool) -> None:
+        last = self.newest()
+        mine = self.own.get(change.position) if last and last.position >= change.position else None
+        if mine is None:
+            is_new = change.rows is not None and change.added > self._started_after[table]
+            if is_new and table in self.feed.causes:
+                self.add(change.position, "new", change.plan)
+            if last is None or last.position < change.position:
+                return
+        elif not change.change:
+            return  # it has that batch by another route
+        affected = [
+            entry
+            for entry in self._reached_by(table, change.position)
+            if (table in entry.read or table in self._checkpoint.read)
+            and not (is_stored and entry.read.get(table, 0) >= change.version)
+        ]
+        for entry in affected[-1:] if change.change == "edit" else affected:
+            is_same_batch = change.position in (entry.position, entry.basis)
+            if self.function.kind == "subscriber" and self.function.spec.write_mode != "merge":
+                # One of unknown mode is sent the newest data again, as after any new version.
+                resent = not self.function.accumulates and entry is last and change.rows is not None
+                self.uncorrected |= {entry.batch} if is_same_batch and not resent else set()
+            else:
+                carried = change.change == "edit" or (is_same_batch and change.change == "replay")
+                self.add(entry.position, change.change if carried else "follow", change.plan)  # type: ignore[arg-type]
+
+    def _reached_by(self, table: str, position: int) -> list[Contribution]:
+        """Its own contributions that were given this batch of a table."""
+        references = [item.reference for item in self.function.spec.inputs if item.table == table]
+        points = [point for each in references if each.form != "new" for point in each.points]
+        writer = self._state.graph.functions.get(self._state.graph.writers.get(table, ""))
+        end = LAST_POSITION
+        if references and not points:
+            end = position + 1
+        elif all(isinstance(point, Head) for point in points) and not (
+            writer and writer.outputs[table].accumulates
+        ):
+            back = max((point.back for point in points if isinstance(point, Head)), default=0)
+            later = self._state.ledger(table).since(position + 1)
+            later = (entry for entry in later if entry.rows is not None)
+            end = next((entry.position for entry in islice(later, back, None)), end)
+        return list(takewhile(lambda entry: entry.position < end, self.later_than(position - 1)))
+
+
+def changed_triggers(function: Function, state: State, checkpoint: Checkpoint) -> list[str]:
+    """Those with a version that it has not run on."""
+    counted = state.wiring.feeds.get(function.name, Feed()).tables
+    return [
+        table
+        for table in state.wiring.triggers(function.name)
+        if (head := state.head(table))
+        and (
+            (seen := checkpoint.read.get(table)) is None
+            or seen.identity != head.identity
+            or (table in counted and head.changed > seen.number)
+        )
+    ]
+
+
+def owed(function: Function, state: State) -> list[tuple[int, int]]:
+    """The committed data that triggers it and that it has not run on, as positions and their plans.
+
+    The position is 0 for a function that only needs the newest.
+    """
+    checkpoint = state.checkpoint(function.name)
+    changed = changed_triggers(function, state, checkpoint)
+    if changed and state.wiring.feeds.get(function.name, Feed()).tables:
+        agenda = Agenda(function, state, checkpoint)
+        if agenda.positions or function.name in state.wiring.accumulators:
+            return [(position, agenda.plans[position]) for position in agenda.positions]
+        if checkpoint.code is None and agenda.newest():
+            return []  # it has given up all that it was owed
+    return [(0, state.heads[table].plan or 0) for table in changed]
+
+
+def staleness(function: Function, state: State) -> str | None:
+    """Why a refresh would run this function, or None if it would not."""
+    checkpoint, wiring = state.checkpoint(function.name), state.wiring
+    if checkpoint.code is None:
+        return "it has not run yet"
+    if checkpoint.code != function.digest:
+        return "its code has changed"
+    if function.kind == "publisher":
+        return None
+    if function.name in wiring.feeds and (agenda := Agenda(function, state, checkpoint)).positions:
+        plan = agenda.plans[agenda.positions[0]]
+        return (
+            f"it has not yet run on the data of plan {plan}" if plan else "it has batches to redo"
+        )
+    if function.name in wiring.accumulators:
+        return None  # a changed lookup is no reason
+    following = [
+        item.table
+        for item in function.spec.inputs
+        if any(isinstance(point, Head) for point in item.reference.points)
+    ]
+    for table in (*following, *function.spec.triggers):
+        head, seen = state.head(table), checkpoint.read.get(table)
+        if head and (seen is None or seen.identity != head.identity):
+            return f"{short(table)} has a newer version"
+    return None

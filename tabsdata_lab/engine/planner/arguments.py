@@ -1,0 +1,144 @@
+"""The rows that a run is given for each of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice, takewhile
+
+from tabsdata_lab.engine.planner.agenda import Agenda
+from tabsdata_lab.engine.planner.ledger import Unavailable
+from tabsdata_lab.engine.planner.state import State
+from tabsdata_lab.model.names import short
+from tabsdata_lab.model.references import Head, select_numbers
+from tabsdata_lab.model.specs import Function, Input, Output
+from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Version
+from tabsdata_lab.worker.task import Argument, Rows
+
+Table = tuple[Rows, ...]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Its feed is read as of a batch, and its own output as of just before it.
+
+    Attributes:
+        position: Of the run. The default is for a function that just reads the newest data.
+        basis: The position of the feed's batch.
+        new: For `@NEW`, the batches of each table, where they are not just that one.
+        lookups: The version of each other table, where that is not to be HEAD.
+        reset: The reset that it is part of. What has not yet started over is none of its own.
+    """
+
+    agenda: Agenda
+    state: State
+    position: int = LAST_POSITION
+    basis: int = LAST_POSITION
+    new: Mapping[str, list[Contribution]] = field(default_factory=dict)
+    lookups: Mapping[str, int] | None = None
+    reset: int = 0
+
+    @staticmethod
+    def between(
+        function: Function, state: State, first: int, last: int
+    ) -> dict[str, list[Contribution]]:
+        """The batches of its `@NEW` inputs from one position to another."""
+        return {
+            table: list(takewhile(lambda e: e.position <= last, state.ledger(table).since(first)))
+            for table in function.new_inputs
+        }
+
+    def all(self) -> tuple[Argument, ...]:
+        return tuple(map(self._argument, self.agenda.function.spec.inputs))
+
+    def _argument(self, item: Input) -> Argument:
+        table, state, function = item.table, self.state, self.agenda.function
+        head, writer = state.head(table), state.graph.writers.get(table)
+        output = state.graph.functions[writer].outputs[table] if writer else Output(table)
+        if table in function.outputs or table in state.wiring.loops.get(function.name, ()):
+            is_old = self.reset and head and head.reset != self.reset and writer != function.name
+            versions = self._by_batch(item, 0 if is_old else self.position - 1)
+        elif item.reference.form == "new":
+            versions, output = [self._new_rows(item, head)], Output(table, "append")
+        elif table in self.agenda.feed.tables and head:
+            versions = self._by_batch(item, self.basis)
+        else:
+            then = state.version(table, (self.lookups or {}).get(table, 0))
+            versions = self._by_version(item, then if then and not then.absent else head)
+        if not output.accumulates:  # its last rows have replaced all others
+            output = Output(table, "append")
+        return Argument(item, tuple(versions), head, output)
+
+    def _new_rows(self, item: Input, head: Version | None) -> Table:
+        ledger = self.state.ledger(item.table)
+        batches = self.new[item.table] if item.table in self.new else [ledger.get(self.basis)]
+        found: list[Rows] = []
+        for rows in (ledger.rows_of(each) for each in batches if each and each.rows is not None):
+            joined = found[-1].joined(rows) if found else None
+            found[len(found) - bool(joined) :] = [joined or rows]
+        return tuple(found) or ((Rows.of(head, head.rows),) if head else ())
+
+    def _by_batch(self, item: Input, upto: int) -> list[Table]:
+        """`HEAD^` is the batch before, so neither a repeat nor a correction shifts it."""
+        table, reference = item.table, item.reference
+        ledger, head = self.state.ledger(table), self.state.head(table)
+        is_feed = table in self.agenda.feed.tables
+        batches = (
+            entry
+            for entry in ledger.back(upto)
+            if entry.rows is not None and (not is_feed or self.agenda.counts(table, entry))
+        )
+        backs = [point.back for point in reference.points if isinstance(point, Head)]
+        found = list(islice(batches, max(backs, default=0) + 1))[::-1]
+        if len(backs) < len(reference.points):
+            is_newest = found and not ledger.unbuilt and self._is_shown(table, found[-1])
+            then = head if is_newest else found and self.state.version(table, found[-1].version)
+            return self._by_version(item, then or None)
+        numbers = select_numbers(reference, len(found), lambda point: 0)
+        return [self._as_of(table, found[number - 1]) if number else () for number in numbers]
+
+    def _is_shown(self, table: str, entry: Contribution) -> bool:
+        """Whether HEAD is that batch, perhaps with newer lookups."""
+        ledger, head = self.state.ledger(table), self.state.head(table)
+        if head is None or head.position < entry.position:
+            return False
+        later = takewhile(lambda e: e.position <= head.position, ledger.since(entry.position + 1))
+        is_feed = table in self.agenda.feed.tables
+        return not any(
+            e.rows is not None and (not is_feed or self.agenda.counts(table, e)) for e in later
+        )
+
+    def _as_of(self, table: str, entry: Contribution) -> Table:
+        ledger = self.state.ledger(table)
+        wants_own = self.lookups is not None and entry.mode == "replace" and entry.parts
+        if ledger.built and not (ledger.unbuilt or wants_own) and self._is_shown(table, entry):
+            return (Rows.of(ledger.built),)
+        return tuple(self._dated(rows) for rows in ledger.table(entry.position) if rows)
+
+    def _dated(self, rows: Rows) -> Rows:
+        """SQL shows when each version of a range was committed."""
+        made, function = rows.version, self.agenda.function
+        if made.identity or not function.spec.sql:
+            return rows
+        version = self.state.version(made.table, made.number)
+        return rows._replace(
+            version=replace(made, committed_at=version.committed_at if version else None)
+        )
+
+    def _by_version(self, item: Input, head: Version | None) -> list[Table]:
+        """A version that only repeats the one before does not shift `HEAD^`."""
+        table, reference = item.table, item.reference
+        if reference.is_head:
+            return [self._readable(head)]
+        number_at = partial(self.state.history.number_at, table)
+        number, first = (head.number, head.first) if head else (0, 0)
+        numbers = select_numbers(reference, number, number_at, first or None)
+        found = self.state.versions(table, numbers)
+        return [self._readable(found.get(number or 0)) for number in numbers]
+
+    @staticmethod
+    def _readable(version: Version | None) -> Table:
+        if version and version.removed:
+            raise Unavailable(f"{short(version.table)}@{version.number}")
+        return () if version is None or version.absent else (Rows.of(version),)

@@ -1,0 +1,260 @@
+"""The contributions to one table or destination, in batch order, and the rows that they amount to.
+
+They are read from the catalog newest first, and only as far back as a question reaches.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from heapq import merge
+from typing import Protocol
+
+from tabsdata_lab.exceptions import NotFound
+from tabsdata_lab.model.names import short
+from tabsdata_lab.model.write_modes import WRITE_MODES
+from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Part, Version
+from tabsdata_lab.worker.task import Rows
+
+_FIRST_PAGE = 2
+
+
+class StoredContributions(Protocol):
+    """Those of one place, as of one commit."""
+
+    def between(self, low: int, high: int, most: int) -> list[Contribution]: ...
+
+    def last_with(self, identity: str) -> Contribution | None: ...
+
+    def changed_since(self, version: int) -> list[int]: ...
+
+
+class Unavailable(NotFound):
+    """Rows that a run needs can no longer be had."""
+
+
+class Ledger:
+    """Attributes:
+    built: The version that has its contributions, but for those in `unbuilt`.
+    unbuilt: For each position that has changed since, the contribution that `built` has there.
+    uncommitted: The positions that have changed since the last commit, and if each had one then.
+    log: The changes of this plan that readers must hear of.
+    """
+
+    def __init__(
+        self,
+        place: str,
+        stored: StoredContributions,
+        head: Version | None,
+        version: Callable[[int], Version | None],
+    ) -> None:
+        self.place, self._stored, self._version = place, stored, version
+        self._last_stored_change = head.changed if head else 0
+        self._entries: dict[int, Contribution] = {}
+        self._order: list[int] = []
+        self._loaded_from = LAST_POSITION
+        self.log: list[Contribution] = []
+        self.uncommitted: dict[int, bool] = {}
+        self.is_cleared = False
+        self.unbuilt: dict[int, Contribution | None] = {}
+        self.mark_built(None if head is None or head.absent else head)
+
+    def _load(self, low: int, most: int = 2**31 - 1) -> None:
+        if low < self._loaded_from:
+            found = self._stored.between(low, self._loaded_from - 1, most)
+            self._loaded_from = found[0].position if len(found) == most else low
+            self._entries = {entry.position: entry for entry in found} | self._entries
+            self._order = sorted(self._entries)
+
+    def get(self, position: int) -> Contribution | None:
+        if position not in self._entries:
+            if self._loaded_from == LAST_POSITION:
+                self._load(0, _FIRST_PAGE)
+            self._load(position)
+        return self._entries.get(position)
+
+    @property
+    def needs_version(self) -> bool:
+        return bool(self.unbuilt) or (self.is_cleared and self.built is None)
+
+    def entry(self, position: int) -> Contribution:
+        return self._entries[position]
+
+    def back(self, upto: int = LAST_POSITION) -> Iterator[Contribution]:
+        """From a position to the oldest."""
+        while True:
+            index = bisect_right(self._order, upto) - 1
+            position = self._order[index] if index >= 0 else -1
+            if position >= self._loaded_from or (position == upto and index >= 0):
+                yield self._entries[position]
+                upto = position - 1
+            elif self._loaded_from:
+                self._load(0, max(_FIRST_PAGE, 3 * len(self._order)))
+            else:
+                return
+
+    def since(self, position: int) -> Iterator[Contribution]:
+        """From a position to the newest."""
+        self.get(position)
+        self._load(position)
+        while (index := bisect_left(self._order, position)) < len(self._order):
+            yield (entry := self._entries[self._order[index]])
+            position = entry.position + 1
+
+    def latest(self, upto: int = LAST_POSITION) -> Contribution | None:
+        """The last one that has rows."""
+        return next((entry for entry in self.back(upto) if entry.rows is not None), None)
+
+    def last_with(self, identity: str) -> Contribution | None:
+        newest = next(self.back(), None)
+        if newest is None or newest.identity == identity:
+            return newest
+        found = [entry for entry in self._entries.values() if entry.identity == identity]
+        if self._loaded_from and (older := self._stored.last_with(identity)):
+            found.append(self._entries.get(older.position, older))
+        return max(found, key=lambda entry: entry.position, default=None)
+
+    def changed_since(self, version: int) -> list[Contribution]:
+        positions = set()
+        for entry in reversed(self.log):
+            if entry.version <= version:
+                break
+            positions.add(entry.position)
+        if version < self._last_stored_change:
+            positions.update(self._stored.changed_since(version))
+        return list(filter(None, map(self.get, sorted(positions))))
+
+    def put(self, entry: Contribution, *, announced: bool = True) -> None:
+        """Call `get` first, unless its position is past all others."""
+        position, old = entry.position, self._entries.get(entry.position)
+        if old is None:
+            insort(self._order, position)
+        self._entries[position] = entry
+        self.uncommitted.setdefault(position, old is not None)
+        if announced:
+            self.log.append(entry)
+
+    def set_rows(self, entry: Contribution, *, announced: bool = True) -> None:
+        """As `put`, for a change that the table's next version must take in."""
+        old = self._entries.get(entry.position)
+        if entry.position < next(reversed(self.uncommitted), 0):
+            for later in (other for other in self.uncommitted if other > entry.position):
+                self._entries[later] = replace(self._entries[later], base=0)
+        self.unbuilt.setdefault(entry.position, old)
+        self.put(entry, announced=announced)
+
+    def base_for(self, position: int) -> int:
+        """The version that has just the contributions before this position, if that is known."""
+        old = self._entries.get(position)
+        if self.built is None or any(other < position for other in self.unbuilt):
+            return 0
+        if old is None:
+            return self.built.number if not self._order or self._order[-1] < position else 0
+        return old.base if old.version == self.built.changed else 0
+
+    def clear(self) -> None:
+        self._entries, self._order, self._loaded_from = {}, [], 0
+        self._last_stored_change, self.is_cleared = 0, True
+        self.uncommitted, self.unbuilt = {}, {}
+        self.mark_built(None)
+
+    def mark_built(self, version: Version | None) -> None:
+        for position in self.unbuilt:
+            entry = self._entries[position]
+            if WRITE_MODES[entry.mode].only_adds_rows:
+                self._entries[position] = replace(entry, parts=())
+        self.built, self.unbuilt = version, {}
+        self._ends: dict[int, int] = {}
+        self._more_ends = self._walk_ends()
+        vars(self).pop("_last_change_before", None)
+
+    def mark_committed(
+        self, head: Version | None, stored: Callable[[tuple[Part, ...]], tuple[Part, ...]]
+    ) -> None:
+        """`stored` gives parts the paths that they have from now on."""
+        for position in self.uncommitted:
+            if (entry := self._entries[position]).parts:
+                self._entries[position] = replace(entry, parts=stored(entry.parts))
+        self.uncommitted, self.is_cleared = {}, False
+        self.mark_built(head)
+
+    # Rows
+
+    def rows_of(self, entry: Contribution) -> Rows:
+        """Those that one contribution brought."""
+        if entry.parts:
+            return Rows.of_parts(self.place, entry.version, entry.parts)
+        if self.built and entry.mode == "replace" and self.built.position == entry.position:
+            return Rows.of(self.built)
+        if self.built and (end := self._end(entry.position)) is not None:
+            return Rows.of(self.built, end - (entry.rows or 0), end)
+        raise Unavailable(f"batch {entry.batch} of {short(self.place)}")
+
+    def table(self, upto: int = LAST_POSITION, new: int = 0, mode: str = "") -> list[Rows | None]:
+        """Rows that, applied in order, make the table as of a position. At the position `new`, None
+        stands for those that a run is about to write in this `mode`."""
+        lowest_change = min([*self.unbuilt, new or LAST_POSITION])
+        others = (e for e in self.back(upto) if e.position != new and e.rows is not None)
+        coming = [Contribution(new, 0, 0, "", mode=mode)] if new else []
+        found: list[Rows | None] = []
+        for entry in merge(coming, others, key=lambda entry: -entry.position):
+            whole = self._snapshot(entry) if entry.position < lowest_change else None
+            rows = whole or (None if entry.position == new else self.rows_of(entry))
+            if rows and found and (later := found[-1]) and (joined := rows.joined(later)):
+                found[-1] = joined
+            else:
+                found.append(rows)
+            if whole or not WRITE_MODES[entry.mode].accumulates:
+                break
+        return found[::-1]
+
+    def _as_built(self, entries: Iterator[Contribution]) -> Iterator[Contribution]:
+        built = (self.unbuilt.get(entry.position, entry) for entry in entries)
+        return (entry for entry in built if entry and entry.rows is not None)
+
+    def _snapshot(self, entry: Contribution) -> Rows | None:
+        """The whole table as of a contribution, if some version has that."""
+        following = next(self._as_built(self.since(entry.position + 1)), None)
+        if self.built is None or following is None:
+            return Rows.of(self.built) if self.built and entry.mode != "replace" else None
+        if following.mode == "replace" and entry.parts:
+            return None
+        end = self._end(entry.position)
+        is_last_change = following.version == self.built.changed
+        if following.base and (
+            is_last_change
+            or (end is None and self._last_change_before[following.position] <= following.base)
+        ):
+            # Better than a range of rows, which has the columns that later batches brought.
+            base = self._version(following.base)
+            if base and not base.removed and base.position == entry.position:
+                return Rows.of(base)
+        return None if end is None else Rows.of(self.built, 0, end)
+
+    @cached_property
+    def _last_change_before(self) -> dict[int, int]:
+        found, last = {}, 0
+        for entry in self.since(0):
+            found[entry.position] = last
+            last = max(last, (self.unbuilt.get(entry.position) or entry).version)
+        return found
+
+    def _end(self, position: int) -> int | None:
+        """Where a contribution's rows end in `built`, if only appends have come after it."""
+        while next(reversed(self._ends), LAST_POSITION) > position:
+            if (found := next(self._more_ends, None)) is None:
+                break
+            self._ends[found[0]] = found[1]
+        return self._ends.get(position)
+
+    def _walk_ends(self) -> Iterator[tuple[int, int]]:
+        end, follows_append = self.built.rows if self.built else 0, False
+        for entry in self._as_built(self.back()):
+            appends = WRITE_MODES[entry.mode].only_adds_rows
+            if appends or (follows_append and entry.rows == end and entry.mode == "replace"):
+                yield entry.position, end
+            if not appends:
+                return
+            end, follows_append = end - (entry.rows or 0), True

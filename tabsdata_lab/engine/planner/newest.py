@@ -1,0 +1,114 @@
+"""The turn of a function whose batches nothing counts: one run, on the newest data.
+
+It still notes which batches that was, for an accumulator that is attached to its tables later.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import islice
+
+from tabsdata_lab.engine.planner.arguments import Arguments
+from tabsdata_lab.engine.planner.turn import Steps, Turn, identity
+from tabsdata_lab.storage.records import Contribution
+
+_SCANNED = 64  # batches of an input, to find the newest of each published table behind it
+
+
+class NewestTurn(Turn):
+    def work(self, is_triggered: bool) -> Steps:
+        function, last, round = self.function, self.checkpoint, self.round
+        if not self.named and round.is_done(function.name) and not self.inputs_differ():
+            self.skipped = "it has just run on these inputs"
+            return
+        arrived, is_corrected, is_outdated = self._arrivals()
+        latest = arrived[-1] if arrived else None
+        given, at = (latest.given, latest.at) if latest else (last.given, last.at)
+        if self.asked:
+            given, at = (given if latest else {}) | round.given, round.at
+        at = at or round.at
+        values, taken = self.values(given, at), self._unconsumed()
+        is_edited = last.code != function.digest or values != self.values(last.given, last.at or at)
+        position = max(latest.position if latest else 0, last.position * (not is_outdated))
+        position = position or round.position
+        new = replace(
+            self.blank(position, last.batch or 1, given, at, position),
+            params=(latest.params if latest else {}) | self.shown_values(given, at),
+            first=min((e.position for each in taken.values() for e in each[:1]), default=position),
+        )
+        new = replace(new, first=0) if new.first == position else new
+        arguments = Arguments(self.agenda, self.state, new=taken)
+        self.checkpoint = replace(last, code=function.digest, given=given, at=at)
+        if not (arrived or is_edited or is_corrected):
+            yield from self.repeat(new, arguments)
+            return
+        targets = {table: self.outputs.target(table) for table in function.outputs}
+        step = self.run(new, arguments=arguments.all(), targets=targets)
+        result = yield step
+        if is_outdated:
+            for place in result.written if function.outputs else function.places:
+                self.state.ledger(place).clear()
+            self.checkpoint = replace(self.checkpoint, position=0, batch=0)
+        # One for each published table, since any of them may later be named as the feed.
+        for batch in arrived or [new]:
+            is_known = batch.position <= self.checkpoint.position
+            number = max(batch.batch, self.checkpoint.batch + (not is_known))
+            entry = replace(new, position=batch.position, basis=batch.position, batch=number)
+            entry = replace(
+                entry, published=batch.published, identity=identity(entry.basis, values)
+            )
+            self.outputs.record_newest(entry, result, may_replace=is_known)
+            self.count(entry)
+        for table, written in result.written.items():
+            self.outputs.add_version(table, written, step, position)
+        self.remark = result.remark
+
+    def _arrivals(self) -> tuple[list[Contribution], bool, bool]:
+        """The newest batch of each published table that is new to it; whether any that it has run
+        on has changed; and whether that leaves its earlier contributions untrue."""
+        last, causes = self.checkpoint, self.wiring.declared(self.function.name).causes
+        heads = list(filter(None, map(self.state.head, sorted(causes))))
+        changes = [
+            (head.table, entry)
+            for head in heads
+            if (seen := last.read.get(head.table)) and head.changed > seen.number
+            for entry in self.state.ledger(head.table).changed_since(seen.number)
+        ]
+        is_corrected = any(entry.change for _, entry in changes)
+        is_outdated = any(
+            entry.rows is None or (entry.position < last.position and entry.change != "edit")
+            for _, entry in changes
+        )
+        changes = [] if is_outdated else [c for c in changes if c[1].position > last.position]
+        for head in heads:
+            if is_outdated or head.table not in last.read:
+                count = _SCANNED if len(self.wiring.published_behind(head.table)) > 1 else 1
+                found = (
+                    e
+                    for e in self.state.ledger(head.table).back(head.position)
+                    if e.rows is not None
+                )
+                changes += [(head.table, entry) for entry in [*islice(found, count)][::-1]]
+        newest = {(table, entry.published): entry for table, entry in changes}
+        arrived: dict[int, Contribution] = {}
+        for entry in sorted(newest.values(), key=lambda entry: entry.position):
+            published = {*entry.published, *arrived.get(entry.position, entry).published}
+            arrived[entry.position] = replace(entry, published=tuple(sorted(published)))
+        return list(arrived.values()), is_corrected, is_outdated
+
+    def _unconsumed(self) -> dict[str, list[Contribution]]:
+        """For `@NEW`: the batches that have been added since its last run, or else that run's."""
+        last, taken = self.checkpoint, {}
+        for table in self.function.new_inputs:
+            ledger, seen = self.state.ledger(table), last.read.get(table)
+            if seen:
+                taken[table] = [
+                    e for e in ledger.changed_since(seen.number) if e.added > seen.number
+                ]
+            else:
+                taken[table] = list(ledger.since(0))
+        if taken and not any(taken.values()) and (mine := self.agenda.newest()):
+            return Arguments.between(
+                self.function, self.state, mine.first or mine.position, mine.position
+            )
+        return taken

@@ -1,0 +1,203 @@
+"""A function's tables in one transaction: what each run builds on, and what its result changes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tabsdata_lab.engine.planner.ledger import Unavailable
+from tabsdata_lab.engine.planner.state import State
+from tabsdata_lab.engine.planner.steps import Run
+from tabsdata_lab.engine.planner.transaction import Correction, Transaction
+from tabsdata_lab.model.names import short
+from tabsdata_lab.model.specs import Function
+from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Version
+from tabsdata_lab.worker.task import Result, Rows, Target, Written
+
+
+class Outputs:
+    def __init__(self, function: Function, state: State, transaction: Transaction) -> None:
+        self._function, self._state, self._transaction = function, state, transaction
+        self._accumulated = state.wiring.accumulated(function.name)
+        self._reset = 0
+        self._positions: dict[str, int] = {}  # of the last batch in each one's coming version
+
+    def start_over(self, reset: int) -> None:
+        self._reset = reset
+        for place in self._function.places:
+            if place in self._accumulated and (head := self._state.head(place)):
+                self._correction(place).went = head.rows
+            self._state.ledger(place).clear()
+
+    def target(self, table: str, position: int = 0, upto: int = LAST_POSITION) -> Target:
+        """For rows at a position. With an `upto` of 0 they are only staged, since more will follow.
+
+        A table that replaces shows its last batch up to `upto`. With no position, it shows these rows.
+        """
+        output, head = self._function.outputs[table], self._state.head(table)
+        rows = (self._rows(table, position, upto) if position else (None,)) if upto else ()
+        return Target(output, rows, head.columns if head else None, bool(self._reset))
+
+    def compared(self, target: Target, entry: Contribution | None, **how: object) -> Target:
+        """Have the worker compare its rows with a contribution's, if those can still be had."""
+        if entry is None or entry.rows is None:
+            return target
+        try:
+            rows = self._state.ledger(target.output.table).rows_of(entry)
+        except Unavailable:
+            return target
+        return replace(target, compared=rows, **how)  # type: ignore[arg-type]
+
+    def _rows(self, table: str, position: int, upto: int) -> tuple[Rows | None, ...]:
+        output, ledger = self._function.outputs[table], self._state.ledger(table)
+        built, last = ledger.built, ledger.latest(LAST_POSITION if output.accumulates else upto)
+        self._positions[table] = max(position, last.position if last else 0)
+        if output.accumulates:
+            if position and not ledger.unbuilt and not (last and last.position >= position):
+                return (Rows.of(built), None) if built else (None,)
+            return tuple(ledger.table(new=position, mode=output.mode))
+        if last is None or last.position <= position:
+            return (None,) * bool(position)
+        if built and {position, *ledger.unbuilt}.isdisjoint([last.position, built.position]):
+            # Only earlier batches have changed.
+            self._positions[table] = built.position
+            return (Rows.of(built),)
+        return (ledger.rows_of(last),)
+
+    def record(
+        self, table: str, new: Contribution, change: str, written: Written | None, step: Run
+    ) -> None:
+        """`written` is None where the function returned that."""
+        ledger, number = self._state.ledger(table), self._state.next_number(table)
+        old = ledger.get(new.position)
+        before = old if old and old.rows is not None else None
+        new = replace(new, mode=self._function.outputs[table].mode, version=number)
+        new = replace(new, change="follow" if change == "new" else change) if old else new
+        if written is None:
+            if before:
+                self._count(table, before, 0)
+                ledger.set_rows(new)
+            else:
+                ledger.put(replace(new, version=old.version if old else 0), announced=False)
+            return
+        rows = sum(part.rows for part in written.returned)
+        added, base = before.added if before else number, ledger.base_for(new.position)
+        new = replace(new, rows=rows, parts=written.returned, added=added, base=base)
+        if before and written.is_same and change == "edit":
+            new = replace(new, version=before.version, change=before.change)
+            ledger.set_rows(new, announced=False)
+        else:
+            self._count(table, before, rows) if before else None
+            ledger.set_rows(replace(new, change=change) if change == "replay" else new)
+        if written.parts:
+            self.add_version(table, written, step, self._positions[table])
+
+    def record_newest(self, new: Contribution, result: Result, *, may_replace: bool) -> None:
+        """For a function that keeps no more than a note of each batch that it has run on."""
+        for table, written in result.written.items():
+            ledger, number = self._state.ledger(table), self._state.next_number(table)
+            old = ledger.get(new.position) if may_replace else None
+            entry = replace(new, parts=written.parts, version=number, added=number)
+            entry = replace(entry, rows=sum(part.rows for part in written.parts))
+            if old:
+                kept = {name: getattr(old, name) for name in ("batch", "published", "origin")}
+                entry = replace(entry, added=old.added, change="edit", **kept)
+            ledger.set_rows(entry)
+        self.delivered(new, may_replace=may_replace)
+
+    def delivered(self, new: Contribution, *, may_replace: bool = True) -> None:
+        for place in self._function.places if self._function.kind == "subscriber" else ():
+            ledger = self._state.ledger(place)
+            ledger.get(new.position) if may_replace else None
+            ledger.put(replace(new, rows=0), announced=False)
+
+    def take_out(self, position: int, plan: int, retracted: str | None) -> None:
+        """From the table that it is `retracted` from, or else from all, as its feed has lost it."""
+        for table in [retracted] if retracted else self._function.outputs:
+            ledger = self._state.ledger(table)
+            if (old := ledger.get(position)) is None:
+                continue
+            gone = replace(old, rows=None, parts=(), removed=False, plan=plan, change="follow")
+            gone = replace(gone, retracted=old.retracted or bool(retracted))
+            if old.rows is None:
+                ledger.put(gone, announced=False)
+            else:
+                self._count(table, old, 0)
+                ledger.set_rows(replace(gone, version=self._state.next_number(table)))
+
+    def _correction(self, table: str) -> Correction:
+        return self._transaction.corrections.setdefault(table, Correction(self._function.name))
+
+    def _count(self, table: str, old: Contribution, came: int) -> None:
+        if table in self._accumulated and not self._reset:
+            correction = self._correction(table)
+            correction.batches.add(old.batch)
+            correction.went += old.rows or 0
+            correction.came += came
+
+    def unbuilt(self, upto: int) -> dict[str, Target]:
+        """For each table that has changed with no run to make its version."""
+        targets = {}
+        for table in self._function.outputs:
+            ledger, head = self._state.ledgers.get(table), self._state.head(table)
+            is_emptied = ledger and ledger.is_cleared and table not in self._state.made
+            if is_emptied and ledger and not ledger.unbuilt:
+                if not (head and table in self._accumulated):
+                    self._state.roll_back([table])  # None is no new version, even in a reset
+                    continue
+            elif not (ledger and ledger.unbuilt):
+                continue
+            rows = self._rows(table, 0, upto) or ((Rows.of(head, 0, 0),) if head else ())
+            targets[table] = replace(self.target(table), rows=rows)
+        return targets
+
+    def built(self, result: Result, step: Run) -> None:
+        for table, written in result.written.items():
+            self.add_version(table, written, step, self._positions[table])
+
+    def add_version(
+        self, table: str, written: Written, step: Run, position: int, *, repeats: bool = False
+    ) -> None:
+        state, output = self._state, self._function.outputs[table]
+        ledger, head, number = state.ledger(table), state.head(table), state.next_number(table)
+        has_changed = ledger.is_cleared or (ledger.log and ledger.log[-1].version == number)
+        is_checked = step.action == "call" or (head and head.key == output.key)
+        version = Version(
+            table,
+            number,
+            written.parts,
+            written.columns,
+            sum(part.rows for part in written.parts),
+            f"{step.run.plan}.{step.run.number}",
+            output.key if output.behaviour.has_unique_key and is_checked else (),
+            position,
+            number if has_changed or not head else head.changed,
+            head.first if head and repeats and head.position == position else number,
+            self._reset or (head.reset if head else 0),
+            run=step.run.number,
+        )
+        kept = step.targets[table].rows
+        if head and not output.accumulates and kept == (Rows.of(head),):
+            # Only earlier batches have changed, so nothing that reads HEAD has to run.
+            version = replace(head, number=number, changed=version.changed)
+            if table not in state.made:
+                version = replace(version, copy_of=head.number, run=None)
+        state.made[table] = version
+        ledger.mark_built(version)
+
+    def has_mode_of(self, entry: Contribution) -> bool:
+        return all(output.mode == entry.mode for output in self._function.outputs.values())
+
+    @staticmethod
+    def remark(result: Result) -> str | None:
+        replaced = [
+            f"{rows_text(written.displaced)} of {short(table)}"
+            for table, written in result.written.items()
+            if written.displaced
+        ]
+        if replaced:
+            return f"it replaced {' and '.join(replaced)}, which a restore brings back"
+        return result.remark
+
+
+def rows_text(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"

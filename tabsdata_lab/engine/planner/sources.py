@@ -1,0 +1,409 @@
+"""The turn of a publisher, or of a function with no feed, which is its own source: what is new?"""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+from tabsdata_lab.connectors.plugin import RETRACTED
+from tabsdata_lab.engine.planner.agenda import Reason
+from tabsdata_lab.engine.planner.arguments import Arguments
+from tabsdata_lab.engine.planner.counting import AFTER_RESET, SAME_FILES, CountingTurn
+from tabsdata_lab.engine.planner.staged_results import without_files
+from tabsdata_lab.engine.planner.steps import Run
+from tabsdata_lab.engine.planner.turn import Steps
+from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.model.names import short
+from tabsdata_lab.storage.records import Content, Contribution
+from tabsdata_lab.worker.task import Reading, Result, SourceRead
+
+_DIGEST_KEPT = 16  # characters of a file's digest, in format 1
+
+
+class SourceTurn(CountingTurn):
+    def own_run(self) -> Steps:
+        function, round = self.function, self.round
+        if function.kind == "publisher" and not self.transaction.is_own:
+            return
+        newest = self.agenda.newest()
+        self._key = round.key_of(function.name)
+        read = self._staged_read()
+        given, at = (
+            (round.given, round.at) if self.asked or not newest else (newest.given, newest.at)
+        )
+        given, at = (read.given, read.at) if read else (given, at or round.at)
+        last = self._last_batch(given, at, newest)
+        position = read.position if read else max(round.position, self.checkpoint.position + 1)
+        self._new = self.blank(position, self._next_number(None), given, at, 0)
+        self._new = replace(self._new, params=self.shown_values(given, at))
+        self._reading = self._how_to_read(last)
+        read = read or self._inputs_as_read()
+        is_edited = last is not None and self.is_edited(last)
+        starts_appending = function.appends_to_table and last and last.files and not self.last.files
+        if read is None and (is_edited or starts_appending):
+            # What its rows build on depends on what the source gives.
+            reread = self._files_of(last) if last and self.last.files and is_edited else ()
+            step = self._step(None, action="read", reading=replace(self._reading, reread=reread))
+            yield step
+            read = step.source
+        if read and last and starts_appending and read.committed is None:
+            read = _without_known_files(read, last)
+        if read and read.committed is not None:
+            last = self.agenda.own.get(read.position) or last
+        if read and last and self._is_same_batch(read, last, is_edited):
+            yield from self._redo(last, read, "edit")
+        elif read and last and is_edited and self._cannot_tell(read, last):
+            yield from self._redo(last, read, "edit", must_repeat=True)
+        else:
+            yield from self._new_batch(read, last, is_edited)
+
+    def _staged_read(self) -> SourceRead | None:
+        read = self.round.reads.get(self._key)
+        if read is None or (read.committed is not None and self.named):
+            return None
+        if read.connector_digest != self.function.connector_digest:
+            self.notice(
+                f"{self.name} has a new source, but this plan used what the earlier one gave in "
+                f"plan {read.plan}. Trigger it to read the new one."
+            )
+        return read
+
+    def _last_batch(
+        self, given: dict[str, str], at: int, newest: Contribution | None
+    ) -> Contribution | None:
+        """The last one with these parameters. Each table has its own, since only some may change."""
+        found = filter(None, (self.last_with(0, given, at, p) for p in self.function.places))
+        last = max(found, key=lambda entry: (entry.position, entry.rows is not None), default=None)
+        return last or (None if self.function.spec.params else newest)  # from when it had a feed
+
+    def _how_to_read(self, last: Contribution | None) -> Reading:
+        function, content = self.function, last.content if last else Content()
+        heads = filter(None, map(self.state.head, function.other_inputs))
+        versions = repr([(head.table, head.first, head.reset) for head in heads]).encode()
+        fingerprint = hashlib.sha256(versions).hexdigest()[:32] if function.other_inputs else None
+        if (
+            last
+            and fingerprint
+            and last.position >= self.last.position
+            and not self.inputs_differ()
+        ):
+            content = content._replace(fingerprint=fingerprint)
+        self._last_content = content
+        # One that gave no rows is tried again.
+        gave_rows = last is not None and (last.rows is not None or last.retracted)
+        return Reading(
+            content if gave_rows else Content(),
+            skips_repeat=self.accumulates or bool(last and last.retracted),
+            drops_same=True,
+            digests_rows=function.name in self.wiring.feed_accumulators,
+            fingerprint=fingerprint,
+            accumulated=frozenset(function.outputs),
+            has_new_params=last is None and bool(function.spec.params),
+            address=self.checkpoint.address,
+        )
+
+    def _inputs_as_read(self) -> SourceRead | None:
+        """A transformer's source, unless a worker has to digest its rows."""
+        reading, new = self._reading, self._new
+        read = SourceRead(
+            [], fingerprint=reading.fingerprint, position=new.position, batch=new.batch
+        )
+        is_known = not (reading.fingerprint and reading.digests_rows) or read.repeats(reading.last)
+        return read if is_known and self.function.kind != "publisher" else None
+
+    def _next_number(self, content: Content | None) -> int:
+        """A batch that a failed plan holds keeps its number, and so its place."""
+        highest = self.checkpoint.batch
+        held = [
+            read for read in self.state.held.get(self.function.name, ()) if read.batch > highest
+        ]
+        same = [read.batch for read in held if content and read.content.matches(content)]
+        return max(same, default=max([highest, *(read.batch for read in held)]) + 1)
+
+    def staged(self, step: Run, read: SourceRead) -> None:
+        """Its source has been read. From here on, the plan may hold the only copy of that."""
+        function, new = self.function, self._new
+        read.connector_digest, read.plan = function.connector_digest, self.round.plan.id
+        read.position, read.given, read.at = new.position, new.given, new.at
+        read.batch = new.batch if self._reading.replays else self._next_number(read.content)
+        # A plugin whose cursor moved on gives the same rows again from the old one. Files may not.
+        moves_on = not read.fingerprint and read.state not in (None, step.checkpoint.state)
+        is_old = read.was_reread or self._reading.replays or read.repeats(self._last_content)
+        read.replaceable = moves_on or is_old or not read.paths()
+        read.for_accumulator = function.name in self.wiring.feeds
+        step.source = self.round.reads[self._key] = read
+
+    def _step(self, read: SourceRead | None, **given: Any) -> Run:
+        given = {"reading": self._reading, "source": read} | given
+        arguments = Arguments(
+            self.agenda, self.state, self._new.position, reset=self.checkpoint.reset
+        )
+        step = self.run(self._new, arguments=arguments.all(), **given)
+        is_other_kind = self.checkpoint.content.fingerprint and not self.function.spec.files
+        if is_other_kind and self.function.kind == "publisher":  # that state was of files
+            step.checkpoint = replace(step.checkpoint, state=None)
+        return step
+
+    def _is_same_batch(self, read: SourceRead, last: Contribution, is_edited: bool) -> bool:
+        if read.committed is not None or read.was_reread:
+            return True
+        has_moved = not read.fingerprint and read.state not in (None, self.checkpoint.state)
+        # With no inputs, only a trigger can bring a batch.
+        is_same = read.repeats(self._last_content) or not (
+            self.asked or read.slots or read.fingerprint
+        )
+        return is_edited and is_same and not (has_moved or last.retracted)
+
+    def _cannot_tell(self, read: SourceRead, last: Contribution) -> bool:
+        """Whether other rows, after an edit, may be a correction as well as a new batch."""
+        name = self.function.name
+        has_cursor = read.is_incremental or (read.state is not None and not read.fingerprint)
+        if self.round.confirmed or has_cursor or last.retracted or read.position < last.position:
+            return False
+        if not any(read.content):
+            return name in self.wiring.feed_accumulators and bool(self.function.outputs)
+        is_new_query = not read.fingerprint and last.connector != self.function.connector_digest
+        is_unknown = not read.content.is_comparable(last.content) and not read.has_wildcard
+        return (
+            name in self.wiring.feed_keyless
+            and bool(self.function.outputs)
+            and (is_new_query or is_unknown)
+        )
+
+    def _new_batch(
+        self, read: SourceRead | None, last: Contribution | None, is_edited: bool
+    ) -> Steps:
+        function, position = self.function, self._new.position
+        is_late = position < self.checkpoint.position
+        targets = self.targets(dict.fromkeys(function.outputs, position), "new")
+        earlier = {table: self._last_rows(table) for table in targets}
+        for table, target in targets.items():
+            if not is_late:
+                targets[table] = self.outputs.compared(target, earlier[table], skips_same=True)
+            elif function.name in self.wiring.feed_keyless and not self.round.confirmed:
+                following = next(self._with_rows(table, position), None)
+                targets[table] = self.outputs.compared(target, following, overlap_on=())
+        self._reading = replace(self._reading, drops_same=not is_late)
+        if is_late:
+            self._reading = replace(self._reading, skips_repeat=True)
+        step = self._step(read, targets=targets)
+        step.delivery = function.name, self.checkpoint.commit, self._reading.fingerprint
+        result = yield step
+        assert step.source is not None
+        read, self.remark = step.source, self.outputs.remark(result)
+        self.notice(*read.notices)
+        new = self._described(replace(self._new, batch=read.batch), read, result, last)
+        is_empty = not result.written and function.kind != "subscriber"
+        # A run that returned nothing is noted, for a replay, only if it had new rows to work on.
+        is_noted = not is_empty or (
+            bool(read.paths()) and not read.content.matches(self._last_content)
+        )
+        is_new = False
+        for table in targets:
+            written, old = result.written.get(table), earlier[table]
+            if written and written.overlaps:
+                raise self._repeats_next(table, new)
+            if old and (result.is_repeat or (written and written.is_same and not is_late)):
+                self._note_source(table, old, new)
+                if written and written.parts:
+                    self.outputs.add_version(table, written, step, old.position, repeats=True)
+            elif written or (is_noted and not result.is_repeat):
+                is_new = True
+                self.record(table, replace(new, published=(table,)), "new", result, step)
+        if is_new or (function.kind == "subscriber" and not result.is_repeat):
+            self.count(new)
+            self.outputs.delivered(new)
+        elif (
+            last
+            and (self.accumulates or is_late or last.retracted)
+            and (result.is_repeat or result.written)
+        ) and not any(each.parts for each in result.written.values()):
+            self.skipped = f"it has the same rows as batch {last.batch}"
+        if (
+            is_edited
+            and is_empty
+            and not result.is_repeat
+            and function.name in self.wiring.feed_accumulators
+        ):
+            self._note_edit_is_not_applied(read)
+        self._advance(read, result, new.batch if is_new or not last else last.batch, is_late)
+
+    def _last_rows(self, table: str) -> Contribution | None:
+        new = self._new
+        last = self.last_with(0, new.given, new.at, table)
+        if not self.function.spec.params and not (
+            last and (last.rows is not None or last.retracted)
+        ):
+            return self.state.ledger(table).latest()
+        return last
+
+    def _with_rows(self, table: str, position: int) -> Any:
+        return (e for e in self.state.ledger(table).since(position + 1) if e.rows is not None)
+
+    def _repeats_next(self, table: str, new: Contribution) -> Conflict:
+        following, plan = next(self._with_rows(table, new.position)), self.round.plan.staging
+        return Conflict(
+            f"Batch {new.batch} of {short(table)} has rows that are also in batch {following.batch}, "
+            f"which may be its correction. If so, cancel plan {plan} to drop it. To add it all the "
+            "same, recover with confirm=True."
+        )
+
+    def _note_edit_is_not_applied(self, read: SourceRead) -> None:
+        if not read.paths() and read.slots:
+            how = f"To load earlier files again with it, replay {self.name}."
+            self.notice(
+                f"{self.name} has new code, which applies to what it loads from now on. "
+                + (how if read.fingerprint else "Only a reset reads its earlier rows again.")
+            )
+
+    def _described(
+        self, new: Contribution, read: SourceRead, result: Result, last: Contribution | None
+    ) -> Contribution:
+        files = tuple((path, digest) for path, digest in read.read_now)
+        repeats = ""
+        if self.round.plan.reset and self.state.checkpoint(self.function.name).position:
+            repeats = AFTER_RESET
+        elif last and read.has_wildcard and not read.files and set(files) & set(last.files):
+            repeats = SAME_FILES
+        inputs = (f"{short(table)}@{number}" for table, number in new.read.items())
+        is_unchanged = last and read.fingerprint and read.fingerprint == last.content.fingerprint
+        return replace(
+            new,
+            origin=read.origin
+            or (self.function.spec.connector if read.slots else None)
+            or ", ".join(inputs),
+            content=last.content
+            if last and is_unchanged and not read.rows_digest
+            else read.content,
+            files=files,
+            connector=self.function.connector_digest,
+            is_incremental=not read.fingerprint and (read.is_incremental or result.moved_on),
+            repeats=repeats,
+        )
+
+    def _note_source(self, table: str, old: Contribution, new: Contribution) -> None:
+        """The same rows have come in another form, which a later read is to be compared with."""
+        source = {name: getattr(new, name) for name in ("content", "files", "connector")}
+        if any(new.content) and source != {name: getattr(old, name) for name in source}:
+            ledger = self.state.ledger(table)
+            ledger.put(replace(ledger.get(old.position) or old, **source), announced=False)
+
+    def _advance(self, read: SourceRead, result: Result, batch: int, is_late: bool) -> None:
+        """Move its checkpoint on, past what the source gave."""
+        function, last = self.function, self.checkpoint
+        if read.files and read.committed is None:
+            files = self.transaction.files.setdefault(function.name, [])
+            files += [(*file[:3], batch) for file in read.files]
+        if is_late or last.read_by > read.plan > 0:
+            return
+        last = replace(last, code=function.digest, read_by=read.plan)
+        if function.kind == "publisher" or not result.is_repeat:
+            last = replace(last, state=result.state)
+        if result.moved_on or read.fingerprint:
+            address = read.address or function.spec.connector
+            last = replace(last, address=address if result.moved_on else None)
+        elif last.address:
+            last = replace(last, address=read.address or function.spec.connector)
+        if read.paths():
+            last = replace(last, content=read.content)
+            if read.fingerprint and not (read.files or read.was_reread):
+                last = replace(last, file_list="", files=0)  # it reads whole, and tracks no files
+        self.checkpoint = last
+
+    # Earlier batches
+
+    def work_out(self, position: int, reason: Reason, owed_from: int = 0) -> Steps:
+        found = (self.state.ledger(place).get(position) for place in self.function.places)
+        entries = list(filter(None, found))
+        if self.function.kind != "publisher" or reason == "retract":
+            yield from super().work_out(position, reason, owed_from)
+            now = filter(None, (self.state.ledger(p).get(position) for p in self.function.places))
+            if self.last.files and all(entry.rows is None for entry in now):
+                files = self.transaction.files.setdefault(self.function.name, [])
+                files += [(path, digest, "", RETRACTED) for path, digest in entries[0].files]
+            return
+        old, self._key = entries[0], self.round.key_of(self.function.name, position)
+        self._new = replace(
+            self.blank(position, old.batch, old.given, old.at, 0), params=old.params
+        )
+        self._reading = replace(self._how_to_read(None), reread=self._files_of(old), replays=True)
+        yield from self._redo(old, self.round.reads.get(self._key), "replay")
+
+    def _redo(
+        self, old: Contribution, read: SourceRead | None, reason: Reason, must_repeat: bool = False
+    ) -> Steps:
+        """Replace a batch's contribution to each table."""
+        function = self.function
+        if function.kind == "subscriber" and function.appends_to_destination:
+            self.skipped = f"its destination already has batch {old.batch}"
+            self.checkpoint = replace(self.checkpoint, code=function.digest)
+            return
+        positions = {t: at for t in function.outputs if (at := self._position_in(t, old, reason))}
+        self._shows = max(positions.values(), default=0) if reason == "edit" else 0
+        targets = self.targets(positions, reason)
+        if must_repeat:
+            targets = {t: replace(target, overlap_on=None) for t, target in targets.items()}
+        self._new = replace(self._new, position=old.position, batch=old.batch)
+        self._reading = replace(self._reading, last=Content(), drops_same=False)
+        step = self._step(read, targets=targets)
+        result = yield step
+        assert step.source is not None
+        read = step.source
+        self.notice(*read.notices)
+        if must_repeat and not all(each.is_same for each in result.written.values()):
+            raise Conflict(
+                f"{self.name} was edited, and its rows differ from those of batch {old.batch}, so "
+                "they may be a correction or a new batch. For a correction, replay it with "
+                f"batches=[{old.batch}]. For a new batch, trigger with confirm=True. For a backfill, "
+                "make the value a parameter, and trigger with params= or each=."
+            )
+        later = [e for e in self.agenda.later_than(old.position) if e.identity == old.identity]
+        taken = next((entry for entry in later if read.repeats(entry.content)), None)
+        if taken and not read.repeats(old.content):
+            raise Conflict(
+                f"The source of {self.name} now holds batch {taken.batch}, which a replay of "
+                f"batch {old.batch} would store twice. Put that batch's own file there first."
+            )
+        new = replace(self._described(self._new, read, result, old), repeats=old.repeats)
+        new = replace(new, is_incremental=old.is_incremental)
+        for table in targets:
+            own = self.state.ledger(table).get(positions[table]) or new
+            entry = replace(new, position=own.position, batch=own.batch, published=(table,))
+            self.record(table, entry, reason, result, step)
+        self.count(new)
+        self.outputs.delivered(new)
+        self.remark = self.outputs.remark(result)
+        self._advance(
+            read, result, old.batch, reason == "replay" and old.position < self.last.position
+        )
+
+    def _position_in(self, table: str, old: Contribution, reason: Reason) -> int:
+        """A table for which that read brought nothing new has its rows from an earlier one."""
+        ledger = self.state.ledger(table)
+        if ledger.get(old.position) or (earlier := ledger.latest(old.position)) is None:
+            return old.position
+        if self.last.files and len(self.function.spec.files) == 1 and not old.content.rows:
+            return old.position  # each read is of other files, so the table has only missed it
+        return earlier.position if reason == "edit" and earlier.identity == old.identity else 0
+
+    @staticmethod
+    def _files_of(entry: Contribution) -> tuple[tuple[str, str, str, int], ...]:
+        return tuple((path, digest, "", entry.batch) for path, digest in entry.files if path)
+
+
+def _without_known_files(read: SourceRead, last: Contribution) -> SourceRead:
+    """When a publisher starts to append: without the files that its table already has."""
+    known = {digest[:_DIGEST_KEPT] for _, digest in last.files}
+    keep = [digest[:_DIGEST_KEPT] not in known for _, digest in read.read_now]
+    slots, read_now = without_files(read.slots, keep), list(compress(read.read_now, keep))
+    files = read.files or [[path, digest, ""] for path, digest in read.read_now]
+    return replace(
+        read,
+        files=files,
+        skips_when_empty=True,
+        slots=slots,
+        read_now=read_now,
+        is_incremental=not all(keep) or read.is_incremental,
+    )

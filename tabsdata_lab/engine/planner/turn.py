@@ -1,0 +1,284 @@
+"""One function's turn in a transaction.
+
+A turn is a generator. It yields each run, is sent its result, and records that in the ledgers.
+There are three kinds: see `counting.py`, `sources.py` and `newest.py`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+from tabsdata_lab.engine.planner.agenda import Agenda, changed_triggers, staleness
+from tabsdata_lab.engine.planner.arguments import Arguments
+from tabsdata_lab.engine.planner.ledger import Unavailable
+from tabsdata_lab.engine.planner.outputs import Outputs
+from tabsdata_lab.engine.planner.state import State
+from tabsdata_lab.engine.planner.steps import Run
+from tabsdata_lab.engine.planner.transaction import Round, Transaction
+from tabsdata_lab.exceptions import Conflict, NotFound, did_you_mean
+from tabsdata_lab.model.names import short
+from tabsdata_lab.model.parameters import Values, defaults, set_values
+from tabsdata_lab.model.specs import Function
+from tabsdata_lab.storage.activation import INACTIVE
+from tabsdata_lab.storage.records import (
+    LAST_POSITION,
+    Checkpoint,
+    Contribution,
+    Seen,
+    from_microseconds,
+)
+from tabsdata_lab.worker.task import Result
+
+Steps = Generator[Run, Result, None]
+
+
+class Turn(ABC):
+    """Attributes:
+    last: Its checkpoint as it began. `checkpoint` is the one that it will leave.
+    asked: Whether the plan's parameters apply to it even if its data is not new.
+    skipped: Why it, or else its last run, had nothing to do.
+    remark: What to say of its last run.
+    """
+
+    def __init__(
+        self, function: Function, state: State, round: Round, transaction: Transaction
+    ) -> None:
+        self.function, self.name = function, short(function.name)
+        self.state, self.wiring = state, state.wiring
+        self.round, self.transaction = round, transaction
+        self.last = transaction.checkpoints.get(function.name) or state.checkpoint(function.name)
+        self.checkpoint = self.last
+        self.agenda = agenda_of(function, state, round)
+        self.outputs = Outputs(function, state, transaction)
+        self.accumulates = function.name in self.wiring.accumulators
+        self.named = transaction.is_own and function.name in round.named
+        feed = self.agenda.feed
+        through = {
+            t for t in self.wiring.triggers(function.name) if not feed.tables or t in feed.causes
+        }
+        self.asked = (self.named or not round.asked.isdisjoint(through)) and not round.corrects
+        self.skipped: str | None = None
+        self.remark: str | None = None
+        self.has_run = False
+
+    @abstractmethod
+    def work(self, is_triggered: bool) -> Steps: ...
+
+    def steps(self) -> Steps:
+        name = self.function.name
+        self.round.asked.update(self.function.outputs if self.asked else ())
+        self.agenda.update()
+        is_triggered = self._is_triggered()
+        if not (is_triggered or self.agenda.positions or self.agenda.uncorrected):
+            self.skipped = "none of its triggers got a new version"
+            if self.transaction.is_own and name in self.round.renew:
+                self.skipped = "it is up to date"
+            elif self.transaction.is_own and self.round.reset and self.function.accumulated:
+                self.notice(f"{self.name} did not start over, as {self.skipped}. Reset it by name.")
+            return
+        if self.function.kind == "subscriber" and not self.state.delivers:
+            self.stop_or_skip(INACTIVE, "this lab is a copy")
+            self.notice(INACTIVE)
+            return
+        if missing := self._missing_input():
+            self.stop_or_skip(missing, missing)
+            return
+        if unclear := self.wiring.unclear_feed(name):
+            raise Conflict(unclear)
+        self._start_over_if_asked()
+        try:
+            yield from self.work(is_triggered)
+            yield from self._build()
+        except Unavailable as what:
+            step = "Replay the function that made it, or cancel the plan that this is owed from."
+            raise NotFound(
+                f"{self.name} needs {what}, which a vacuum has removed or the lab never kept. "
+                + (step if name in self.wiring.feeds else "Change what it reads.")
+            ) from None
+        self._save()
+
+    def _is_triggered(self) -> bool:
+        name, is_own = self.function.name, self.transaction.is_own
+        if self.named:
+            return not (self.round.corrects and self.agenda.positions) and not self.round.is_done(
+                name
+            )
+        if is_own and name in self.round.renew and staleness(self.function, self.state):
+            return True
+        if self.asked and self.values(self.round.given, self.round.at):
+            return True
+        changed = changed_triggers(self.function, self.state, self.checkpoint)
+        if is_own or self.agenda.feed.tables:
+            return bool(changed)
+        return self.function.kind != "publisher" and any(t in self.state.made for t in changed)
+
+    def stop_or_skip(self, error: str, reason: str) -> None:
+        if self.named:
+            raise Conflict(error)
+        self.skipped = reason
+
+    def notice(self, *sentences: str) -> None:
+        self.round.plan.notices += [s for s in sentences if s not in self.round.plan.notices]
+
+    def _missing_input(self) -> str | None:
+        graph, loops = self.state.graph, self.wiring.loops.get(self.function.name, ())
+        for item in self.function.spec.inputs:
+            table = item.table
+            is_own = table in self.function.outputs or (table in loops and self.function.spec.sql)
+            if self.state.head(table) or is_own or item.optional:
+                continue
+            if writer := graph.writers.get(table):
+                return f"{short(table)} has no version yet. Trigger {short(writer)} first."
+            nearest = did_you_mean(table, map(short, graph.tables - {table}))
+            return f"No function writes {short(table)}. {nearest or 'Register one that does.'}"
+        return None
+
+    def _start_over_if_asked(self) -> None:
+        """A reset reaches what the reset function triggers. Any other accumulator is asked."""
+        name, function, round = self.function.name, self.function, self.round
+        reset = round.reset if self.named and self.checkpoint.reset != round.reset else 0
+        triggers = self.wiring.triggers(name)
+        for table in self.agenda.feed.tables or triggers if function.kind != "subscriber" else ():
+            head, seen = self.state.head(table), self.checkpoint.read.get(table)
+            if reset or not (head and seen and seen.identity) or head.reset == seen.reset:
+                continue
+            if not self.accumulates or (table in triggers and head.reset in self.state.resets):
+                reset = head.reset if function.kind != "publisher" or round.reset else 0
+            elif not round.confirmed:
+                raise Conflict(
+                    f"{short(table)} has started over since {self.name} last read it, so its new "
+                    f"rows cannot be told from the old. Trigger {self.name} with confirm=True to "
+                    "add them all, or with reset=True to start over too."
+                )
+        if reset:
+            self.checkpoint = Checkpoint(reset=reset, commit=self.last.commit)
+            self.outputs.start_over(reset)
+            self.agenda = round.agendas[name] = Agenda(function, self.state, self.checkpoint)
+
+    def blank(self, position: int, number: int, given: Values, at: int, basis: int) -> Contribution:
+        heads = filter(None, map(self.state.head, self.function.upstream_tables))
+        return Contribution(
+            position,
+            number,
+            self.round.plan.id,
+            self.function.digest,
+            basis=basis,
+            read={head.table: head.number for head in heads},
+            given=given,
+            at=at,
+            identity=identity(basis, self.values(given, at)),
+        )
+
+    def run(self, new: Contribution, **given: Any) -> Run:
+        self.has_run, self.skipped, self.remark = True, None, None
+        values = self.values(new.given, new.at)
+        step = Run(self.function, self.checkpoint, params=values, shown=new.params, **given)
+        step.batch = new.batch if self.function.name in self.wiring.feeds else None
+        step.delivery = self.function.name, self.checkpoint.commit, new.position
+        return step
+
+    def count(self, new: Contribution) -> None:
+        last = self.checkpoint
+        self.checkpoint = replace(last, batch=max(last.batch, new.batch))
+        if new.position >= last.position:
+            latest: dict[str, Any] = {"position": new.position, "given": new.given, "at": new.at}
+            self.checkpoint = replace(self.checkpoint, code=self.function.digest, **latest)
+
+    def repeat(self, entry: Contribution, given: Arguments) -> Steps:
+        """A function that only replaces runs again and makes a version, which is no new batch."""
+        is_same = not self.inputs_differ()
+        targets = {table: self.outputs.target(table) for table in self.function.outputs}
+        step = self.run(entry, arguments=given.all(), targets=targets)
+        result = yield step
+        for table, written in result.written.items():
+            self.outputs.add_version(table, written, step, entry.position, repeats=is_same)
+        self.remark = result.remark
+
+    def inputs_differ(self) -> bool:
+        heads = filter(None, map(self.state.head, self.function.upstream_tables))
+        return any(self.checkpoint.read.get(h.table, Seen(0)).first != h.first for h in heads)
+
+    def values(self, given: Values, at: int) -> Values:
+        params = self.function.spec.params
+        return set_values(params, given, from_microseconds(at)) if params else {}
+
+    def shown_values(self, given: Values, at: int) -> Values:
+        return defaults(self.function.spec.params) | self.values(given, at)
+
+    def last_with(self, basis: int, given: Values, at: int, place: str = "") -> Contribution | None:
+        """Its last contribution with these values, whether they were set or are today's defaults."""
+        ledger = self.state.ledger(place) if place else self.agenda.own
+        own, wanted = self.values(given, at), self.shown_values(given, at)
+        usual = defaults(self.function.spec.params).items()
+        forms = {identity(basis, v) for v in (own, wanted, dict(own.items() - usual))}
+        found = [next(ledger.back(), None), *map(ledger.last_with, forms)]
+        same = [
+            entry
+            for entry in found
+            if entry and entry.basis == basis and self.shown_values(entry.given, entry.at) == wanted
+        ]
+        return max(same, key=lambda entry: entry.position, default=None)
+
+    def is_edited(self, entry: Contribution) -> bool:
+        digest = self.function.digest
+        is_newest = entry.position >= self.checkpoint.position
+        return entry.code != digest and not (is_newest and self.checkpoint.code == digest)
+
+    def _build(self) -> Steps:
+        """Make the versions that no run has made, as after a retraction."""
+        if not any(self.state.ledger(table).needs_version for table in self.function.outputs):
+            return
+        last = self.agenda.newest()
+        if targets := self.outputs.unbuilt(last.position if last else LAST_POSITION):
+            self.skipped = self.remark = None
+            step = Run(self.function, self.checkpoint, "build", targets=targets)
+            self.outputs.built((yield step), step)
+
+    def _save(self) -> None:
+        function, agenda, latest = self.function, self.agenda, self.checkpoint
+        heads = filter(None, map(self.state.head, function.upstream_tables))
+        read = {head.table: Seen.of(head) for head in heads}
+        if not (self.has_run or self.accumulates or function.kind == "publisher"):
+            # It has heard its feed, but has not run on its lookups.
+            read = latest.read | {t: seen for t, seen in read.items() if t in agenda.feed.tables}
+        for table in agenda.feed.tables if agenda.positions else ():
+            read.pop(table, None)
+            read |= {table: latest.read[table]} if table in latest.read else {}
+        latest = replace(latest, read=read, place=latest.place or function.places[0], behind=())
+        if self.has_run or not agenda.positions:
+            latest = replace(latest, feed=sorted(self.wiring.declared(function.name).published))
+        is_changed = latest.to_json() != self.last.to_json()
+        if self.has_run or is_changed or function.name in self.transaction.files:
+            self.transaction.checkpoints[function.name] = latest
+            self._note_tables_behind()
+        if self.has_run:
+            self.round.succeeded.add(function.name)
+
+    def _note_tables_behind(self) -> None:
+        accumulated = self.wiring.accumulated(self.function.name)
+        for place in self.checkpoint.behind if self.accumulates and not self.round.corrects else ():
+            if place in accumulated or self.function.kind == "subscriber":
+                what = short(place) if place in accumulated else "a part of its destination"
+                self.transaction.notices.append(
+                    f"{self.name} did not write {what} all along, so that lacks earlier batches. "
+                    f"To fill them in, replay {self.name}."
+                )
+
+
+def agenda_of(function: Function, state: State, round: Round) -> Agenda:
+    if function.name not in round.agendas:
+        round.agendas[function.name] = Agenda(function, state, state.checkpoint(function.name))
+    return round.agendas[function.name]
+
+
+def identity(basis: int, values: Values) -> str:
+    """Of a contribution. It is indexed, so long values are digested."""
+    if not values:
+        return str(basis)
+    text = json.dumps(values, sort_keys=True)
+    return f"{basis} {hashlib.sha256(text.encode()).hexdigest()[:32]}"
