@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import datetime, timedelta
 from functools import cached_property, partial
@@ -25,13 +25,14 @@ from tabsdata_lab.engine.authorization import require_visible, sees_plan, visibl
 from tabsdata_lab.engine.places import folder_of, open_store
 from tabsdata_lab.engine.plan import Plan, run_view, runs_frame
 from tabsdata_lab.engine.requests import How
-from tabsdata_lab.exceptions import NotFound, RegistrationError, TabsdataError
+from tabsdata_lab.exceptions import Conflict, NotFound, RegistrationError, TabsdataError
 from tabsdata_lab.history import code, listings, lookup, provenance, tags
 from tabsdata_lab.history.integrity import Verified, verify
 from tabsdata_lab.history.vacuum import Vacuumed, vacuum
 from tabsdata_lab.model.functions import TabsdataFunction
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import DEFAULT_COLLECTION, short
+from tabsdata_lab.model.parameters import MOST_VALUES
 from tabsdata_lab.model.references import parse_reference
 from tabsdata_lab.security.access import User, owner
 from tabsdata_lab.security.credential_store import Connections, Secrets
@@ -89,18 +90,56 @@ def _batch_numbers(batches: int | Iterable[int] | None) -> list[int] | None:
     return numbers
 
 
+def _by_name(option: str, given: Any) -> Mapping[str, Any]:
+    if given is not None and not (
+        isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
+    ):
+        raise TabsdataError(f"{option} is a dict from each parameter's name, not {given!r:.80}.")
+    return given or {}
+
+
+def _plain_value(name: str, value: Any) -> Any:
+    """numpy's numbers become Python's. A collection is refused before it is printed or sent."""
+    if isinstance(value, Collection) and not isinstance(value, str):
+        raise TabsdataError(
+            f"The parameter {name:.80} takes one value at a time, and was given a "
+            f"{type(value).__name__}. To run once for each of several, list them in each."
+        )
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _params(given: Any) -> dict[str, Any]:
+    return {name: _plain_value(name, value) for name, value in _by_name("params", given).items()}
+
+
+def _each(given: Any) -> dict[str, Any]:
+    """Each parameter's values as a list, or as the text of a range, which the engine expands."""
+
+    def listed(name: str, values: Any) -> Any:
+        if isinstance(values, str):
+            return values
+        if not isinstance(values, Iterable) or isinstance(values, Mapping | Set | bytes):
+            raise TabsdataError(f"each takes a list of values for {name:.80}, in their order.")
+        first = list(islice(values, MOST_VALUES + 1))
+        if len(first) > MOST_VALUES:
+            raise TabsdataError(
+                f"A backfill takes at most {MOST_VALUES:,} values, and {name:.80} has more. Check "
+                "the range, or do it in several backfills."
+            )
+        return [_plain_value(name, value) for value in first]
+
+    return {name: listed(name, values) for name, values in _by_name("each", given).items()}
+
+
 def _how(reset: bool, params: Any, each: Any, confirm: bool) -> How:
-    for name, given in (("params", params), ("each", each)):
-        if not isinstance(given, Mapping | None):
-            raise TabsdataError(f"{name} is a dict from each parameter's name, not {given!r:.80}.")
-    listed = {n: v.to_list() if isinstance(v, pl.Series) else v for n, v in (each or {}).items()}
-    return How(reset, params, listed, confirm)
+    return How(reset, _params(params), _each(each), confirm)
 
 
 MOST_BATCHES = 100_000  # that a replay may name
 
 BatchNumbers = Annotated[int | Iterable[int] | None, Wire(list[int] | None, _batch_numbers)]
-ParamValues = Mapping[str, Any] | None
+ParamValues = Annotated[Mapping[str, Any] | None, Wire(convert=_params)]
+EachValues = Annotated[Mapping[str, Any] | None, Wire(convert=_each)]
 FunctionName = Annotated[str | TabsdataFunction, Wire(str, _name_of)]
 PlanNumber = Annotated[Plan | int, Wire(int, _number_of)]
 RestorePoint = Annotated[str | int | datetime | Plan, Wire(int | str | datetime, _restore_point)]
@@ -113,7 +152,10 @@ Params = Mapping[str, Any] | Sequence[Any] | None
 _ITS = "its collection"
 _LISTED = "each one listed"
 _WITH_INPUTS = "its collection and those of its inputs"
-_NAMED = "the named functions' collections, and with `reset` on all that the plan holds"
+_NAMED = (
+    "the collections of the named functions and of those whose parameters are set, and with "
+    "`reset` or `confirm` on all that the plan holds"
+)
 _WHOLE_PLAN = "every collection of the plan"
 _PART_OF_PLAN = "one of the plan's collections"
 _RUN = "the run's collection and those of its inputs"
@@ -280,7 +322,7 @@ class Lab:
         wait: bool = True,
         reset: bool = False,
         params: ParamValues = None,
-        each: ParamValues = None,
+        each: EachValues = None,
         confirm: bool = False,
     ) -> Plan:
         """Run these functions and all that is downstream, commit, and run the subscribers.
@@ -301,7 +343,7 @@ class Lab:
         wait: bool = True,
         reset: bool = False,
         params: ParamValues = None,
-        each: ParamValues = None,
+        each: EachValues = None,
         confirm: bool = False,
     ) -> Plan:
         """Run these functions and all that is downstream, but commit nothing and run no subscriber.
@@ -383,13 +425,27 @@ class Lab:
 
         A file publisher reads those batches' files again, and a subscriber sends again.
         """
-        return self._engine.replay(_name_of(function), _batch_numbers(batches), preview, wait)
+        from tabsdata_lab.functions.notebooks import Edits, edits_for_preview
+
+        name, numbers = _name_of(function), _batch_numbers(batches)
+        edits = edits_for_preview(self, [name]) if preview and self._follows_notebook else Edits()
+        if edited := " and ".join(short(candidate.name) for candidate in edits.candidates):
+            raise Conflict(
+                f"This notebook has changed a helper or a constant of {edited}, and the preview of "
+                f"a replay runs only registered code. Run the cell that registers {edited} again, "
+                "and then preview."
+            )
+        started = self._engine.replay(name, numbers, preview, wait)
+        return self._noted(started, edits) if preview else started
 
     @operation("trigger", on=_WHOLE_PLAN, effect="writes")
     def retract(self, table: str, batch: int, *, preview: bool = False, wait: bool = True) -> Plan:
         """Take one batch out of a table, and out of all that is downstream. A restore undoes it."""
+        from tabsdata_lab.functions.notebooks import Edits
+
         check_counts(batch=0 if batch is None else batch)
-        return self._engine.retract(table, batch, preview, wait)
+        started = self._engine.retract(table, batch, preview, wait)
+        return self._noted(started, Edits()) if preview else started
 
     @operation("trigger", on=_WHOLE_PLAN, effect="destroys", tool="cancel")
     def cancel(self, plan: PlanNumber) -> Plan:
@@ -447,11 +503,11 @@ class Lab:
         with self._reading() as (db, graph):
             return listings.table_versions(db, graph.table(table))
 
-    @operation("read", on=_ITS, effect="reads")
+    @operation("read", on=_ITS, effect="reads", tool="batches")
     def batches(self, table: str) -> pl.DataFrame:
         """The batches in a table, or those that a subscriber has sent, oldest first."""
-        with self._reading() as (db, graph):
-            return listings.batches(db, graph, self._user, table)
+        with self._store.catalog.read() as db:
+            return listings.batches(db, self._store.graph(db), self._user, table)
 
     @operation("read", on=_ITS, effect="reads")
     def schema(self, ref: Ref) -> pl.Schema:
@@ -564,7 +620,8 @@ class Lab:
     def provenance(self, ref: Ref) -> pl.DataFrame:
         """The plan, code and inputs of a version, and of each that it came from."""
         with self._reading() as (db, graph):
-            return provenance.trace(db, self._user, lookup.one_version(db, graph, ref))
+            start = lookup.one_version(db, graph, ref)
+            return provenance.trace(db, self._store.graph(db), self._user, start)
 
     @operation("any", on="any collection", effect="reads")
     def tags(self) -> pl.DataFrame:
@@ -721,7 +778,7 @@ class Lab:
         lab.secrets._user = lab.connections._user = user
         return lab
 
-    # What registering and previewing stand on. A connected lab has its own of each but `_preview`.
+    # What registering and previewing stand on. A connected lab has its own of each but the last two.
 
     @property
     def _place(self) -> str:
@@ -750,7 +807,9 @@ class Lab:
         return []
 
     def _preview(self, names: list[str], wait: bool, how: How, edits: Edits) -> Plan:
-        started = self._engine.preview(names, wait, how, edits)
+        return self._noted(self._engine.preview(names, wait, how, edits), edits)
+
+    def _noted(self, preview: Plan, edits: Edits) -> Plan:
         if self._follows_notebook:
-            edits.note_preview(self, started.id)
-        return started
+            edits.note_preview(self, preview.id)
+        return preview

@@ -317,18 +317,18 @@ def list_plans(job: Job, offset: Offset = 0, limit: Limit = 20) -> Listing:
     return listing(job.budget.rows(found, offset, limit, None), "plan")
 
 
-@_tool("describe_plan", "plan", without=("id",))
+@_tool("describe_plan", "plan", without=("id", "all_runs"))
 def describe_plan(job: Job, plan: int | None = None, wait: Wait = 0, offset: Offset = 0) -> Plan:
     """A plan, the newest by default: its status and error, and what each run read and wrote."""
     return Plan(**_plan_fields(job, _followed(job, job.call("plan", id=plan), wait), offset))
 
 
-@_tool("logs", "plan", without=("id", "wait"))
+@_tool("logs", "plan", without=("id", "wait", "all_runs"))
 def logs(
     job: Job, plan: int | None = None, function: str | None = None, offset: Offset = 0
 ) -> Passage:
     """What the functions of a plan printed, and their tracebacks. By default, all of the newest."""
-    view = job.call("plan", id=plan)
+    view = job.call("plan", id=plan, all_runs=True)
     text = _FrozenPlan(view).logs(function)
     summary = f"{counted(len(text.splitlines()), 'line')} from plan {view['id']}"
     return passage(job.budget.excerpt(text, offset, "The log"), summary)
@@ -371,7 +371,7 @@ class _FrozenPlan(EnginePlan):
     def __init__(self, view: View) -> None:
         self.id, self._view = view["id"], view
 
-    def view(self) -> View:
+    def view(self, all_runs: bool = False) -> View:
         return self._view
 
 

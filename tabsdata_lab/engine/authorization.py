@@ -7,6 +7,7 @@ and on those of its inputs.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +18,12 @@ from tabsdata_lab.engine.recovery import owed_by
 from tabsdata_lab.exceptions import Conflict, Forbidden
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.parameters import Values
+from tabsdata_lab.model.specs import Function
 from tabsdata_lab.security.access import User
 from tabsdata_lab.security.users import as_of_now
 from tabsdata_lab.storage import plans
-from tabsdata_lab.storage.plans import PlanRecord, RunRecord
+from tabsdata_lab.storage.plans import Options, PlanRecord, RunRecord
 
 MOST_PLANS_AT_ONCE = 50  # of one user of a server
 CHANGES = "which this would change"
@@ -73,11 +76,33 @@ def reads_run(user: User, run: RunRecord) -> bool:
     return user.may("read", run.function, *run.read)
 
 
+def visible_params(user: User, graph: Graph, function: str, values: Values | None) -> Values | None:
+    """A run's or a batch's values include those of every function upstream. `graph` is the whole."""
+    if not values or user.is_admin:
+        return values
+    own = graph.among([function])
+    upstream = graph.among(graph.ancestors(each.name for each in own))
+    closed = [each for each in upstream if not _reads_code(user, each)]
+    names = _declared(upstream) - _declared(closed)
+    names |= _declared(each for each in own if each not in closed)
+    return {name: text for name, text in values.items() if name in names}
+
+
+def _reads_code(user: User, function: Function) -> bool:
+    return user.may("read", function.name, *function.upstream_tables)
+
+
+def _declared(functions: Iterable[Function]) -> set[str]:
+    return {param.name for function in functions for param in function.spec.params}
+
+
 def visible_run(user: User, graph: Graph, run: RunRecord) -> RunRecord:
     if reads_run(user, run):
         # Only the planner's reasons name other functions. A failure's is the run's own.
         is_ours = run.reason and not run.attempts
-        return replace(run, reason=user.conceal(graph, run.reason or "")) if is_ours else run
+        reason = user.conceal(graph, run.reason or "") if is_ours else run.reason
+        params = visible_params(user, graph, run.function, run.params)
+        return replace(run, reason=reason, params=params)
     reason = WITHHELD if run.status == "failed" else None
     return replace(
         run,
@@ -85,6 +110,7 @@ def visible_run(user: User, graph: Graph, run: RunRecord) -> RunRecord:
         error=reason,
         log="",
         progress={},
+        batch=None,
         params=None,
         read=[name for name in run.read if user.may("read", name)],
         wrote=run.wrote if user.may("read", run.function) else {},
@@ -102,10 +128,33 @@ def visible_plan(
         note=plan.note and user.conceal(graph, plan.note),
         notices=_notices(user, graph, plan, runs),
         error=_error(user, plan, runs, shown),
+        options=_options(user, graph, plan),
     ), shown
 
 
+def _options(user: User, graph: Graph, plan: PlanRecord) -> Options:
+    """Whoever asked for it knows its values and batches. Others see those that they may read."""
+    if plan.user == user.name and not plan.continues:
+        return plan.options
+    names = _declared(each for each in graph.among(plan.functions) if _reads_code(user, each))
+    options = plan.options.copy()
+    options["params"] = {n: text for n, text in options.get("params", {}).items() if n in names}
+    if "each" in options:  # their number stays, under a name that no parameter can have
+        options["each"] = {
+            name if name in names else str(place): values
+            for place, (name, values) in enumerate(options["each"].items())
+        }
+    if not user.may("read", *plan.named):
+        options.pop("batches", None)
+        for kind in ("replay", "retract"):
+            if kind in options:
+                options[kind] = []
+    return options
+
+
 def _notices(user: User, graph: Graph, plan: PlanRecord, runs: list[RunRecord]) -> list[str]:
+    if plan.status == "running" and "latest" in plan.options:
+        return []  # until it stops, `runs` lacks the earlier ones, which may have read more
     notices = [text for text in plan.notices if user.conceal(graph, text) == text]
     if user.may("read", *plan.functions) and all(reads_run(user, run) for run in runs):
         return notices

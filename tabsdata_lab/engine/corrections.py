@@ -57,6 +57,7 @@ class Replay(Request):
         else:
             _check_inputs(state, function, chosen)
         options = Options(replay=[entry.position for entry in chosen])
+        options["batches"] = sorted(set(self.batches or ()))
         return _plan(db, state, "replay", name, members, options, self.preview)
 
     def _chosen(self, db: sa.Connection, state: State, function: Function) -> list[Contribution]:
@@ -97,10 +98,8 @@ class Retract(Request):
         found = contributions.numbered(db, table, {self.batch})
         if not found:
             raise _no_such_batch(short(table), [self.batch])
-        options, state = (
-            Options(retract=[table, found[-1].position]),
-            read_state(db, graph, members),
-        )
+        options = Options(retract=[table, found[-1].position], batches=[self.batch])
+        state = read_state(db, graph, members)
         return _plan(db, state, "retract", name, members, options, self.preview)
 
 

@@ -168,28 +168,38 @@ class Engine:
             raise PlanFailed(error or plan.error or "", plan)
         return plan
 
-    def view(self, plan_id: int) -> View:
-        plan, runs = self._records(plan_id)
+    def view(self, plan_id: int, all_runs: bool = False) -> View:
+        plan, runs = self._records(plan_id, all_runs)
         if not self._user.is_admin:
             with self._store.catalog.read() as db:
                 plan, runs = authorization.visible_plan(
                     self._user, self._store.graph(db), plan, runs
                 )
-        return plan_view(plan, runs)
+        return plan_view(plan, runs, all_runs)
 
-    def _records(self, plan_id: int) -> tuple[PlanRecord, list[RunRecord]]:
+    def _records(self, plan_id: int, all_runs: bool = False) -> tuple[PlanRecord, list[RunRecord]]:
+        """While it runs, only the runs that are shown, so that polling does not grow slower."""
+
+        def wanted(plan: PlanRecord) -> list[int] | None:
+            latest = None if all_runs or plan.status != "running" else plan.options.get("latest")
+            return None if latest is None else [number for number, _ in latest]
+
         handle = self._running.by_id.get(plan_id)
         if handle and handle.plan and not handle.finished.is_set():
             # Its status is announced only once its locks are released. Its notices and then its runs
             # are copied, so that nothing is shown of a run that has gone on since it was authorized.
             plan = handle.plan
             plan = replace(plan, status="running", notices=list(plan.notices))
-            return plan, list(map(copy.copy, handle.planner.runs[:] if handle.planner else []))
+            plan.options, runs = plan.options.copy(), handle.planner.runs if handle.planner else []
+            numbers = wanted(plan) if runs else None
+            shown = runs[:] if numbers is None else [runs[number - 1] for number in numbers]
+            return plan, list(map(copy.copy, shown))
         with self._store.catalog.read() as db:
-            plan, runs = plans.get(db, plan_id), plans.runs_of(db, plan_id)
+            plan = plans.get(db, plan_id)
+            runs = plans.runs_of(db, plan_id, wanted(plan))
         if plan.status == "running" and not is_alive(self._store.catalog, plan):
             self.reap()
-            return self._records(plan_id)
+            return self._records(plan_id, all_runs)
         return plan, runs
 
     def reap(self) -> None:

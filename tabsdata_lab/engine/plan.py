@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import polars as pl
 
+from tabsdata_lab.engine.planner.reports import batches_text
 from tabsdata_lab.exceptions import NotFound, PlanFailed
 from tabsdata_lab.model.names import DEFAULT_COLLECTION, collection_of, short
 from tabsdata_lab.model.parameters import params_text
@@ -49,7 +50,7 @@ class Plans(Protocol):
 
     lab: Any
 
-    def view(self, plan_id: int) -> View: ...
+    def view(self, plan_id: int, all_runs: bool = False) -> View: ...
 
     def has_stopped(self, plan_id: int, within: float | None) -> bool: ...
 
@@ -94,9 +95,13 @@ class Plan:
         self._plans = plans
         self._diffs: Diffs | None = None
 
-    def view(self) -> View:
-        """All of the plan and its runs at this moment, as plain values. Displays draw from it."""
-        return self._plans.view(self.id)
+    def view(self, all_runs: bool = False) -> View:
+        """The plan and its runs at this moment, as plain values. Displays draw from it.
+
+        Without `all_runs`, a backfill gives only its current value's runs, and a function that has
+        run for several batches only its latest. Such a view has no transactions.
+        """
+        return self._plans.view(self.id, all_runs)
 
     @property
     def lab(self) -> Any:
@@ -120,12 +125,12 @@ class Plan:
     @property
     def runs(self) -> pl.DataFrame:
         """One row for each run, in the order of the graph."""
-        return runs_frame(self.view()["runs"])
+        return runs_frame(self.view(all_runs=True)["runs"])
 
     @property
     def transactions(self) -> pl.DataFrame:
         """What commits together. Subscribers run after commits, and are in none."""
-        return pl.DataFrame(self.view()["transactions"], schema=_TRANSACTIONS)
+        return pl.DataFrame(self.view(all_runs=True)["transactions"], schema=_TRANSACTIONS)
 
     @property
     def diffs(self) -> Diffs:
@@ -136,7 +141,7 @@ class Plan:
 
     def logs(self, function: str | None = None) -> str:
         """What one function or all printed, and the tracebacks of those that failed."""
-        runs = self.view()["runs"]
+        runs = self.view(all_runs=True)["runs"]
         if function is not None:
             names = [run["function"] for run in runs]
             wanted = function.removeprefix(f"{DEFAULT_COLLECTION}/")
@@ -145,10 +150,13 @@ class Plan:
                 raise NotFound.among(
                     f"run in plan {self.id} of", function, names, "`runs` lists its functions."
                 )
-        texts = [(run["function"], run["log"] + (run["error"] or "")) for run in runs]
-        if function is not None:
-            return "\n".join(text for _, text in texts if text)
-        return "\n".join(f"--- {name} ---\n{text.rstrip()}" for name, text in texts if text)
+        texts = [(run, text) for run in runs if (text := run["log"] + (run["error"] or ""))]
+        if function is not None and not any(run["about"] for run, _ in texts):
+            return "\n".join(text for _, text in texts)
+        return "\n".join(
+            f"--- {_joined(run['function'], run['about'])} ---\n{text.rstrip()}"
+            for run, text in texts
+        )
 
     def wait(self, timeout: float | None = None) -> Plan:
         """Return when the plan has stopped. Raises PlanFailed if it failed, or TimeoutError."""
@@ -189,6 +197,8 @@ def runs_frame(runs: list[View], **more: Any) -> pl.DataFrame:
 def describe(view: View) -> str:
     """The plan as text that holds no times, so that it is the same whenever it runs."""
     lines = [f"Plan {view['id']} {view['status']}" + (f" ({view['note']})" if view["note"] else "")]
+    if view["progress"]:
+        lines.append(f"  {view['progress']['text']}")
     width = max((len(run["function"]) for run in view["runs"]), default=0)
     for run in view["runs"]:
         details = [
@@ -197,6 +207,7 @@ def describe(view: View) -> str:
         ]
         if run["owed_from"] is not None:
             details.append(f"owed from plan {run['owed_from']}")
+        details += [run["about"]] if run["about"] else []
         details += (run["reason"] or "").splitlines()[:1]
         lines.append(
             f"  {run['function']:<{width}}  {run['status']:<9}  {', '.join(details)}".rstrip()
@@ -204,7 +215,13 @@ def describe(view: View) -> str:
     return "\n".join(lines + [f"Notice: {notice}" for notice in view["notices"]])
 
 
-def plan_view(plan: PlanRecord, runs: list[RunRecord]) -> View:
+def plan_view(plan: PlanRecord, runs: list[RunRecord], all_runs: bool) -> View:
+    latest = dict(plan.options.get("latest", ()))
+    made = sum(len(run.wrote) for run in runs if run.status == "committed")
+    is_partial = bool(latest) and not all_runs
+    shown = [run for run in runs if run.number in latest] if latest else runs
+    progress = _progress(plan, {run.function: (run, latest.get(run.number, 1)) for run in shown})
+    runs = runs if all_runs else shown
     # A function that ran only on what it was owed needs no second row to say so.
     owed = {run.function for run in runs if run.owed_from is not None}
     runs = [
@@ -213,7 +230,7 @@ def plan_view(plan: PlanRecord, runs: list[RunRecord]) -> View:
     ordered = sorted(runs, key=lambda run: (run.stage, run.owed_from or plan.id, run.number))
     groups: dict[tuple[int, int | None], list[RunRecord]] = {}
     for run in ordered:
-        if run.kind != "subscriber":
+        if run.kind != "subscriber" and not is_partial:
             groups.setdefault((run.stage, run.owed_from), []).append(run)
     numbers = {key: number for number, key in enumerate(groups, 1)}
     return {
@@ -223,6 +240,8 @@ def plan_view(plan: PlanRecord, runs: list[RunRecord]) -> View:
         "user": plan.user,
         "named": [short(name) for name in plan.named],
         "continues": plan.continues,
+        "asked": _asked(plan),
+        "progress": progress,
         "started_at": plan.started_at,
         "stopped_at": plan.stopped_at,
         "waiting": plan.status == "running" and plan.pin is None,
@@ -230,7 +249,12 @@ def plan_view(plan: PlanRecord, runs: list[RunRecord]) -> View:
         "error": plan.error,
         "note": plan.note,
         "notices": list(plan.notices),
-        "runs": [run_view(run, numbers.get((run.stage, run.owed_from))) for run in ordered],
+        "versions_committed": None if plan.status == "running" else made,
+        "runs": [
+            run_view(run, numbers.get((run.stage, run.owed_from)))
+            | {"about": _about(plan, run, latest[run.number] if is_partial else 0, is_partial)}
+            for run in ordered
+        ],
         "transactions": [
             {
                 "transaction": numbers[key],
@@ -242,6 +266,77 @@ def plan_view(plan: PlanRecord, runs: list[RunRecord]) -> View:
             for key, group in groups.items()
         ],
     }
+
+
+def _asked(plan: PlanRecord) -> str:
+    """As `trigger load with day=2026-03-01`, or `preview retract batch 3 of orders`."""
+    if plan.continues:
+        return f"{plan.kind} of plan {plan.continues}"
+    kind = correction_of(plan) or ("backfill" if "each" in plan.options else "")
+    words = [plan.kind] * (plan.kind == "preview" or not kind) + [kind, subject_of(plan)]
+    given = params_text(plan.options.get("params"))
+    return " ".join(filter(None, [*words, given and f"with {given}"]))
+
+
+def correction_of(plan: PlanRecord) -> str:
+    return next((kind for kind in ("replay", "retract") if kind in plan.options), "")
+
+
+def subject_of(plan: PlanRecord) -> str:
+    names = plan.options.get("retract", [])[:1] or plan.named
+    batches = plan.options.get("batches")
+    return (f"{batches_text(batches)} of " if batches else "") + ", ".join(map(short, names))
+
+
+def _about(plan: PlanRecord, run: RunRecord, count: int, is_partial: bool) -> str | None:
+    """What tells a run from its function's others in the plan, or the runs that it stands for."""
+    is_backfill = "each" in plan.options
+    if is_backfill and is_partial and count <= 1:
+        return f"batch {run.batch}" if run.batch and run.status != "skipped" else None
+    if not (is_backfill or correction_of(plan) or "latest" in plan.options):
+        return None
+    which = _joined(f"batch {run.batch}" if run.batch else None, params_text(run.params))
+    if count <= 1:
+        return which or None
+    if run.status in ("done", "committed") and (plan.status != "running" or not which):
+        return f"{count:,} runs"
+    return _joined(f"run {count:,}", which)
+
+
+def _progress(plan: PlanRecord, last: dict[str, tuple[RunRecord, int]]) -> View | None:
+    """Of a backfill, or of a replay of several batches. `last` has each function's count of runs."""
+    options, is_over = plan.options, plan.status in ("committed", "previewed")
+    is_over |= plan.status == "canceled" and plan.error is None  # a preview that was discarded
+    if "each" in options:
+        total, repeats = plan.values_in_all, options.get("repeats", 0)
+        done = total if is_over else options.get("round", 0) if last else options.get("done", 0)
+        text = _joined(f"{done + 1:,} of {total:,}", _value_at(plan, done))
+        if is_over:
+            were = "was a repeat" if repeats == 1 else "were repeats"
+            text = (
+                f"{total:,} value{'s' * (total != 1)}: {total - repeats:,} ran, {repeats:,} {were}"
+            )
+        return {"done": done, "total": total, "repeats": repeats, "text": text}
+    total = len(options.get("replay", ()))
+    if total < 2 or plan.continues or not (plan.named and plan.named[0] in last):
+        return None
+    run, count = last[plan.named[0]]
+    done = min(max(count - (run.status not in ("done", "committed", "skipped")), 0), total)
+    text = f"{total:,} batches" if is_over else f"{min(done + 1, total):,} of {total:,} batches"
+    return {"done": total if is_over else done, "total": total, "repeats": 0, "text": text}
+
+
+def _value_at(plan: PlanRecord, index: int) -> str | None:
+    """The last parameter of `each` changes fastest."""
+    found = {}
+    for name, values in reversed(plan.options["each"].items()):
+        index, place = divmod(index, len(values))
+        found[name] = values[place]
+    return params_text({name: text for name, text in found.items() if name.isidentifier()})
+
+
+def _joined(*parts: str | None) -> str:
+    return ", ".join(filter(None, parts))
 
 
 def run_view(run: RunRecord, transaction: int | None = None) -> View:

@@ -8,7 +8,8 @@ from typing import Any
 import polars as pl
 import sqlalchemy as sa
 
-from tabsdata_lab.engine.authorization import sees_plan
+from tabsdata_lab.engine.authorization import sees_plan, visible_params
+from tabsdata_lab.engine.plan import correction_of, subject_of
 from tabsdata_lab.engine.requests import stale_functions
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.functions.pinned_code import unloadable
@@ -111,11 +112,10 @@ def functions(db: sa.Connection, graph: Graph) -> pl.DataFrame:
 def _functions(db: sa.Connection, graph: Graph) -> dict[str, dict[str, Any]]:
     stale = stale_functions(db, graph)
     failed = {
-        run.function: f"it failed in plan {plan.id}"
+        name: f"it failed in plan {plan.id}"
         for plan in plans.open_plans(db)
         if plan.status == "failed"
-        for run in plans.runs_of(db, plan.id)
-        if run.status == "failed"
+        for name in plans.failed_functions(db, plan.id)
     } | unloadable(db)
     return {
         name: {
@@ -132,29 +132,41 @@ def _functions(db: sa.Connection, graph: Graph) -> dict[str, dict[str, Any]]:
             "schedule": function.spec.schedule and str(CronTrigger(*function.spec.schedule)),
             "sql": function.spec.sql is not None,
             "description": function.spec.description,
+            "params": {param.name: param.type for param in function.spec.params},
         }
         for name, function in sorted(graph.functions.items())
     }
 
 
-def batches(db: sa.Connection, graph: Graph, user: User, name: str) -> pl.DataFrame:
+def batches(db: sa.Connection, whole: Graph, user: User, name: str) -> pl.DataFrame:
     """`name` is a table's, or else a subscriber's."""
-    sent = {short(n): each for n, each in graph.functions.items() if each.kind == "subscriber"}
-    writer = sent.get(name) if name not in map(short, graph.tables) else None
-    place = writer.places[0] if writer else graph.table(name)
-    writer = writer or graph.functions.get(graph.writers.get(place, ""))
-    # An origin names the versions that it came from, and parameters may be those of their writers.
-    is_open = writer is None or user.may("read", *writer.upstream_tables)
+    graph = user.readable(whole)
+    try:
+        place = graph.table(name)
+        writer = graph.writers.get(place, "")
+    except NotFound as no_table:
+        try:
+            function = graph.function(name)
+        except NotFound:
+            raise no_table from None
+        if function.kind != "subscriber":
+            raise NotFound(
+                f"{name!r} is a function. Its batches are in the table that it writes: "
+                f"{' or '.join(map(short, function.outputs))}."
+            ) from None
+        place, writer = function.places[0], function.name
+    entries = [entry for entry in contributions.between(db, place) if entry.rows is not None]
+    names = {name: "" for entry in entries for name in entry.params}
+    names = visible_params(user, whole, writer, names) or {}
     rows = [
         (
             entry.batch,
             entry.rows if place in graph.tables else None,
-            entry.origin if is_open else None,
-            params_text(entry.params) if is_open else None,
+            entry.origin if user.may("read", *entry.read) else None,  # it names those versions
+            params_text({name: text for name, text in entry.params.items() if name in names}),
             entry.plan,
         )
-        for entry in contributions.between(db, place)
-        if entry.rows is not None
+        for entry in entries
     ]
     return pl.DataFrame(rows, _BATCHES, orient="row")
 
@@ -268,7 +280,7 @@ def audit_log(db: sa.Connection, limit: int | None) -> pl.DataFrame:
         (
             plan.started_at,
             plan.user,
-            plan.kind + " with reset" * plan.reset,
+            _action(plan),
             _subject(plan),
             plan.id,
         )
@@ -278,7 +290,15 @@ def audit_log(db: sa.Connection, limit: int | None) -> pl.DataFrame:
     return frame if limit is None else frame.tail(limit)
 
 
+def _action(plan: Any) -> str:
+    """It names the options that were set, and never their values."""
+    options = [name for name in ("params", "each", "confirm") if plan.options.get(name)]
+    options = ["reset"] * plan.reset + options
+    previewed = f" {correction_of(plan)}".rstrip() * (plan.kind == "preview")
+    return f"{plan.kind}{previewed}" + f" with {', '.join(options)}" * bool(options)
+
+
 def _subject(plan: Any) -> str:
     if plan.continues:
         return f"plan {plan.continues}"
-    return (plan.note or "") if plan.kind == "restore" else ", ".join(map(short, plan.named))
+    return (plan.note or "") if plan.kind == "restore" else subject_of(plan)

@@ -8,9 +8,10 @@ from typing import Any
 import polars as pl
 import sqlalchemy as sa
 
-from tabsdata_lab.engine.authorization import require_visible
+from tabsdata_lab.engine.authorization import require_visible, visible_params
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.history.code import tables_named
+from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.parameters import params_text
 from tabsdata_lab.model.references import parse_reference, select_numbers
@@ -39,7 +40,7 @@ _SCHEMA: dict[str, Any] = {
 }
 
 
-def trace(db: sa.Connection, user: User, start: Version) -> pl.DataFrame:
+def trace(db: sa.Connection, whole: Graph, user: User, start: Version) -> pl.DataFrame:
     """A row for the version and for each upstream of it. A table's own past is named among the
     inputs but not followed, since that is its whole history."""
     rows, queue, seen = [], deque([(start, 0)]), {(start.table, start.number)}
@@ -67,7 +68,7 @@ def trace(db: sa.Connection, user: User, start: Version) -> pl.DataFrame:
                 "code_version": run.version,
                 "inputs": list(map(short, read)),
                 "source": code.spec["connector"],
-                "params": params_text(run.params) if read == run.read else None,
+                "params": params_text(visible_params(user, whole, run.function, run.params)),
                 "code": code.source if user.may("read", *tables_named(code)) else None,
             }
             if libraries := dict(run.environment or {}):

@@ -196,8 +196,11 @@ class RemoteLab(Lab):
     register = Lab.register
     preview = Lab.preview
     preview_edit = Lab.preview_edit
+    replay = Lab.replay
+    retract = Lab.retract
     commit = Lab.commit
     _preview = Lab._preview
+    _noted = Lab._noted
 
     def __init__(self, login: Login, patience: float = PATIENCE_SECONDS) -> None:
         self.url = login.url
@@ -332,6 +335,15 @@ class RemotePlans:
         edits.follow(self.lab, answer["digests"])
         return self._follow(answer["plan"], wait, edits.notices)
 
+    def replay(self, name: str, batches: Sequence[int] | None, preview: bool, wait: bool) -> Plan:
+        notices = [] if preview else refresh_from_notebook(self.lab, [name])
+        view = self._session.call("replay", function=name, batches=batches, preview=preview)
+        return self._follow(view, wait, notices)
+
+    def retract(self, table: str, batch: int, preview: bool, wait: bool) -> Plan:
+        view = self._session.call("retract", table=table, batch=batch, preview=preview)
+        return self._follow(view, wait, [])
+
     def commit(self, plan_id: int | None, wait: bool) -> Plan:
         return self._follow(self._session.call("commit", plan=plan_id), wait, [])
 
@@ -349,8 +361,8 @@ class RemotePlans:
             raise PlanFailed(view["error"] or "", plan)
         return plan
 
-    def view(self, plan_id: int) -> View:
-        view: View = self._session.call("plan", id=plan_id)
+    def view(self, plan_id: int, all_runs: bool = False) -> View:
+        view: View = self._session.call("plan", id=plan_id, all_runs=all_runs)
         return view | {"notices": self._notices.get(plan_id, []) + view["notices"]}
 
     def has_stopped(self, plan_id: int, within: float | None) -> bool:

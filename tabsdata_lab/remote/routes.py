@@ -16,13 +16,13 @@ from typing import Annotated, Any, get_args
 import polars as pl
 from pydantic import Field
 
-from tabsdata_lab.engine.plan import Plan
+from tabsdata_lab.engine.plan import Plan, View
 from tabsdata_lab.engine.requests import How
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.functions.registration import Registration, Saved
 from tabsdata_lab.functions.submission import Candidate, Submission, accepted
 from tabsdata_lab.history import lookup
-from tabsdata_lab.lab import Lab, Offset, ParamValues, Ref
+from tabsdata_lab.lab import EachValues, Lab, Offset, ParamValues, Ref
 from tabsdata_lab.model.cron import CronTrigger
 from tabsdata_lab.model.functions import ALL_DEPS, sql_transformer
 from tabsdata_lab.model.names import DEFAULT_COLLECTION, check_name, short
@@ -102,7 +102,7 @@ def preview_edit(
     replace: bool = False,
     reset: bool = False,
     params: ParamValues = None,
-    each: ParamValues = None,
+    each: EachValues = None,
     confirm: bool = False,
 ) -> dict[str, Any]:
     """Start a preview of `names`, as if `functions` were registered. Its commit registers them."""
@@ -184,16 +184,17 @@ def _register_from_text(lab: Lab, functions: list[Submission], replace: bool) ->
 
 
 @_route(Lab.plan)
-def plan(lab: Lab, id: int | None = None, wait: Wait = 0) -> Plan:
+def plan(lab: Lab, id: int | None = None, wait: Wait = 0, all_runs: bool = False) -> View:
     """A plan, the newest by default, with its runs and their logs.
 
     It answers once the plan has stopped, or after `wait` seconds. The details of a run take `read`
-    on its collection and on those of its inputs.
+    on its collection and on those of its inputs. Without `all_runs`, a backfill or a replay gives
+    only each function's latest run.
     """
     found = lab.plan(id)
     if wait:
         lab._engine.has_stopped(found.id, wait)
-    return found
+    return found.view(all_runs)
 
 
 @_route(Lab.plan)

@@ -27,10 +27,15 @@ class Options(TypedDict, total=False):
     params: dict[str, str]
     each: dict[str, list[str]]  # a backfill runs once for each combination
     done: int  # of those combinations
+    round: int  # the index of the one that it has reached
+    repeats: int  # how many of those before it changed no contribution
     at: int  # its clock, in microseconds
     confirm: bool
     replay: list[int]  # the positions of the named function's batches
     retract: list[Any]  # a table, and a position
+    batches: list[int]  # the numbers that a replay or a retraction was given
+    # Where functions run many times: each one's latest run by number, and how many it stands for.
+    latest: list[tuple[int, int]]
 
 
 @dataclass
@@ -72,7 +77,7 @@ class RunRecord:
     function: str
     kind: str
     version: int  # of the function's code
-    stage: int
+    stage: int  # a backfill numbers them on, from each value to the next
     owed_from: int | None = None
     # waiting, running, done (not yet committed), committed, skipped, failed, on_hold or canceled
     status: str = "waiting"
@@ -175,8 +180,13 @@ def save_runs(db: sa.Connection, changed: list[RunRecord], saved_before: set[int
     insert(db, runs, [vars(run) for run in changed])
 
 
-def runs_of(db: sa.Connection, plan_id: int) -> list[RunRecord]:
-    return _runs(db, sa.select(runs).where(runs.c.plan == plan_id))
+def runs_of(db: sa.Connection, plan_id: int, numbers: list[int] | None = None) -> list[RunRecord]:
+    query = sa.select(runs).where(runs.c.plan == plan_id)
+    return _runs(db, query if numbers is None else query.where(runs.c.number.in_(numbers)))
+
+
+def failed_functions(db: sa.Connection, plan_id: int) -> list[str]:
+    return list(db.scalars(sa.select(runs.c.function).filter_by(plan=plan_id, status="failed")))
 
 
 def run(db: sa.Connection, plan_id: int, number: int) -> RunRecord:

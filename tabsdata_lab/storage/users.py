@@ -104,7 +104,7 @@ def recording(catalog: Catalog, user: str, action: str, subject: str = "") -> Ca
 
 def recorded(db: sa.Connection, limit: int | None) -> tuple[list[Any], list[Any]]:
     """The newest changes, and the newest plans."""
-    columns = ("id", "started_at", "user", "kind", "named", "reset", "continues", "note")
+    columns = ("id", "started_at", "user", "kind", "named", "reset", "continues", "note", "options")
     started = sa.select(*(plans.c[name] for name in columns)).order_by(plans.c.id.desc())
     changes = sa.select(audit).order_by(audit.c.id.desc())
     return list(db.execute(changes.limit(limit))), list(db.execute(started.limit(limit)))

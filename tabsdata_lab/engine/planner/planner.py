@@ -40,7 +40,7 @@ from tabsdata_lab.executors.process import OMITTED
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.wiring import reachable
 from tabsdata_lab.storage.folder import part_path
-from tabsdata_lab.storage.plans import PlanRecord, RunRecord
+from tabsdata_lab.storage.plans import Options, PlanRecord, RunRecord
 from tabsdata_lab.storage.records import LAST_POSITION, POSITIONS_A_PLAN, Part, now
 from tabsdata_lab.worker.task import Result, SourceRead
 
@@ -91,6 +91,9 @@ class Planner:
         each = plan.options.get("each", {})
         self._values = [dict(zip(each, values, strict=True)) for values in product(*each.values())]
         self._first_round = min(plan.options.get("done", 0), len(self._values) - 1)
+        plan.options.pop("latest", None)  # of the plan that it continues
+        if each and not self._first_round:
+            plan.options["repeats"] = 0
         self.start_round(self._first_round)
 
     def start_round(self, index: int) -> None:
@@ -113,6 +116,12 @@ class Planner:
             for number, stage in enumerate(self._stages)
             for name in stage.functions
         }
+        self._latest: dict[tuple[str, int | None], tuple[int, int]] = {
+            (name, None): (run.number, 0) for name, run in self._own_runs.items()
+        }
+        self._is_repeat = not self._members.isdisjoint(state.wiring.accumulators)
+        if "each" in plan.options:
+            plan.options |= Options(round=index, latest=list(self._latest.values()))
         for name in plan.named if self.round.corrects else ():
             agenda = agenda_of(state.graph.functions[name], state, self.round)
             for position in plan.options.get("retract", [])[1:]:
@@ -224,6 +233,7 @@ class Planner:
             state.checkpoints[name] = replace(checkpoint, commit=commit.number)
         for table, correction in transaction.corrections.items():
             self._corrections[table] = correction + self._corrections.get(table)
+        self._is_repeat &= not changes.contributions
         self._notice(transaction.notices)
         if transaction.is_own:
             self._close_stage(transaction.stage)
@@ -233,6 +243,7 @@ class Planner:
 
     def next_value(self) -> None:
         """Forget what a backfill staged for its last value. `start_round` then goes on."""
+        self.plan.options["repeats"] += self._is_repeat
         if self.plan.kind not in ("preview", "commit"):
             self.staged = StagedResults()
             self.plan.options["done"] = self.round.index + 1
@@ -247,6 +258,8 @@ class Planner:
             self._notice(correction_notices(self._corrections, undo))
         if status == "committed" and "each" in self.plan.options:
             self.plan.options["done"] = len(self._values)
+        if status in ("committed", "previewed") and "each" in self.plan.options:
+            self.plan.options["repeats"] += self._is_repeat
         if status == "previewed":
             made = self.staged.preview["tables"] = {}
             for (table, number), new in sorted(self.state.previewed.items()):
@@ -294,6 +307,7 @@ class Planner:
 
     def _new_run(self, name: str, stage: int, owed_from: int | None) -> RunRecord:
         function, number = self.state.graph.functions[name], next(self._numbers)
+        stage += self.round.index * len(self._stages)
         run = RunRecord(
             self.plan.id, number, name, function.kind, function.version, stage, owed_from
         )
@@ -440,6 +454,10 @@ class Planner:
         run = self._own_runs.pop(name, None) if transaction.is_own else None
         run = run or self._new_run(name, transaction.stage, transaction.owed_from)
         transaction.runs.append(run)
+        _, earlier = self._latest.get((name, run.owed_from), (0, 0))
+        self._latest[name, run.owed_from] = run.number, earlier + 1
+        if earlier or "latest" in self.plan.options:
+            self.plan.options["latest"] = list(self._latest.values())
         return run
 
     def _done(
