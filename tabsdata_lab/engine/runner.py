@@ -126,7 +126,9 @@ class Runner:
         function, checkpoint = step.function, step.checkpoint
         # A file that is named after its plan or its time must not overwrite an earlier batch's.
         is_first = self._first_runs.setdefault(function.name, run.number) == run.number
-        delivery = repr((store.lab_id, step.delivery)).encode() if not function.outputs else None
+        delivery = step.delivery
+        if not isinstance(delivery, str):
+            delivery = hashlib.sha256(repr((store.lab_id, delivery)).encode()).hexdigest()[:32]
         loaded = []
         if checkpoint.files and step.source is None and step.action != "build":
             with store.catalog.read() as db:
@@ -146,7 +148,7 @@ class Runner:
             plan=plan.id if is_first else f"{plan.id}-{run.number}",
             transaction=f"{plan.id}-{run.stage + 1}" + f"-{run.number}" * (not is_first),
             run=f"{plan.id}-{run.number}-{attempt}",
-            delivery=hashlib.sha256(delivery).hexdigest()[:32] if delivery else "",
+            delivery="" if function.outputs else delivery,
             triggered_at=plan.started_at if is_first else now(),
             scheduled_at=now(),
             root=str(store.folder.root),

@@ -83,7 +83,7 @@ class Needed:
             loads_once = checkpoint.files and function.outputs[table].behaviour.only_adds_rows
             if first == late or not (checkpoint.address or loads_once):
                 self._for_batches(function, state, table, first, earlier=1)
-        first = min([first, *(entry.first or entry.basis or first for entry in redone)])
+        first = min([first, *(e.first or e.covers or e.basis or first for e in redone)])
         for table in {*agenda.feed.tables, *loops, *function.new_inputs}:
             seen = checkpoint.read.get(table)
             unread = (

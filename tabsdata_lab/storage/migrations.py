@@ -7,24 +7,20 @@ opens the lab may not have, nor today's table definitions, which a later format 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import sqlalchemy as sa
 
 from tabsdata_lab.storage import schema
 from tabsdata_lab.storage.records import lock_name
-from tabsdata_lab.storage.schema import FORMAT_VERSION, Json, Text
+from tabsdata_lab.storage.schema import FORMAT_VERSION
 
 _ROWS_AT_ONCE = 1_000
 
 
 def _to_format_2(db: sa.Connection) -> None:
-    """Saved code stays as it is, encrypted, and `functions/format_1.py` reads it."""
-    # Every call of the earlier release reads this column, so one that has the lab open now stops.
-    db.exec_driver_sql("ALTER TABLE lab RENAME COLUMN revision TO graph_revision")
-    _add_columns(db, "function_versions", identity=Text, connector_identity=Text, value_ids=Json)
-    _add_columns(db, "runs", environment=Json)
-    schema.stored_values.create(db)
+    from tabsdata_lab.storage.format_1.upgrade import upgrade  # only an older lab loads it
+
+    upgrade(db)
 
 
 # MIGRATIONS[n] turns a catalog of format n into one of format n + 1.
@@ -35,11 +31,6 @@ def migrate(db: sa.Connection, found: int, target: int) -> None:
     for step in range(found, target):
         MIGRATIONS[step](db)
     db.execute(schema.lab.update().values(format=target))
-
-
-def _add_columns(db: sa.Connection, table: str, **columns: sa.types.TypeEngine[Any]) -> None:
-    for name, kind in columns.items():
-        db.exec_driver_sql(f"ALTER TABLE {table} ADD COLUMN {name} {kind.compile(db.dialect)}")
 
 
 def running_plans(db: sa.Connection) -> dict[int, str]:

@@ -103,6 +103,7 @@ class Contribution:
     published: tuple[str, ...] = ()  # the published tables that had a batch at its position
     basis: int = 0  # the position of its feed's batch: its own, unless only parameters were new
     first: int = 0  # where one run took several batches through `@NEW`, the earliest
+    covers: int = 0  # the same, where format 1 counted them as one, so that they stay together
     read: dict[str, int] = field(default_factory=dict)  # the version of each upstream table
     given: dict[str, str] = field(default_factory=dict)  # the plan's parameters
     at: int = 0  # and its clock, in microseconds
@@ -155,6 +156,8 @@ class Checkpoint:
     read_by: int = 0  # the plan that last read the source
     file_list: str = ""  # it has loaded the first `files` entries of this list
     files: int = 0
+    # The key of a delivery that format 1 may have made and not recorded, and then its positions.
+    attempt: list[Any] = field(default_factory=list)
 
     # Not stored.
     commit: int = 0

@@ -237,11 +237,24 @@ def test_an_edit_replaces_only_the_newest_batch(lab):
     assert read(lab, "days")["day"].to_list() == [1, 30]
 
 
-def test_the_open_preview_is_committed(lab):
+@pytest.fixture
+def commit_preview(lab, stored):
+    def commit():
+        if not stored.name.startswith("format-1"):
+            return lab.commit(PREVIEW)  # its source file is gone
+        with pytest.raises(td.TabsdataError, match=r"format has changed.* Preview again"):
+            lab.commit(PREVIEW)
+        busy_lab.set_prices(busy_lab.PREVIEWED_PRICES)
+        return lab.commit(lab.preview("load_prices"))
+
+    return commit
+
+
+def test_the_open_preview_is_committed(lab, commit_preview):
     diff = lab.plan(PREVIEW).diffs["prices"]
     assert diff.added.rows() == [("rye", 200)]
     assert rows(diff.changed, "sku", "cents_old", "cents_new") == [("jam", 400, 450)]
-    lab.commit(PREVIEW)  # its source file is gone
+    commit_preview()
     cents = {"tea": 330, "jam": 450, "rye": 200}
     assert_frame_equal(read(lab, "prices@5"), prices(**cents))
     assert_frame_equal(read(lab, "sales/quotes@5"), quotes(**cents))
@@ -290,11 +303,11 @@ def test_a_restore_takes_back_rows_and_the_files_that_were_loaded(lab):
     assert sorted(read(lab, "orders").rows()) == orders(6)
 
 
-def test_a_vacuum_keeps_what_unfinished_work_needs(lab):
+def test_a_vacuum_keeps_what_unfinished_work_needs(lab, commit_preview):
     assert 2 in lab.vacuum(keep_last=1).versions["events"]
     lab.verify()
     assert_frame_equal(read(lab, "prices@audited"), prices(tea=320, jam=400))
-    lab.commit(PREVIEW)
+    commit_preview()
     assert_frame_equal(read(lab, "prices"), prices(tea=330, jam=450, rye=200))
     lab.recover(9)
     lab.recover(HELD_PLAN)
@@ -307,13 +320,13 @@ def test_only_a_copy_waits_to_be_activated(lab, stored):
     assert lab.activate(deliver=True) == (stored not in ORIGINALS)
 
 
-def test_the_same_code_registered_again_changes_nothing(lab):
+def test_the_same_code_registered_again_changes_nothing(lab, commit_preview):
     before = lab.functions()
     busy_lab.register(lab)  # which goes back to the first version of `quote`, and on to the second
     assert_frame_equal(lab.functions(), before)
     assert lab.code_versions("sales/quote")["version"].to_list() == [1, 2]
     assert "its code has changed" not in before["reason"].to_list()
-    lab.commit(PREVIEW)
+    commit_preview()
     lab.recover(HELD_PLAN)
     assert sorted(read(lab, "days")["day"]) == [1, 2, 3]
 

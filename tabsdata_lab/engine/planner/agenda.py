@@ -70,6 +70,15 @@ class Agenda:
         found = self._state.ledger(table).back(head.position) if head else ()
         return next((e for e in found if e.rows is not None and self.counts(table, e)), None)
 
+    def batches(self, table: str, basis: int) -> list[Contribution]:
+        """Those of a table that its contribution is made from. Only format 1 took several."""
+        ledger, last = self._state.ledger(table), self.newest()
+        mine = self.own.get(basis) if last and last.position >= basis else None
+        if not (mine and mine.covers and table in self.function.new_inputs):
+            return list(filter(None, [ledger.get(basis)]))
+        covered = takewhile(lambda entry: entry.position <= basis, ledger.since(mine.covers))
+        return [e for e in covered if e.position == basis or not self.own.get(e.position)]
+
     def is_own(self, entry: Contribution) -> bool:
         """False for one from a time when it also ran on the batches of what is now a lookup."""
         name, wiring = self.function.name, self._state.wiring
@@ -156,7 +165,8 @@ class Agenda:
             later = self._state.ledger(table).since(position + 1)
             later = (entry for entry in later if entry.rows is not None)
             end = next((entry.position for entry in islice(later, back, None)), end)
-        return list(takewhile(lambda entry: entry.position < end, self.later_than(position - 1)))
+        own = self.later_than(position - 1)
+        return list(takewhile(lambda entry: (entry.covers or entry.position) < end, own))
 
 
 def changed_triggers(function: Function, state: State, checkpoint: Checkpoint) -> list[str]:

@@ -71,10 +71,10 @@ class Arguments:
         return Argument(item, tuple(versions), head, output)
 
     def _new_rows(self, item: Input, head: Version | None) -> Table:
-        ledger = self.state.ledger(item.table)
-        batches = self.new[item.table] if item.table in self.new else [ledger.get(self.basis)]
+        table, ledger = item.table, self.state.ledger(item.table)
+        batches = self.new[table] if table in self.new else self.agenda.batches(table, self.basis)
         found: list[Rows] = []
-        for rows in (ledger.rows_of(each) for each in batches if each and each.rows is not None):
+        for rows in (ledger.rows_of(each) for each in batches if each.rows is not None):
             joined = found[-1].joined(rows) if found else None
             found[len(found) - bool(joined) :] = [joined or rows]
         return tuple(found) or ((Rows.of(head, head.rows),) if head else ())

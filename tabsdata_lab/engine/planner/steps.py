@@ -21,7 +21,8 @@ class Run:
         checkpoint: Has the state and the loaded files that its connector starts from.
         source: What its source gave, once that is staged. It is then not read again.
         params: The values that the plan sets. `shown` also has its defaults, and those upstream.
-        delivery: Names a batch on its way to a destination, however often that is tried.
+        delivery: Names a batch on its way to a destination, however often that is tried. Text
+            is the key itself.
         advice: What to add if it fails.
     """
 
@@ -35,7 +36,7 @@ class Run:
     params: dict[str, str] = field(default_factory=dict)
     shown: dict[str, str] = field(default_factory=dict)
     batch: int | None = None
-    delivery: tuple[object, ...] = ()
+    delivery: tuple[object, ...] | str = ()
     advice: str = ""
 
     # Set by the planner.

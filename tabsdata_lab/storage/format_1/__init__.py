@@ -1,0 +1,1 @@
+"""Reading the catalog of format 1, to bring it to format 2."""
