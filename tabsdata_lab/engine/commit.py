@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Self
 
 import sqlalchemy as sa
@@ -31,7 +30,7 @@ from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
 from tabsdata_lab.storage import checkpoints, contributions, plans, versions
 from tabsdata_lab.storage.catalog import CatalogDisconnected
-from tabsdata_lab.storage.folder import SCRATCH, STAGING, staging_path
+from tabsdata_lab.storage.folder import STAGING, staging_path
 from tabsdata_lab.storage.plans import PlanRecord
 from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.store import Store
@@ -66,7 +65,7 @@ class PlanWriter:
         self._planner, self._plan = planner, planner.plan
         self._flushed.update(planner.staged.read_paths())  # by the plan that this one continues
         self._store.note_plan(self._plan)
-        self._make_scratch()
+        self._store.folder.make_scratch(self._plan.staging)
         self.next_save = time.monotonic() + SAVE_SECONDS
 
     def commit(self, step: Commit) -> Committed:
@@ -119,13 +118,9 @@ class PlanWriter:
         if self._plan.kind not in ("preview", "commit"):
             self._save(with_reads=True)
             recovery.trim_staging(self._store.folder, self._plan, self._planner.staged)
-            self._make_scratch()
+            self._store.folder.make_scratch(self._plan.staging)
             self._flushed.clear()
             self._large_parts.clear()
-
-    def _make_scratch(self) -> None:
-        scratch = f"{staging_path(self._plan.staging)}/{SCRATCH}"
-        Path(self._store.folder.locate(scratch)).mkdir(parents=True, exist_ok=True)
 
     def _save(self, *, with_reads: bool) -> None:
         progress = self._planner.progress(self._saved_revision)

@@ -152,7 +152,10 @@ def _drop_superseded(
     for name in sorted(to_recheck):
         read, checkpoint = reads.get(name), latest.get(name, NO_CHECKPOINT)
         if read is None:
-            del pending[name]
+            # A later run with other parameters is no substitute for this one.
+            is_wanted = plan.status == "failed" and name in graph.wiring.feed_accumulators
+            if not (is_wanted and "params" in plan.options and checkpoint.given != plan.given()):
+                del pending[name]
             continue
         content = repr(
             (read.fingerprint or read.rows_digest, [f[0] for f in read.files], read.given)

@@ -221,14 +221,16 @@ class Wiring:
                 return (
                     f"{short(name)} accumulates with no key, and a new batch of one of "
                     f"{' and '.join(tables)} would count the rows of another again. "
-                    + ways_out(function, tables[0], " and ".join(f"{short(t)}@NEW" for t in whole))
+                    + ways_out(
+                        function, step.published, " and ".join(f"{short(t)}@NEW" for t in whole)
+                    )
                 )
             if growing and appends_all:
                 table = short(growing[0])
                 return (
                     f"{short(name)} would append what comes from all of {table} each time, and "
                     f"{table} accumulates, so old rows would repeat. "
-                    + ways_out(function, table, f"{table}@NEW")
+                    + ways_out(function, [table], f"{table}@NEW")
                 )
         return None
 
@@ -254,9 +256,10 @@ class Wiring:
             yield feed, whole, growing
 
 
-def ways_out(function: Function, feed: str, new: str) -> str:
+def ways_out(function: Function, feed: Iterable[str], new: str) -> str:
     where = "its destination" if function.kind == "subscriber" else "its table"
+    choices = " or ".join(f"trigger_by={table!r}" for table in sorted(map(short, feed)))
     return (
-        f"To count the batches of one table, give {short(function.name)} trigger_by={feed!r}. "
+        f"To count the batches of one table, give {short(function.name)} {choices}. "
         f"Otherwise read {new} to get each row once, or have {where} merge by a key, or replace."
     )

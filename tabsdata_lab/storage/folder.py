@@ -195,6 +195,9 @@ class Folder:
             make_folder(self.root / name)
         make_durable(self.root.parent)
 
+    def make_scratch(self, staging: int) -> None:
+        Path(self.locate(f"{staging_path(staging)}/{SCRATCH}")).mkdir(parents=True, exist_ok=True)
+
     def locate(self, relative: str) -> str:
         return self._prefix + relative
 

@@ -65,6 +65,15 @@ class PlanRecord:
     holds: list[str] = field(default_factory=list)  # publishers of a batch that only it has
     options: Options = field(default_factory=Options)
 
+    def given(self, index: int | None = None) -> dict[str, str]:
+        """Its parameters, with a backfill's values for one round: by default the present one."""
+        index = min(self.options.get("done", 0), self.values_in_all - 1) if index is None else index
+        values = {}
+        for name, listed in reversed(self.options.get("each", {}).items()):
+            index, at = divmod(index, len(listed))
+            values[name] = listed[at]
+        return self.options.get("params", {}) | values
+
     @property
     def values_in_all(self) -> int:
         return math.prod(map(len, self.options.get("each", {}).values()))

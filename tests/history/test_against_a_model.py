@@ -1,202 +1,415 @@
-"""Random histories of a pipeline, checked after each step against a model made of lists.
+"""Random wiring and random histories, checked against a model.
 
-load -> t -> keep -> log        one transaction; `keep` appends, and can be made to fail
-log@NEW -> b/mirror             another collection, which can be made to fail
-t -> send                       a destination that appends, which can be made to fail
+The model is `expected`: each table is what its contributions give when they are applied in batch
+order, worked out from nothing each time. It knows nothing of failures, redos or checkpoints.
 """
 
 import copy
 import os
 import random
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
+import polars as pl
 import pytest
-from support import Outbox, appended, delivered, gated, ids, passing, put, staged_files
+from history.model_labs import MemoryLab, RealLab, declared
+from history.pipelines import applied, compute, random_wiring
 
 import tabsdata_lab as td
-from tabsdata_lab.exceptions import Conflict, NotFound
+from tabsdata_lab.exceptions import Conflict, NotFound, RegistrationError
 
-SEEDS = int(os.environ.get("TDLAB_MODEL_SEEDS", "6"))
-STEPS = 60
-SWITCHES = ("keep", "mirror", "down")
+SEEDS = int(os.environ.get("TDLAB_MODEL_SEEDS", "40"))
+FIRST_SEED = int(os.environ.get("TDLAB_MODEL_FIRST_SEED", "0"))
+STEPS = 30
+
+
+class UnclearFeed(Exception):
+    """The lab has stopped, as the rules say, where only a run shows that."""
 
 
 @dataclass
-class Tables:
-    t: list = field(default_factory=list)
-    log: list = field(default_factory=list)
-    mirror: list = field(default_factory=list)
+class Batch:
+    rows: dict  # by publisher
+    retracted: set = field(default_factory=set)  # from these tables
+    cursor: int = 0
 
 
-class Model:
-    def __init__(self, lab, seed):
-        self.lab, self.random = lab, random.Random(seed)
-        self.now, self.outbox = Tables(), []
-        self.unsent, self.mirror_is_owed = [], False
-        self.held = {}  # for each failed plan, the batch that only it has
-        self.tags, self.batches = {}, 0
-        self.preview = None
-        self.changes = 0
+def expected(nodes, batches):
+    """Each table's rows, and what each batch brought to it."""
+    tables, contributions = {}, {table: {} for table in nodes}
+    for day, batch in sorted(batches.items()):
+        before, brought = dict(tables), {}
+        for table, node in nodes.items():
+            causes = node.new or [t for t in node.tables if node.feed & nodes[t].feed]
+            if table in batch.rows:
+                given = [batch.rows[table]]
+            elif node.feed.isdisjoint(batch.rows) or brought.keys().isdisjoint(causes):
+                continue
+            else:
+                forms = {"": tables, "NEW": brought, "HEAD^": before}
+                split = (each.partition("@") for each in node.inputs)
+                given = [forms[form].get(name, []) for name, _, form in split]
+            if table not in batch.retracted:
+                rows = compute(node.kind, node.mode, "", given)
+                brought[table] = contributions[table][day] = rows
+                tables[table] = applied(node.mode, tables.get(table, []), rows)
+    return tables, contributions
 
-    def on(self, switch):
-        return Path(switch).exists()
 
-    def attempt(self, start):
+def unmarked(rows):
+    return sorted((key, value) for key, value, _ in rows)
+
+
+class History:
+    """Each method that `ACTIONS` lists acts on the lab, and notes the same in `batches`."""
+
+    def __init__(self, seed, kind):
+        self.random = random.Random(seed)
+        self.nodes = {}
+        self.world = kind(self.nodes)
+        self.lab = self.world.lab
+        self.batches, self.held, self.tags, self.logs = {}, {}, {}, {"a": [], "b": []}
+        self.day, self.failing, self.has_vacuumed = 0, set(), False
+        self.was_late = False
+        self.unsent = set()  # days whose rows a destination may rightly have, or lack
+        self.wire(random_wiring(self.random))
+        self.publishers = [table for table in "ab" if table in self.nodes]
+        self.change_lookup(trigger=False)
+
+    def wire(self, wanted):
+        for table, node in wanted.items():
+            if {*node.tables} - {table, *self.nodes, f"u{table[1:]}"}:
+                continue  # what it reads was refused
+            self.nodes[table] = node
+            try:
+                self.lab.register(declared(node, wanted), node.collection)
+            except RegistrationError as refusal:
+                assert "trigger_by=" in str(refusal)
+                assert node.mode == "append" or node.kind == "keep"
+                del self.nodes[table]
+        print(*self.nodes.values(), sep="\n")
+
+    def some(self, keep=lambda node: True):
+        found = [node for node in self.nodes.values() if keep(node)]
+        return self.random.choice(found) if found else None
+
+    def run(self, start, *arguments, **options):
+        """The plan, which fails only where a function has been made to."""
         try:
-            return start()
+            plan = start(*arguments, **options)
         except td.PlanFailed as error:
-            return error.plan
+            plan = error.plan
+            reasons = plan.runs.filter(status="failed")["reason"]
+            assert reasons.len(), plan.error
+            if "To count the batches of one table" in plan.error:
+                raise UnclearFeed from None
+            assert all("switched off" in reason for reason in reasons), plan.error
+        print(plan)
+        return plan
 
-    def new_file(self):
-        self.batches += 1
-        put(self.batches)
-        return self.batches
+    def has_run(self, plan, table, *statuses):
+        runs = plan.runs.filter(pl.col("status").is_in(statuses))["function"]
+        return any(name.endswith(self.nodes[table].name) for name in runs)
 
-    def land(self, batch, late=False):
-        """The first transaction commits, and the others follow as far as they can."""
-        self.now.log.append(batch)
-        if not late:
-            self.now.t = [batch]
-        self.unsent.append(batch)
-        self.mirror_is_owed = True
-        self.catch_up()
+    # Batches
 
-    def catch_up(self):
-        self.changes += 1
-        if not self.on("mirror"):
-            self.now.mirror, self.mirror_is_owed = list(self.now.log), False
-        if not self.on("down"):
-            self.outbox += [[batch] for batch in self.unsent]
-            self.unsent = []
+    def new_rows(self, table, revision=""):
+        value = f"{table}{self.day:03}{revision}"
+        return [
+            (self.random.randint(0, 1), value, ""),
+            (self.day * 10 + ord(table) % 10, value, ""),
+        ]
 
-    def expected_status(self):
-        return "failed" if self.unsent or self.mirror_is_owed else "committed"
+    def offer(self, table, rows, day=None):
+        """Have the source give these rows, and return the batch that it then has."""
+        kind = self.nodes[table].kind
+        if kind == "cursor":
+            self.logs[table] += rows
+            self.world.put(table, self.logs[table])
+            read = sum(len(b.rows.get(table, ())) for b in self.batches.values())
+            return self.logs[table][read:]
+        self.world.put(f"{table}-{day or self.day}" if kind == "daily" else table, rows)
+        return rows
 
-    def toggle(self):
-        switch = Path(self.random.choice(SWITCHES))
-        switch.unlink() if switch.exists() else switch.touch()
+    def publish(self, tables=None, preview=False):
+        tables = tables or self.random.sample(
+            self.publishers, self.random.choice([1, 1, len(self.publishers)])
+        )
+        self.day += 1
+        rows = {t: self.offer(t, self.new_rows(t)) if t != "rates" else self.rates for t in tables}
+        names = [self.nodes[table].name for table in tables]
+        params = {"day": self.day} if any(self.nodes[t].kind == "daily" for t in tables) else None
+        if preview:
+            before = self.snapshot()
+            plan = self.run(self.lab.preview, *names, params=params)
+            assert self.snapshot() == before
+            plan = self.run(plan.commit)
+        else:
+            plan = self.run(self.lab.trigger, *names, params=params)
+        landed = {table: rows[table] for table in tables if self.has_run(plan, table, "committed")}
+        if landed:
+            self.batches[self.day] = Batch(landed)
+        if lost := {table: rows[table] for table in tables if table not in landed}:
+            # Any other source would be read again, and so that plan is canceled.
+            is_kept = all(
+                self.nodes[t].kind != "cursor" and self.has_run(plan, t, "done", "failed")
+                for t in lost
+            )
+            self.held[plan.id] = self.day, is_kept and lost
+        assert self.failing or not [n for n in plan.notices if "holds a batch" not in n]
+
+    def preview_and_commit(self):
+        if not self.failing:
+            self.publish(preview=True)
+
+    def backfill(self):
+        node = self.some(lambda node: node.kind == "daily")
+        if node and not self.failing:
+            for _ in range(3):
+                self.day += 1
+                rows = self.offer(node.table, self.new_rows(node.table))
+                self.batches[self.day] = Batch({node.table: rows})
+            for _ in range(self.random.choice([1, 2])):
+                self.run(self.lab.trigger, node.name, each={"day": f"{self.day - 2}..{self.day}"})
+
+    def change_lookup(self, trigger=True):
+        self.rates = [(-1, f"rate{self.day}", "")]
+        self.world.put("rates", self.rates)
+        if trigger:
+            self.publish(["rates"])
+
+    def repeat(self):
+        node, before = self.some(), self.snapshot()
+        days = [day for day, batch in sorted(self.batches.items()) if node.table in batch.rows]
+        if self.failing or (node.kind == "cursor" and self.offer(node.table, [])):
+            return
+        params = {"day": days[-1]} if node.kind == "daily" else None
+        if node.kind == "file":
+            self.world.put(node.table, self.batches[days[-1]].rows[node.table])
+        self.run(self.lab.trigger, node.name, params=params)
+        assert self.snapshot() == before
+
+    # Failures
+
+    def fail(self):
+        self.failing.add(table := self.some().table)
+        self.world.switch(table, fails=True)
 
     def mend(self):
-        for switch in SWITCHES:
-            Path(switch).unlink(missing_ok=True)
+        while self.failing:
+            self.world.switch(self.failing.pop(), fails=False)
+        self.run(self.lab.refresh)
 
-    def publish(self):
-        batch = self.new_file()
-        plan = self.attempt(lambda: self.lab.trigger("load"))
-        if self.on("keep"):
-            self.held[plan.id] = batch
-            # What was owed before still goes out.
-            self.catch_up() if self.unsent or self.mirror_is_owed else None
-            assert plan.status == "failed"
-        else:
-            self.land(batch)
-            assert plan.status == self.expected_status()
-
-    def publish_again(self):
-        if self.now.t and not any(map(self.on, SWITCHES)):
-            put(*self.now.t)
-            self.lab.trigger("load")
-            self.catch_up()
-
-    def recover_a_held_batch(self):
-        if self.held and not self.on("keep"):
-            plan = self.random.choice(sorted(self.held))
-            batch = self.held.pop(plan)
-            recovered = self.attempt(lambda: self.lab.recover(plan))
-            self.land(batch, late=bool(self.now.t) and self.now.t[0] > batch)
-            assert recovered.status == self.expected_status()
-
-    def cancel_a_held_batch(self):
-        if self.held:
-            plan = self.random.choice(sorted(self.held))
-            del self.held[plan]
-            assert self.lab.cancel(plan).status == "canceled"
-
-    def refresh(self):
-        if self.now.t and not any(map(self.on, SWITCHES)):
-            self.lab.refresh()
-            self.catch_up()
-            assert self.lab.refresh().runs.is_empty()
-
-    def start_a_preview(self):
-        if not self.on("keep") and not self.on("mirror"):
-            batch = self.new_file()
-            plan = self.lab.preview("load")
-            assert plan.diffs["log"].added["id"].to_list() == [batch]
-            self.preview = plan, batch, self.lab.tables()["version"].to_list(), self.changes
-
-    def commit_the_preview(self):
-        if self.preview is None or self.on("mirror"):
+    def recover_late(self):
+        self.mend()
+        if not self.held:
             return
-        (plan, batch, heads, changes), self.preview = self.preview, None
-        if self.lab.tables()["version"].to_list() != heads:
-            with pytest.raises(Conflict):
-                plan.commit()
-        elif changes == self.changes:
-            self.attempt(plan.commit)
-            self.land(batch)
+        self.was_late = True
+        day, rows = self.held.pop(number := self.random.choice(sorted(self.held)))
+        try:
+            plan = self.run(self.lab.recover, number) if rows else self.lab.cancel(number)
+        except Conflict:
+            plan = None
+        for table in rows or ():
+            if plan and self.has_run(plan, table, "committed"):
+                self.batches.setdefault(day, Batch({})).rows[table] = rows[table]
+            else:  # superseded, which it may be only if nothing counts it
+                assert not any(n.accumulates and table in n.feed for n in self.nodes.values())
+
+    # Edits and corrections
+
+    def register(self, node, **changes):
+        self.mend()
+        self.nodes[node.table] = node = replace(node, **changes)
+        self.lab.register(declared(node, self.nodes), node.collection, replace=True)
+        if node.kind == "file":  # or else its source may have a new batch
+            day = max(day for day, batch in self.batches.items() if node.table in batch.rows)
+            self.world.put(node.table, self.batches[day].rows[node.table])
+        return node
+
+    def editable(self):
+        return self.some(lambda node: node.kind != "cursor" or not self.offer(node.table, []))
+
+    def edit(self):
+        node = self.editable()
+        node = self.register(node, version=node.version + 1)
+        self.run(self.lab.refresh)
+        _, contributions = expected(self.nodes, self.batches)
+        last = max(
+            (day for day, batch in self.batches.items() if node.feed & batch.rows.keys()), default=0
+        )
+        if (
+            node.kind not in ("send", "cursor")
+            and contributions[node.table].get(last)
+            and node.accumulates
+        ):
+            assert self.marks(node.table, f" {node.table}.{node.version}")
+
+    def rename(self):
+        node = self.editable()
+        if not self.held:
+            self.register(node, renames=node.renames + 1)
+            self.run(self.lab.refresh)
+
+    def marks(self, table, mark):
+        return [row for row in self.world.rows(table) if mark in row[2]]
+
+    def refusable(self, start, *arguments, **options):
+        """A correction, perhaps previewed first. None if the lab no longer has what it needs."""
+        try:
+            if self.random.random() < 0.3 and not self.failing:
+                return self.run(self.run(start, *arguments, preview=True, **options).commit)
+            return self.run(start, *arguments, **options)
+        except (Conflict, NotFound) as refusal:
+            print(refusal)
+            assert self.has_vacuumed
+            assert "vacuum" in str(refusal)
+
+    def counted(self, node):
+        """Whether it keeps contributions: it is published, accumulates, or feeds one that does."""
+        readers = (n for n in self.nodes.values() if node.table in n.tables and n is not node)
+        return not node.inputs or node.accumulates or any(node.table in n.new for n in readers)
+
+    def numbers(self, node):
+        """The number of each day's batch in a table."""
+        days = sorted(expected(self.nodes, self.batches)[1][node.table])
+        listed = self.lab.batches(node.table)["batch"].to_list()
+        assert len(listed) == len(set(listed)) == len(days)
+        return dict(zip(days, listed, strict=True))
+
+    def replay(self):
+        self.mend()
+        node = self.some(lambda node: node.accumulates and node.inputs and node.kind != "send")
+        if node and self.numbers(node) and self.refusable(self.lab.replay, node.name):
+            for old in range(1, node.version):
+                assert not self.marks(node.table, f" {node.table}.{old} ")
+
+    def correct_a_day(self):
+        self.mend()
+        node = self.some(lambda node: node.kind == "daily")
+        if node and (numbers := self.numbers(node)):
+            day = self.random.choice(sorted(numbers))
+            old = self.batches[day].rows[node.table]
+            rows = [
+                (key, f"{value}'", "") for key, value, _ in old[self.random.randint(0, 1) :] or old
+            ]
+            self.world.put(f"{node.table}-{day}", rows)
+            if self.refusable(self.lab.replay, node.name, [numbers[day]]):
+                self.batches[day].rows[node.table] = rows
+                self.unsent.add(day)
+            else:
+                self.world.put(f"{node.table}-{day}", old)
+
+    def retract(self):
+        self.mend()
+        node = self.some(
+            lambda n: n.table != "rates" and n.kind != "send" and (not n.inputs or n.accumulates)
+        )
+        numbers = self.numbers(node)
+        if len(numbers) > 1:
+            day = self.random.choice(sorted(numbers)[1:])
+            if self.refusable(self.lab.retract, node.table, numbers[day]):
+                self.batches[day].retracted.add(node.table)
+                self.unsent.add(day)
 
     def tag(self):
-        if not self.unsent and not self.mirror_is_owed:
-            name = f"tag{len(self.tags)}"
-            self.lab.tag(name)
-            self.tags[name] = copy.deepcopy(self.now)
+        self.mend()
+        self.lab.tag(name := f"tag{len(self.tags)}")
+        self.tags[name] = copy.deepcopy(self.batches)
 
     def restore(self):
-        if self.tags:
+        self.mend()
+        if self.tags and not self.held:
             name = self.random.choice(sorted(self.tags))
             self.lab.restore(name)
-            self.now = copy.deepcopy(self.tags[name])
-            self.unsent, self.mirror_is_owed = [], False
-            self.changes += 1
+            self.unsent |= self.batches.keys() | self.tags[name].keys()
+            self.batches = copy.deepcopy(self.tags[name])
+            self.logs = {"a": [], "b": []}  # the sources go back too, or a refresh may read them
+            for day, batch in sorted(self.batches.items()):
+                for table, rows in batch.rows.items():
+                    self.offer(table, rows, day)
+            self.run(self.lab.refresh)
 
     def vacuum(self):
-        self.lab.vacuum(keep_last=self.random.choice([None, 1, 2]))
+        self.lab.vacuum(keep_last=self.random.choice([1, 2]))
+        self.has_vacuumed = True
 
-    def read(self, reference):
-        with suppress(NotFound):
-            return ids(self.lab, reference)
-        return []
+    # Checks
+
+    def snapshot(self):
+        found = {table: node for table, node in self.nodes.items() if node.accumulates}
+        return {
+            t: self.world.sent(t)[:] if n.kind == "send" else self.world.rows(t)
+            for t, n in found.items()
+        }
+
+    def is_compared(self, node):
+        """One that replaces, and that nothing counts, gets all its unread batches in one run, and
+        the version before as `HEAD^`."""
+        upstream = (self.nodes[table] for table in node.tables)
+        is_exact = not node.new and node.kind != "fresh"
+        return node.accumulates or (is_exact and all(map(self.is_compared, upstream)))
 
     def check(self):
-        for suffix, tables in [("", self.now), *((f"@{tag}", at) for tag, at in self.tags.items())]:
-            found = [self.read(table + suffix) for table in ("t", "log", "mirror")]
-            assert found == [tables.t, tables.log, tables.mirror], suffix
-        assert delivered() == self.outbox
+        tables, contributions = expected(self.nodes, self.batches)
+        for table, node in self.nodes.items():
+            if node.kind != "send" and self.is_compared(node):
+                assert unmarked(self.world.rows(table)) == unmarked(tables.get(table, [])), table
+            elif node.kind == "send" and self.is_compared(node):
+                self.check_destination(node, tables.get(table, []), contributions[table])
+
+    def check_destination(self, node, table, contributions):
+        sent, got = self.world.sent(node.table), []
+        for rows in sent:
+            got = applied(node.mode, got, rows)
+        if not self.unsent and (node.mode != "append" or not self.was_late):
+            assert unmarked(got) == unmarked(table), node.table
+        elif node.mode == "append":  # which cannot be corrected, but gets each batch once
+            assert len(contributions) <= len(sent) <= len({*contributions, *self.unsent}), (
+                node.table
+            )
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_random_history_agrees_with_the_model(lab, seed):
-    lab.register(passing("pub", "in.csv", "t", "load"))
-    lab.register(gated("t", appended("log"), "keep"))
-    lab.register(gated("main/log@NEW", appended("mirror"), "mirror"), collection="b")
-    lab.register(passing("sub", "t", Outbox("append"), "send"))
-    model = Model(lab, seed)
-    weights = {
-        model.publish: 6,
-        model.toggle: 4,
-        model.mend: 2,
-        model.publish_again: 2,
-        model.recover_a_held_batch: 3,
-        model.cancel_a_held_batch: 0.5,
-        model.refresh: 1,
-        model.start_a_preview: 2,
-        model.commit_the_preview: 3,
-        model.tag: 1,
-        model.restore: 1,
-        model.vacuum: 2,
-    }
-    for step in model.random.choices(list(weights), list(weights.values()), k=STEPS):
-        print(step.__name__, [switch for switch in SWITCHES if model.on(switch)], model.held)
-        step()
-        model.check()
+ACTIONS = {
+    "publish": 9,
+    "repeat": 3,
+    "change_lookup": 1.5,
+    "backfill": 0.5,
+    "preview_and_commit": 1,
+    "fail": 2.5,
+    "mend": 1.5,
+    "recover_late": 3,
+    "edit": 2,
+    "rename": 0.7,
+    "replay": 1.5,
+    "correct_a_day": 1.5,
+    "retract": 1.5,
+    "tag": 0.7,
+    "restore": 0.7,
+    "vacuum": 0.7,
+}
 
-    model.mend()
-    while model.held:
-        model.recover_a_held_batch()
-    model.publish()
-    lab.vacuum(keep_last=1)
-    model.check()
-    assert (staged_files(lab), lab.verify().versions > 0) == ([], True)
+
+def live_through(seed, kind):
+    history = History(seed, kind)
+    with history.lab, suppress(UnclearFeed):
+        history.publish(["rates", *history.publishers])
+        history.check()
+        for action in history.random.choices(list(ACTIONS), list(ACTIONS.values()), k=STEPS):
+            print("--", action, history.failing, history.held)
+            getattr(history, action)()
+            if not history.failing:
+                history.check()
+        history.mend()
+        history.check()
+        assert history.lab.refresh().runs.is_empty()
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + SEEDS))
+def test_the_planner_agrees_with_the_model(seed):
+    live_through(seed, MemoryLab)
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + SEEDS // 10))
+def test_a_real_lab_agrees_with_the_model(seed):
+    live_through(seed, RealLab)

@@ -140,7 +140,10 @@ class Agenda:
             if (table in entry.read or table in self._checkpoint.read)
             and not (is_stored and entry.read.get(table, 0) >= change.version)
         ]
-        for entry in affected[-1:] if change.change == "edit" else affected:
+        if change.change == "edit":  # it reaches an accumulator's newest contribution only
+            is_whole = self.function.accumulates and table not in self.function.new_inputs
+            affected = [entry for entry in affected[-1:] if entry is last or not is_whole]
+        for entry in affected:
             is_same_batch = change.position in (entry.position, entry.basis)
             if self.function.kind == "subscriber" and self.function.spec.write_mode != "merge":
                 # One of unknown mode is sent the newest data again, as after any new version.

@@ -37,11 +37,9 @@ class CountingTurn(Turn):
         corrects_upto = last.position if last and not self.function.appends_to_destination else 0
         adds_upto = self.transaction.horizon if is_triggered or replays else 0
         self._due_upto = min(max(corrects_upto, adds_upto), limit - 1)
-        while self._has_more():
-            if self.has_run and name in self.wiring.loops:
-                self.transaction.paused.add(name)  # its next run reads what this one leads to
-                return
-            yield from self.work_out(*agenda.pop())
+        yield from self._work_off()
+        if name in self.transaction.paused:
+            return
         is_busy = (
             self.skipped or agenda.positions or any(map(self._has_changed, self.function.outputs))
         )
@@ -58,6 +56,20 @@ class CountingTurn(Turn):
                 f"still has {batches_text(numbers)} as it was. Correct it there, or remove those "
                 f"rows and replay {self.name} to send them again."
             )
+
+    def _work_off(self) -> Steps:
+        while self._has_more():
+            position, reason, owed_from = self.agenda.pop()
+            last = self.agenda.newest()
+            try:
+                yield from self.work_out(position, reason, owed_from)
+            except Unavailable as what:
+                if reason != "edit" or not last or last.position == position:
+                    raise
+                self.notice(f"{self.name} keeps an earlier batch as it was, for lack of {what}.")
+            if self.function.name in self.wiring.loops and self._has_more():
+                self.transaction.paused.add(self.function.name)  # its next run reads what follows
+                return
 
     def _has_more(self) -> bool:
         return bool(self.agenda.positions) and self.agenda.positions[0] <= self._due_upto
@@ -97,7 +109,7 @@ class CountingTurn(Turn):
             new = replace(new, first=mine.first) if mine and reason != "new" else new
             if mine is None and self._is_withheld(new):
                 return
-            if is_late:
+            if is_late and reason != "edit":
                 self._redo_later(position)
             # Unless it was asked to be redone, a batch gets the lookups of its own time.
             lookups = None
@@ -223,6 +235,8 @@ class CountingTurn(Turn):
             last = self.state.ledger(table).latest()
             targets[table] = self.outputs.compared(target, last, skips_same=True)
         arguments = Arguments(self.agenda, self.state, *given).all()
+        if reason == "edit":
+            self._redo_later(new.position)
         step = self.run(new, arguments=arguments, targets=targets)
         if old := [
             t for t in self._lookups() if 0 < (lookups or {}).get(t, 0) < new.read.get(t, 0)
@@ -322,7 +336,7 @@ class CountingTurn(Turn):
         if not (self.accumulates and self.wiring.is_keyless(name) and self.agenda.newest()):
             return False
         if new.basis == new.position and self.wiring.may_repeat_rows(name):
-            table = short(min(feed.published - {new.repeats}, default=""))
+            table = short(min(feed.published, default=""))
             if new.repeats == SAME_FILES and not self.wiring.reads_own_output(name):
                 raise Conflict(
                     f"{table} has all of its files each time, and {self.name} would append the "
@@ -333,7 +347,7 @@ class CountingTurn(Turn):
             if new.repeats not in ("", SAME_FILES, AFTER_RESET):
                 raise Conflict(
                     f"{short(new.repeats)} has no new batch, and {self.name} would count its rows "
-                    "again. " + ways_out(function, table, f"{short(new.repeats)}@NEW")
+                    "again. " + ways_out(function, feed.published, f"{short(new.repeats)}@NEW")
                 )
         before = set(self.last.feed or self.function.outputs)
         is_swapped = self.last.code and before.isdisjoint(feed.published) and feed.tables
@@ -374,8 +388,11 @@ class CountingTurn(Turn):
                 new = self._contribution(position, basis, None, batches, is_late=False)
                 yield from self._call(new, None, "new", batches)
                 return
-        elif last and (self.accumulates or last.basis == basis):
-            mine = last
+        else:
+            # The newest that it still has. Those of a batch that was retracted upstream are empty.
+            found = (e for e in agenda.own.back() if e.basis <= basis or e.rows is not None)
+            newest = next(filter(agenda.is_own, found), last)
+            mine = newest if newest and (self.accumulates or newest.basis == basis) else mine
         assert mine is not None
         # What it gave from a whole table is no one batch's, once it reads @NEW in another mode.
         can_redo = function.outputs and (not function.new_inputs or self.outputs.has_mode_of(mine))
@@ -387,8 +404,7 @@ class CountingTurn(Turn):
                 if entry.position < basis and agenda.own.get(entry.position):
                     agenda.add(entry.position, "edit")
             agenda.add(mine.position, "edit")
-            while self._has_more():
-                yield from self.work_out(*agenda.pop())
+            yield from self._work_off()
         elif self.accumulates:
             who = "its destination" if function.kind == "subscriber" else "it"
             self.skipped = f"{who} already has batch {mine.batch}"

@@ -152,7 +152,15 @@ class Ledger:
             return 0
         if old is None:
             return self.built.number if not self._order or self._order[-1] < position else 0
-        return old.base if old.version == self.built.changed else 0
+        return old.base if self._has_true_base(old) else 0
+
+    def _has_true_base(self, entry: Contribution) -> bool:
+        """Whether no earlier contribution has changed since that version."""
+        if not (entry.base and self.built) or entry.version == self.built.changed:
+            return bool(entry.base)
+        # An append needs no base, and is spared reading all of its contributions.
+        is_range = WRITE_MODES[entry.mode].only_adds_rows
+        return not is_range and self._last_change_before[entry.position] <= entry.base
 
     def clear(self) -> None:
         self._entries, self._order, self._loaded_from = {}, [], 0
@@ -216,22 +224,20 @@ class Ledger:
 
     def _snapshot(self, entry: Contribution) -> Rows | None:
         """The whole table as of a contribution, if some version has that."""
-        following = next(self._as_built(self.since(entry.position + 1)), None)
-        if self.built is None or following is None:
-            return Rows.of(self.built) if self.built and entry.mode != "replace" else None
-        if following.mode == "replace" and entry.parts:
+        if self.built is None:
             return None
-        end = self._end(entry.position)
-        is_last_change = following.version == self.built.changed
-        if following.base and (
-            is_last_change
-            or (end is None and self._last_change_before[following.position] <= following.base)
-        ):
+        for later in self.since(entry.position + 1):
+            following = self.unbuilt.get(later.position, later)
+            if following and following.mode == "replace" and entry.parts:
+                return None
             # Better than a range of rows, which has the columns that later batches brought.
-            base = self._version(following.base)
+            base = following and self._has_true_base(following) and self._version(following.base)
             if base and not base.removed and base.position == entry.position:
                 return Rows.of(base)
-        return None if end is None else Rows.of(self.built, 0, end)
+            if following and following.rows is not None:
+                end = self._end(entry.position)
+                return None if end is None else Rows.of(self.built, 0, end)
+        return Rows.of(self.built) if entry.mode != "replace" else None
 
     @cached_property
     def _last_change_before(self) -> dict[int, int]:

@@ -72,16 +72,20 @@ class Outputs:
         before = old if old and old.rows is not None else None
         new = replace(new, mode=self._function.outputs[table].mode, version=number)
         new = replace(new, change="follow" if change == "new" else change) if old else new
+        new = replace(new, base=ledger.base_for(new.position))
         if written is None:
             if before:
                 self._count(table, before, 0)
                 ledger.set_rows(new)
             else:
-                ledger.put(replace(new, version=old.version if old else 0), announced=False)
+                kept = (
+                    {"version": old.version, "base": old.base} if old else {"version": 0, "base": 0}
+                )
+                ledger.put(replace(new, **kept), announced=False)  # type: ignore[arg-type]
             return
         rows = sum(part.rows for part in written.returned)
-        added, base = before.added if before else number, ledger.base_for(new.position)
-        new = replace(new, rows=rows, parts=written.returned, added=added, base=base)
+        added = before.added if before else number
+        new = replace(new, rows=rows, parts=written.returned, added=added)
         if before and written.is_same and change == "edit":
             new = replace(new, version=before.version, change=before.change)
             ledger.set_rows(new, announced=False)
@@ -122,7 +126,8 @@ class Outputs:
                 ledger.put(gone, announced=False)
             else:
                 self._count(table, old, 0)
-                ledger.set_rows(replace(gone, version=self._state.next_number(table)))
+                number, base = self._state.next_number(table), ledger.base_for(position)
+                ledger.set_rows(replace(gone, version=number, base=base))
 
     def _correction(self, table: str) -> Correction:
         return self._transaction.corrections.setdefault(table, Correction(self._function.name))
@@ -131,8 +136,9 @@ class Outputs:
         if table in self._accumulated and not self._reset:
             correction = self._correction(table)
             correction.batches.add(old.batch)
-            correction.went += old.rows or 0
-            correction.came += came
+            if self._function.outputs[table].accumulates:
+                correction.went += old.rows or 0
+                correction.came += came
 
     def unbuilt(self, upto: int) -> dict[str, Target]:
         """For each table that has changed with no run to make its version."""
@@ -181,6 +187,12 @@ class Outputs:
             version = replace(head, number=number, changed=version.changed)
             if table not in state.made:
                 version = replace(version, copy_of=head.number, run=None)
+        correction = self._transaction.corrections.get(table)
+        if correction and correction.batches and not output.accumulates:
+            correction.went, correction.came = (
+                state.heads[table].rows,
+                version.rows,
+            )  # it is rebuilt
         state.made[table] = version
         ledger.mark_built(version)
 

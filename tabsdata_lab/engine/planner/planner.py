@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import count, product, takewhile
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from tabsdata_lab.engine.planner.counting import CountingTurn, gathers
@@ -88,11 +88,9 @@ class Planner:
         self._followers: dict[str, list[str]] = {}
         self._unfinished_turns: dict[int, int] = {}  # by stage
         self._ready: deque[tuple[Transaction, str]] = deque()
-        each = plan.options.get("each", {})
-        self._values = [dict(zip(each, values, strict=True)) for values in product(*each.values())]
-        self._first_round = min(plan.options.get("done", 0), len(self._values) - 1)
+        self._first_round = min(plan.options.get("done", 0), plan.values_in_all - 1)
         plan.options.pop("latest", None)  # of the plan that it continues
-        if each and not self._first_round:
+        if "each" in plan.options and not self._first_round:
             plan.options["repeats"] = 0
         self.start_round(self._first_round)
 
@@ -104,7 +102,7 @@ class Planner:
             plan,
             index,
             plan.id * POSITIONS_A_PLAN + index,
-            plan.options.get("params", {}) | self._values[index],
+            plan.given(index),
             plan.options["at"],
             set(plan.named),
             set(plan.renew if is_first else ()),
@@ -257,7 +255,7 @@ class Planner:
             )
             self._notice(correction_notices(self._corrections, undo))
         if status == "committed" and "each" in self.plan.options:
-            self.plan.options["done"] = len(self._values)
+            self.plan.options["done"] = self.plan.values_in_all
         if status in ("committed", "previewed") and "each" in self.plan.options:
             self.plan.options["repeats"] += self._is_repeat
         if status == "previewed":
@@ -530,7 +528,7 @@ class Planner:
                     self._ready_stages.append((later, 0))
         if (
             not (self._unfinished_stages or self.has_failed)
-            and self._values[self.round.index + 1 :]
+            and self.round.index + 1 < self.plan.values_in_all
         ):
             self._steps.append(NextValue())
 

@@ -55,10 +55,13 @@ def correction_notices(corrections: dict[str, Correction], undo: str | None) -> 
             where = f"{batches_text(change.batches)} of {short(table)}"
             done = f"{'changed' if undo else 'would change'} {where}: {went} went and {came} came."
         if change.batches or change.went:
-            older = f" To redo the earlier batches too, replay {change.edited}." * bool(
-                change.edited
-            )
-            notices.append(f"{name} {done}{older}" + f" To undo this, restore {undo}." * bool(undo))
+            notices.append(f"{name} {done}")
+    if notices:
+        edited = sorted({change.edited for change in corrections.values() if change.edited})
+        notices[-1] += f" To redo the earlier batches too, replay {' and '.join(edited)}." * bool(
+            edited
+        )
+        notices[-1] += f" To undo this, restore {undo}." * bool(undo)
     return notices
 
 

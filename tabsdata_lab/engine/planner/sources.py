@@ -293,9 +293,12 @@ class SourceTurn(CountingTurn):
     def _advance(self, read: SourceRead, result: Result, batch: int, is_late: bool) -> None:
         """Move its checkpoint on, past what the source gave."""
         function, last = self.function, self.checkpoint
-        if read.files and read.committed is None:
+        # A read from before it began to append has its files listed, but not as loaded.
+        is_unlisted = function.appends_to_table and not (read.files or read.was_reread)
+        loaded = [[*file, ""] for file in read.read_now] if is_unlisted else read.files
+        if loaded and read.committed is None:
             files = self.transaction.files.setdefault(function.name, [])
-            files += [(*file[:3], batch) for file in read.files]
+            files += [(*file[:3], batch) for file in loaded]
         if is_late or last.read_by > read.plan > 0:
             return
         last = replace(last, code=function.digest, read_by=read.plan)
@@ -308,7 +311,7 @@ class SourceTurn(CountingTurn):
             last = replace(last, address=read.address or function.spec.connector)
         if read.paths():
             last = replace(last, content=read.content)
-            if read.fingerprint and not (read.files or read.was_reread):
+            if read.fingerprint and not (loaded or read.was_reread):
                 last = replace(last, file_list="", files=0)  # it reads whole, and tracks no files
         self.checkpoint = last
 

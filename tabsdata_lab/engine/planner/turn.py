@@ -225,9 +225,10 @@ class Turn(ABC):
         return max(same, key=lambda entry: entry.position, default=None)
 
     def is_edited(self, entry: Contribution) -> bool:
+        """An edit redoes the newest contribution, and any whose parameters are given again."""
         digest = self.function.digest
-        is_newest = entry.position >= self.checkpoint.position
-        return entry.code != digest and not (is_newest and self.checkpoint.code == digest)
+        is_asked_for = self.asked and self.round.given and entry.position < self.checkpoint.position
+        return entry.code != digest and bool(is_asked_for or self.checkpoint.code != digest)
 
     def _build(self) -> Steps:
         """Make the versions that no run has made, as after a retraction."""
