@@ -1,13 +1,17 @@
 """Small plugins and helpers that many tests share. Paths are relative to each test's folder."""
 
 import json
+import re
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing
 from pathlib import Path
 
 import polars as pl
+import pytest
 
 import tabsdata_lab as td
 
@@ -117,3 +121,61 @@ class Outbox(td.DestinationPlugin):
 def delivered():
     path = Path("outbox")
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def write(path, **columns):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pl.DataFrame(columns).write_csv(path)
+
+
+def held(lab, ref, column="id"):
+    """The values of a column, order aside."""
+    return sorted(lab.read(ref).collect()[column])
+
+
+def database(*statements, path="out.db"):
+    """Run statements in SQLite, and give the rows of the last."""
+    with closing(sqlite3.connect(path)) as db, db:
+        return [db.execute(statement).fetchall() for statement in statements][-1]
+
+
+def to_database(mode="append", table="h", **options):
+    key = {"key": "id"} if mode == "merge" else {}
+    return td.SQLiteDestination("out.db", table, if_table_exists=mode, **key | options)
+
+
+def exported(table="h", column="id"):
+    return [value for (value,) in database(f"SELECT {column} FROM {table} ORDER BY 1")]
+
+
+def load(lab, *batch, **options):
+    """Overwrite the daily file, and trigger its publisher."""
+    put(*batch)
+    return lab.trigger("load", **options)
+
+
+def failing(switch, action, *arguments, **options):
+    """The plan of an action that fails, since a file with this name exists meanwhile."""
+    Path(switch).touch()
+    with pytest.raises(td.PlanFailed) as caught:
+        action(*arguments, **options)
+    Path(switch).unlink()
+    return caught.value.plan
+
+
+def stopped(action, *arguments, naming=(), **options):
+    """The plan of an action that the lab stops, with a message that has all of these words."""
+    with pytest.raises(td.PlanFailed) as caught:
+        action(*arguments, **options)
+    assert all(words in str(caught.value) for words in naming), caught.value
+    return caught.value.plan
+
+
+def undo(lab, plan):
+    """Restore what the plan's notices say will undo it."""
+    points = dict.fromkeys(
+        re.findall(r"To undo this, restore (.+?)\.$", "\n".join(plan.notices), re.M)
+    )
+    assert len(points) == 1, plan.notices
+    point = next(iter(points)).removeprefix("plan ")
+    return lab.restore(int(point) if point.isdecimal() else point)

@@ -256,10 +256,12 @@ class _DestinationBase(Suite, ABC):
 
     def export(self, mode: str, *batches: pl.DataFrame) -> None:
         load = self.register(publisher("batch.parquet", "batch", name="batch")(unchanged))
-        self.register(subscriber("batch", self.destination(mode), name="send")(send))
+        # An earlier test of the class may have fed the same address, hence `replace` and `confirm`.
+        sender = subscriber("batch", self.destination(mode), name="send")(send)
+        self.lab.register(sender, collection=self.collection, replace=True)
         for batch in batches:
             batch.write_parquet("batch.parquet")
-            self.lab.trigger(load)
+            self.lab.trigger(load, confirm=True)
 
 
 class DestinationSuite(_DestinationBase):

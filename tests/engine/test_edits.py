@@ -4,18 +4,23 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from support import Api, Outbox, appended, delivered, gated, ids, marks, passing, put, statuses
+from support import (
+    Api,
+    Outbox,
+    appended,
+    delivered,
+    failing,
+    gated,
+    ids,
+    marks,
+    passing,
+    put,
+    statuses,
+    stopped,
+)
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import Conflict
-
-
-def failing(switch, action):
-    Path(switch).touch()
-    with pytest.raises(td.PlanFailed) as caught:
-        action()
-    Path(switch).unlink()
-    return caught.value.plan
 
 
 def loading(path, table, body=lambda raw: td.concat(raw) if isinstance(raw, list) else raw):
@@ -48,20 +53,21 @@ def test_moving_the_append_into_a_transformer_counts_nothing_twice(lab):
     assert ids(lab, "log") == [1, 2]
 
 
-def test_an_edited_publisher_redoes_its_merge_and_says_so_of_its_append(lab):
+def test_an_edited_publisher_replaces_its_newest_batch(lab):
     merged = td.Table("t", mode="merge", key="id")
     lab.register(loading("d/a.csv", merged))
     publish(lab, 1)
     publish(lab, -2)
     lab.vacuum(keep_last=1)
     lab.register(loading("d/a.csv", merged, lambda raw: raw.select(pl.all().abs())))
-    lab.refresh()
+    stopped(lab.refresh, naming=["replay load with batches=[2]"])
+    lab.replay("load", [2])
     assert ids(lab, "t") == [1, 2]
 
     lab.register(loading("d/a.csv", appended("log")))
     publish(lab, 3)
     lab.register(loading("d/a.csv", appended("log"), lambda raw: raw.head(0)))
-    assert "reset=True" in lab.refresh().notices[0]
+    assert "batch 1 of log: 1 row went and 0 came" in lab.refresh().notices[0]
 
 
 def test_loaded_files_follow_the_table_and_not_the_spelling_of_their_path(lab):
@@ -112,7 +118,7 @@ def test_recovering_a_failed_reset_keeps_what_has_committed_since(lab, kept):
     failed = failing("keep", lambda: publish(lab, 2, reset=True))
     publish(lab, 3)
     lab.recover(failed)
-    assert ids(lab, "log") == [1, 3, 2]
+    assert ids(lab, "log") == [1, 2, 3]
 
 
 def test_a_held_batch_outlives_the_deletion_of_its_accumulator(lab, kept):
@@ -122,7 +128,7 @@ def test_a_held_batch_outlives_the_deletion_of_its_accumulator(lab, kept):
     lab.register(gated("t", appended("log"), "keep"))
     lab.refresh()
     lab.recover(failed)
-    assert ids(lab, "log") == [1, 3, 2]
+    assert ids(lab, "log") == [1, 2, 3]
 
 
 def test_a_held_batch_outlives_the_renaming_of_its_publisher(lab, kept):
@@ -134,7 +140,7 @@ def test_a_held_batch_outlives_the_renaming_of_its_publisher(lab, kept):
         lab.recover(failed)
     lab.register(loading("d/a.csv", "t"), replace=True)
     lab.recover(failed)
-    assert ids(lab, "log") == [1, 3, 2]
+    assert ids(lab, "log") == [1, 2, 3]
 
 
 def test_putting_the_earlier_file_back_supersedes_the_bad_one(lab):
@@ -145,20 +151,6 @@ def test_putting_the_earlier_file_back_supersedes_the_bad_one(lab):
     publish(lab, 1)
     with pytest.raises(Conflict, match="superseded"):
         lab.recover(failed)
-
-
-def test_a_second_publishers_first_batch_is_a_new_one(lab, kept):
-    @td.transformer
-    def newest(t, other=None):
-        return t if other is None else other
-
-    lab.register(passing("pub", Api(), "other", "other"))
-    lab.register(newest)
-    lab.register(gated("newest", appended("log"), "keep"))
-    lab.trigger("newest")
-    put(2)
-    assert "trigger_by= on newest" in lab.trigger("other").notices[0]
-    assert ids(lab, "log") == [1, 2]
 
 
 def test_a_rerun_while_a_delivery_is_owed_does_not_empty_it(lab):
@@ -181,7 +173,7 @@ def test_a_triggered_publisher_reads_its_source_once_in_a_plan(lab):
     marks()
     publish(lab, 2)
     lab.recover(failed)
-    assert (ids(lab, "log"), marks().count("source")) == ([2, 1], 1)
+    assert (ids(lab, "log"), marks().count("source")) == ([1, 2], 1)
 
 
 def test_the_numbers_of_a_dropped_table_do_not_skip_an_owed_batch(lab):
@@ -246,17 +238,12 @@ def flowing(lab):
 
 
 @pytest.mark.parametrize("refreshed", [True, False])
-def test_a_step_put_in_front_does_not_append_the_history_again(lab, flowing, refreshed):
+def test_an_append_table_put_in_front_does_not_append_the_history_again(lab, flowing, refreshed):
     lab.register(passing("tr", "t@NEW", appended("between"), "between"))
     lab.register(passing("tr", "between@NEW", appended("log"), "keep"))
     if refreshed:
         lab.refresh()
-        publish(lab, 3)
-    else:
-        with pytest.raises(td.PlanFailed, match="trigger keep with reset=True"):
-            publish(lab, 3)
-        lab.trigger("between", reset=True)
-        lab.trigger("load")
+    publish(lab, 3)
     assert ids(lab, "log") == [1, 2, 3]
 
 
@@ -265,7 +252,7 @@ def test_a_renamed_output_is_filled_from_the_start_and_an_added_one_says_so(lab,
     lab.refresh()
     assert ids(lab, "tidy") == [1, 2]
     lab.register(loading("d/a.csv", [appended("t"), appended("also")], lambda raw: (raw, raw)))
-    assert "also is new" in publish(lab, 3).notices[0]
+    assert "replay load" in publish(lab, 3).notices[0]
 
 
 def load_into(lab, *tables, file=None):
@@ -303,9 +290,9 @@ def test_a_table_restored_while_nothing_wrote_it_gets_what_it_lacks(lab, ran_els
 def test_an_output_that_was_left_out_for_a_while_says_so_once(lab):
     load_into(lab, "a", "b", file=1)
     load_into(lab, "b", file=2)
-    assert "a has fallen behind" in load_into(lab, "a", "b", file=3).notices[0]
+    assert "replay load" in load_into(lab, "a", "b", file=3).notices[0]
     assert load_into(lab, "a", "b", file=4).notices == []
-    lab.trigger("load", reset=True)
+    lab.replay("load")
     assert ids(lab, "a") == ids(lab, "b") == [1, 2, 3, 4]
 
 
@@ -351,11 +338,9 @@ def test_a_failed_reset_of_an_incremental_source_holds_nothing(lab):
     assert (publish(lab, 1, 2, 3).notices, ids(lab, "log")) == ([], [1, 2, 3])
 
 
-def test_notices_of_a_reset_that_stopped_short_and_of_a_source_read_again(lab):
+def test_a_reset_that_stopped_short_says_so(lab):
     lab.register(loading(Api("d/a.csv"), "t"))
     lab.register(gated("t", appended("log"), "keep"))
     publish(lab, 1)
-    lab.register(loading(Api("d/a.csv"), "t", lambda raw: raw.head(1)))
-    assert "its source was read again" in lab.refresh().notices[0]
     lab.register(loading(Api("d/a.csv"), "t", lambda raw: None))
     assert "keep did not start over" in publish(lab, 2, reset=True).notices[0]

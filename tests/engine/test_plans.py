@@ -215,6 +215,7 @@ def test_earlier_versions_that_do_not_exist_are_none(lab):
     lab.register(shapes)
     lab.trigger("load")
     assert lab.read("out").collect().row(0) == ([False, False, False, True], 1)
+    put(7)
     lab.trigger("load")
     assert lab.read("out").collect().row(0) == ([True, False, True, True], 2)
 

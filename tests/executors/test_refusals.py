@@ -15,8 +15,10 @@ from tabsdata_lab.executors.kubernetes import FileGateway, transport
 from tabsdata_lab.executors.kubernetes.transport import ObjectChannel
 from tabsdata_lab.executors.remote import Options, RemoteRun, versions
 from tabsdata_lab.storage.parquet import digest_of
+from tabsdata_lab.worker.task import Result, SourceRead
 
 DASK, PODS = {"address": "tcp://127.0.0.1:1"}, {"image": "lab:1"}
+NOTHING = {**Result({}).to_json(), "notices": []}
 
 
 @pytest.mark.parametrize(
@@ -75,10 +77,10 @@ class Pod:
         pl.DataFrame({"id": [5, 6]}).write_parquet("part")
         self.path = f"{task.staging}/{'a' * 32}.parquet"
         self.part = [self.path, digest_of("part"), 2, Path("part").stat().st_size]
-        self.base = list(task.targets["main/own"].base.parts[0])
+        self.base = list(task.targets["main/own"].rows[0].version.parts[0])
         self.table = {"parts": [self.base, self.part], "columns": [["id", "Int64"]]}
-        self.result = {"written": {"main/own": self.table}, "state": None, "notices": []}
-        self.result["remark"] = None
+        self.table |= {"returned": [self.part], "is_same": False, "overlaps": False, "displaced": 0}
+        self.result = {**NOTHING, "written": {"main/own": self.table}}
         self.chunks = [[0, self.part[3]]]
         self.message = {
             "kind": "succeeded",
@@ -136,6 +138,14 @@ def test_a_false_result_is_refused(given, name):
         pod.report()
 
 
+@pytest.mark.xfail(strict=True, reason="FAULT: returned parts are neither renamed nor verified")
+def test_a_false_account_of_the_returned_rows_is_refused(given):
+    pod = Pod(*given)
+    pod.table["returned"] = [[*pod.part[:2], 3, pod.part[3]]]
+    with pytest.raises(ProtocolError, match="does not have"):
+        pod.report()
+
+
 def test_uploads_are_bounded(given):
     with pytest.raises(td.TabsdataError, match="more than its pod's disk"):
         Pod(*given, most_bytes=100).report()
@@ -168,9 +178,7 @@ class Scripted(RemoteRun):
         return None
 
 
-READ = {"slots": [], "state": None, "fingerprint": None, "files": [], "notices": [], "digests": []}
-READ = {"kind": "read", "read": {**READ, "skips_when_empty": False, "committed": 1, "plan": 9}}
-NOTHING = {"written": {}, "state": None, "notices": [], "remark": None}
+READ = {"kind": "read", "read": vars(SourceRead([], committed=1, plan=9))}
 SECRET = {"kind": "asks", "about": "revealed", "text": "x" * 900_000, "number": 1}
 
 

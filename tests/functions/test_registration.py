@@ -127,7 +127,6 @@ def test_an_unwritten_input_is_a_notice_with_the_nearest_name(lab, orders):
         (passing("tr", "x", "ORDERS", "f"), "only in case"),
         (passing("tr", "other/_secret", "x", "f"), "private to its collection"),
         (passing("tr", "orders", "x", "f", trigger_by="x"), "triggered by its own output"),
-        (passing("tr", "orders@NEW", "x", "f"), "needs an append table"),
         (passing("tr", ["orders", "y"], "x", "f"), "cannot take its 2 input"),
         (td.transformer(["a", "b"], appended("x"), name="f")(lambda a, b: a), "trigger_by='a'"),
         (td.sql_transformer("FROM orders WHERE id > $least", "x"), "which has no default"),
@@ -138,18 +137,6 @@ def test_a_refused_function_changes_nothing(lab, orders, function, says):
     with pytest.raises(RegistrationError, match=says):
         lab.register(function)
     assert (lab.functions().height, lab.tables().height) == (1, 1)
-
-
-@pytest.mark.parametrize("subscriber_first", [True, False])
-def test_an_appending_destination_is_not_fed_an_accumulating_head(lab, subscriber_first):
-    pair = [
-        passing("sub", "log", Outbox("append"), "send"),
-        passing("tr", "x", appended("log"), "f"),
-    ]
-    first, second = pair if subscriber_first else reversed(pair)
-    lab.register(first)
-    with pytest.raises(RegistrationError, match="subscribe to log@NEW"):
-        lab.register(second)
 
 
 @pytest.mark.parametrize(

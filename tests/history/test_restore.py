@@ -201,10 +201,12 @@ def test_undoing_a_restore_brings_back_the_deliveries_that_it_canceled(lab):
     assert delivered() == [[1], [2], [3], [4]]
 
 
-def test_a_partial_restore_names_the_batches_that_it_leaves_out(lab):
+def test_the_batches_that_a_partial_restore_leaves_out_are_owed_again(lab):
     for id in (1, 2, 3):
         publish(lab, id)
-    assert "keep will count only its HEAD" in lab.restore(1, ["log"]).notices[1]
+    assert "a refresh does it" in lab.restore(1, ["log"]).notices[1]
+    lab.refresh()
+    assert ids(lab, "log") == ids(lab, "copy") == [1, 2, 3]
 
 
 @pytest.fixture
@@ -229,7 +231,7 @@ def test_work_that_is_owed_again_reads_the_copy_of_a_version_that_is_gone(lab, o
     assert ids(lab, "mirror") == ids(lab, "log") == [1, 2, 5]
 
 
-def test_a_state_whose_owed_batch_is_gone_cannot_come_back(lab, owing):
+def test_owed_batches_are_read_from_a_later_version_of_an_append_table(lab, owing):
     with pytest.raises(td.PlanFailed):
         publish(lab, 3)
     Path("mirror").unlink()
@@ -237,9 +239,9 @@ def test_a_state_whose_owed_batch_is_gone_cannot_come_back(lab, owing):
     back = lab.restore(3)
     publish(lab, 5)
     lab.vacuum(keep_last=4)
-    with pytest.raises(NotFound, match=r"log@2 has been removed.*Nothing changed"):
-        lab.restore(back)
-    assert ids(lab, "mirror") == [1, 2, 3, 5]
+    lab.restore(back)
+    publish(lab, 6)
+    assert ids(lab, "mirror") == ids(lab, "log") == [1, 2, 3, 6]
 
 
 def test_a_subscriber_is_offered_as_a_remedy_only_if_it_has_something_to_send(lab):

@@ -140,9 +140,9 @@ def test_a_check_that_is_false_or_null_fails_the_transaction(lab, table):
     ],
 )
 def test_checks_over_many_rows_see_the_whole_table(table, check, says):
-    table(mode="append")(id=[1])
+    table(mode="append")(id=[1], day=[1])
     with pytest.raises(td.PlanFailed, match=says):
-        table(mode="append", checks={"c": check})(id=[1])
+        table(mode="append", checks={"c": check})(id=[1], day=[2])
 
 
 @pytest.mark.parametrize(
@@ -219,8 +219,8 @@ def test_new_rows_flow_down_once_through_redos_and_compaction(lab, flowing):
     assert ids(lab, "b") == list(range(12))
     assert delivered() == [[id] for id in range(12)]
     lab.trigger("send")
-    lab.trigger("send")
-    assert delivered()[12:] == [[11], []]
+    lab.replay("send", [12])
+    assert delivered()[12:] == [[11]]
 
 
 def test_a_consumer_that_lags_gets_all_that_it_missed(lab, flowing):
@@ -242,7 +242,7 @@ def test_a_consumer_that_missed_a_reset_says_so(lab, flowing):
     flowing(1)
     lab.trigger("lag")
     flowing(2, reset=True)
-    with pytest.raises(td.PlanFailed, match="Trigger lag with reset=True"):
+    with pytest.raises(td.PlanFailed, match=r"Trigger lag with .* reset=True"):
         lab.trigger("lag")
     lab.trigger("lag", reset=True)
     flowing(3)

@@ -1,11 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 from pathlib import Path
 
 import polars as pl
 import pytest
-from support import appended, ids, passing, wait_for
+from support import appended, ids, passing, put, wait_for
 
 import tabsdata_lab as td
 from tabsdata_lab.engine import scheduler
@@ -42,7 +42,9 @@ def hourly(mask="0 * * * *", **options):
             return [pl.DataFrame({"id": [1]})]
 
     cron = td.CronTrigger(mask, **options)
-    return passing("pub", Clock(), appended("ticks"), "tick", trigger_by=cron)
+    return passing(
+        "pub", Clock(), appended("ticks"), "tick", trigger_by=cron, params={"now": td.Tick()}
+    )
 
 
 def look(lab):
@@ -73,6 +75,24 @@ def test_each_tick_fires_once_with_two_servers(clock, lab, other):
         "last_missed": None,
         "why_missed": None,
     }
+
+
+@pytest.mark.parametrize("scheduled", ["load", "h"])
+def test_today_and_tick_are_the_scheduled_time_also_of_unchanged_data(clock, alone, scheduled):
+    nightly = {scheduled: {"trigger_by": td.CronTrigger("45 23 * * *")}}
+    params = {"day": td.Today(), "now": td.Tick()}
+    put(1)
+    alone.register(passing("pub", "in.csv", "o", "load", **nightly.get("load", {})))
+    alone.trigger("load")
+    query = "SELECT id, $day AS day, $now AS now FROM o"
+    alone.register(td.sql_transformer(query, appended("h"), params=params, **nightly.get("h", {})))
+    for day in (0, 1):
+        clock(24 * day + 19)  # past midnight
+        look(alone)
+        assert alone.plan().wait().notices == []
+    assert alone.read("h").collect().rows() == [
+        (1, date(2030, 1, day), datetime(2030, 1, day, 23, 45, tzinfo=UTC)) for day in (1, 2)
+    ]
 
 
 def test_servers_that_look_at_the_same_instant_start_one_plan(clock, alone):
