@@ -122,7 +122,8 @@ class CountingTurn(Turn):
             yield from self._call(new, mine, reason, batches, None if is_waived else lookups)
 
     def _at(self, table: str, position: int) -> Contribution | None:
-        return self.state.ledger(table).get(position) if self.state.head(table) else None
+        found = self.agenda.batches(table, position) if self.state.head(table) else []
+        return max(found, key=lambda e: (e.rows is not None, e.position), default=None)
 
     def _lookups(self) -> list[str]:
         by_batch = (*self.agenda.feed.tables, *self.wiring.loops.get(self.function.name, ()))
@@ -194,6 +195,7 @@ class CountingTurn(Turn):
         return replace(
             self.blank(position, number, given, at, basis),
             published=tuple(published),
+            covers=mine.covers if mine else 0,
             params={n: v for entry in upstream for n, v in entry.params.items()}
             | self.shown_values(given, at),
             repeats=max([*again, *(entry.repeats for entry in upstream)], default=""),
@@ -249,6 +251,8 @@ class CountingTurn(Turn):
         if not mine or reason == "replay":
             again = self.round.plan.staging if mine else self.checkpoint.reset
             step.delivery = function.other_inputs, again, [each.position for each in delivered]
+        if not mine and new.position in (attempt := self.checkpoint.attempt)[1:]:
+            step.delivery, self.checkpoint = attempt[0], replace(self.checkpoint, attempt=[])
         if mine or function.new_inputs:  # these are not checked against the last delivery
             step.checkpoint = replace(step.checkpoint, state=None)
         result = yield step
@@ -315,12 +319,16 @@ class CountingTurn(Turn):
     def _more_to_deliver(
         self, new: Contribution, taken: dict[str, list[Contribution]]
     ) -> list[Contribution]:
-        """A destination of unknown mode that asks for `@NEW` now and then gets one delivery."""
-        function, agenda = self.function, self.agenda
-        if not gathers(function) or not self.transaction.is_own:
+        """A destination of unknown mode that asks for `@NEW` now and then gets one delivery. So
+        does one that format 1 may have sent these batches together."""
+        function, agenda, attempt = self.function, self.agenda, self.checkpoint.attempt
+        takes_all = gathers(function) and self.transaction.is_own
+        if not (takes_all or new.position in attempt):
             return []
         found: list[Contribution] = []
         while agenda.positions and agenda.reasons[agenda.positions[0]] == "new":
+            if not (takes_all or agenda.positions[0] in attempt):
+                break
             position = agenda.pop()[0]
             entries = (self._at(table, position) for table in function.new_inputs)
             number = max(new.batch + len(found) + 1, *(e.batch for e in entries if e))

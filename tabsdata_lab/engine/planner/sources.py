@@ -265,8 +265,10 @@ class SourceTurn(CountingTurn):
         repeats = ""
         if self.round.plan.reset and self.state.checkpoint(self.function.name).position:
             repeats = AFTER_RESET
-        elif last and read.has_wildcard and not read.files and set(files) & set(last.files):
-            repeats = SAME_FILES
+        elif last and read.has_wildcard and not read.files:
+            known = set(last.files)
+            is_repeated = any(f in known or ("", f[1][:_DIGEST_KEPT]) in known for f in files)
+            repeats = SAME_FILES if is_repeated else ""
         inputs = (f"{short(table)}@{number}" for table, number in new.read.items())
         is_unchanged = last and read.fingerprint and read.fingerprint == last.content.fingerprint
         return replace(

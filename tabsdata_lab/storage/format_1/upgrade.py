@@ -99,7 +99,9 @@ def _upgrade_specs(db: sa.Connection) -> Code:
     for row in _select(db, "function_versions", "function number spec digest connector_digest"):
         spec = row.spec
         found = Function(Spec.from_json(spec))
-        spec["names_triggers"] = set(found.spec.triggers) != set(found.other_inputs)
+        # Format 1 required `trigger_by=` of a function that accumulates from several tables.
+        had_to = bool(found.accumulated) and len(found.other_inputs) > 1
+        spec["names_triggers"] = had_to or set(found.spec.triggers) != set(found.other_inputs)
         is_unknown = found.kind == "subscriber" and not (spec["write_mode"] or spec["files"])
         if is_unknown and _MERGING.fullmatch(spec["connector"] or ""):
             spec["write_mode"] = "merge"
