@@ -128,8 +128,8 @@ def test_bad_values_are_refused_and_start_no_plan(lab, scaling, method):
         ({"each": {"n": []}}, "at least one"),
         ({"each": {"n": 1}}, "list"),
         ({"each": {"n": "3..1"}}, "first to the last"),
-        ({"each": {"n": "1..1000000"}}, "1,000,000 values"),
-        ({"each": {"n": range(10**6)}}, "1,000,000 values"),
+        ({"each": {"n": "1..1000000"}}, "at most 10,000"),
+        ({"each": {"n": range(10**6)}}, "at most 10,000"),
         ({"each": {"n": range(10**20)}}, "values"),
         ({"each": {"n": [1]}, "params": {"n": 1}}, "both"),
     ]:
@@ -175,7 +175,7 @@ def test_a_backfill_of_several_names_runs_each_combination(lab):
     for _ in range(2):
         lab.trigger("h", each={"a": [1, 2], "b": [3, 4]}, params={"c": 100})
     assert ids(lab, "h") == [113, 114, 123, 124]
-    with pytest.raises(td.TabsdataError, match="1,000,000 values"):
+    with pytest.raises(td.TabsdataError, match="at most 10,000"):
         lab.trigger("h", each={"a": range(1000), "b": range(1000)})
 
 

@@ -115,7 +115,8 @@ def test_an_edit_replaces_the_newest_batch_and_replay_the_others(lab, mode):
     assert "batch 3 of h" in notice and "replay keep" in notice
     assert values(lab) == [1, 2, 30]
     lab.replay("keep", [1])
-    assert values(lab) == [2, 10, 30]
+    # A function that reads its own output must also work out the later batches again.
+    assert values(lab) == ([10, 20, 30] if mode == "concat" else [2, 10, 30])
     for _ in range(2):
         lab.replay("keep")
         assert values(lab) == [10, 20, 30]
@@ -132,7 +133,7 @@ def test_a_replay_is_previewed_committed_and_undone(lab, mode):
     undo(lab, plan)
     assert values(lab) == [1, 2, 3]
     lab.replay("keep", [2])
-    assert values(lab) == [1, 3, 20]
+    assert values(lab) == ([1, 20, 30] if mode == "concat" else [1, 3, 20])
 
 
 @pytest.mark.parametrize("table", ["o", "h"])
