@@ -17,6 +17,8 @@ from tabsdata_lab.engine.requests import Preview, Request
 from tabsdata_lab.functions import drafts
 from tabsdata_lab.functions.pinned_code import PinnedCode
 from tabsdata_lab.model.graph import Graph
+from tabsdata_lab.model.parameters import Values, defaults, digest_of
+from tabsdata_lab.model.specs import Function
 from tabsdata_lab.security.keys import Key
 from tabsdata_lab.security.lab_keys import lab_key
 from tabsdata_lab.storage import activation, plans
@@ -71,6 +73,9 @@ def _read(
         if other.status in ("failed", "canceled") and other.id != plan.continues:
             _note_failed(db, state, plan, other)
 
+    state.defaults = {
+        each.name: _defaults(each, plan, key) for each in functions if each.spec.params
+    }
     plan.pending = {name: state.checkpoint(name).commit for name in (*plan.named, *plan.pending)}
     plan.notices += unwritten_near(graph, plan.functions)
     staged = (
@@ -79,6 +84,18 @@ def _read(
         else _take_over(db, state, plan, plans.get(db, plan.continues))
     )
     return PinnedInputs(state, staged, PinnedCode(db, key, functions))
+
+
+def _defaults(function: Function, plan: PlanRecord, key: Key) -> Values:
+    """With those that are not stored, where the plan has been given the same value."""
+    found = defaults(function.spec.params)
+    given = {name: [text] for name, text in plan.options.get("params", {}).items()}
+    given |= plan.options.get("each", {})
+    for param in function.spec.params:
+        for text in given.get(param.name, ()) if param.fingerprint else ():
+            if key.fingerprint(digest_of(text)) == param.fingerprint:
+                found[param.name] = text
+    return found
 
 
 def _note_failed(db: sa.Connection, state: State, plan: PlanRecord, failed: PlanRecord) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import replace
+from decimal import Decimal
 from types import FunctionType
 from typing import Any
 
@@ -16,7 +17,9 @@ from tabsdata_lab.functions.secret_extraction import (
 )
 from tabsdata_lab.functions.sources import locate_function
 from tabsdata_lab.model.functions import TabsdataFunction
-from tabsdata_lab.model.parameters import Param, body_defaults
+from tabsdata_lab.model.parameters import Param, body_defaults, digest_of
+
+_MAY_BE_SECRET = ("str", "int", "float", "Decimal")
 
 
 def declared_params(function: TabsdataFunction, secrets: SecretExtractor) -> tuple[Param, ...]:
@@ -33,11 +36,13 @@ def declared_params(function: TabsdataFunction, secrets: SecretExtractor) -> tup
                     f"The default of {name} looks like a credential, and {function.name} would "
                     "store it in clear, as it does its query. Use a Python function with td.Secret."
                 )
-        elif name in function.params:
-            is_secret = is_secret or may_be_credential(default, name)
-        else:
-            is_secret = is_secret or name not in spelled_out
-        params.append(replace(param, default=None) if is_secret else param)
+        elif is_secret:
+            param = replace(param, default=None)
+        elif param.type in _MAY_BE_SECRET and (
+            may_be_credential(default, name) if name in function.params else name not in spelled_out
+        ):
+            param = replace(param, default=None, fingerprint=digest_of(text))
+        params.append(param)
     return tuple(params)
 
 
@@ -58,11 +63,8 @@ def _spelled_out(body: Any) -> set[str]:
                 return literal == value
             case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
                 return -number == value
-            case ast.Call(maker, given) if type(value) not in (str, bool, int, float):
-                # As in date(2026, 3, 1), Decimal("0.5") and date.fromisoformat("2026-03-01").
-                makers = (type(value), getattr(type(value), "fromisoformat", type(value)))
-                is_literal = bool(given) and all(isinstance(each, ast.Constant) for each in given)
-                return is_literal and found.value_of(maker) in makers
+            case ast.Call(maker, [ast.Constant()]):
+                return type(value) is Decimal and found.value_of(maker) is Decimal
         return False
 
     return {it.arg for it, node in written if node and shows(node, defaults.get(it.arg))}

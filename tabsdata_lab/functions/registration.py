@@ -242,8 +242,14 @@ def _identified(
         user.name, user.is_admin, tuple(given.secrets), astuple(current_limits.get() or Limits())
     )
     address = given.address_digest and key.fingerprint(given.address_digest)
+    params = tuple(
+        replace(param, fingerprint=param.fingerprint and key.fingerprint(str(param.fingerprint)))
+        for param in spec.params
+    )
     function = Function(
-        replace(spec, address=address, places=(), author=None if user.is_local else by),
+        replace(
+            spec, address=address, params=params, places=(), author=None if user.is_local else by
+        ),
         version.number if version else len(own) + 1,
         version.digest if version else identity,
         version.connector_digest if version else connectors.get(of_connector, of_connector),

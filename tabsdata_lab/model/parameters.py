@@ -6,6 +6,7 @@ A value is kept as text. Each function parses it by the type of its own default.
 from __future__ import annotations
 
 import inspect
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -146,12 +147,15 @@ class Param:
     type: A key of `_TYPES`.
     default: As text. None where it is the plan's clock, or must not be stored in clear.
     timezone: Set if its default is `td.Today` (a date) or `td.Tick` (a datetime).
+    fingerprint: Of a default that is not stored, so that a value can be told to equal it. A
+        credential has none, and cannot be set.
     """
 
     name: str
     type: str
     default: str | None = None
     timezone: str | None = None
+    fingerprint: str | None = None
 
     @classmethod
     def of(cls, name: str, default: Any) -> Param:
@@ -216,6 +220,11 @@ def is_valid(param: Param) -> bool:
         return False
 
 
+def digest_of(text: str) -> str:
+    """A lab stores it only as a keyed fingerprint."""
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
 def params_text(values: Mapping[str, str] | None) -> str | None:
     """As listings show them."""
     return ", ".join(f"{name}={text}" for name, text in sorted((values or {}).items())) or None
@@ -241,6 +250,11 @@ def backfill(
             raise TabsdataError(
                 f"No function of this plan has the parameter {name!r:.80}. "
                 f"{did_you_mean(str(name), known) or have}"
+            )
+        if any(p.name == name and p.default == p.timezone == p.fingerprint for p in declared):
+            raise TabsdataError(
+                f"{name} looks like a credential, and a plan's values are stored in clear. Read it "
+                "from a td.Secret instead."
             )
         if name in params and name in each:
             raise TabsdataError(f"{name} is in both params and each. Give it in one of them.")

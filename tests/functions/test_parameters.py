@@ -74,6 +74,19 @@ def test_captured_values_and_credentials_reach_the_run_and_are_not_stored_in_cle
     assert PLANTED not in loaded.export()
 
 
+def test_a_value_that_equals_a_captured_default_is_a_repeat(loaded):
+    @td.transformer("t", td.Table("out", mode="append"))
+    def f(t, region=REGION, token="planted-token"):
+        return t.head(1).select(region=pl.lit(region))
+
+    loaded.register(f)
+    loaded.trigger("f")
+    loaded.trigger("f", each={"region": ["west", REGION]})
+    assert loaded.read("out").collect()["region"].to_list() == [REGION, "west"]
+    with pytest.raises(td.TabsdataError, match="token looks like a credential"):
+        loaded.trigger("f", params={"token": "another"})
+
+
 def test_a_body_gets_typed_values(loaded):
     @td.transformer("t", "out")
     def f(t, n=1, day=td.Today("Pacific/Kiritimati"), *, now=td.Tick("Asia/Tokyo")):

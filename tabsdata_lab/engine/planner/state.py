@@ -48,6 +48,7 @@ class State:
     delivers: bool = True  # a copy does not, until it is activated
     held: dict[str, list[SourceRead]] = field(default_factory=dict)
     resets: set[int] = field(default_factory=set)
+    defaults: dict[str, dict[str, str]] = field(default_factory=dict)  # of each function
     made: dict[str, Version] = field(default_factory=dict)
     previewed: dict[tuple[str, int], Version] = field(default_factory=dict)
 

@@ -22,7 +22,7 @@ from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.transaction import Round, Transaction
 from tabsdata_lab.exceptions import Conflict, NotFound, did_you_mean
 from tabsdata_lab.model.names import short
-from tabsdata_lab.model.parameters import Values, defaults, set_values
+from tabsdata_lab.model.parameters import Values, set_values
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage.activation import INACTIVE
 from tabsdata_lab.storage.records import (
@@ -208,13 +208,13 @@ class Turn(ABC):
         return set_values(params, given, from_microseconds(at)) if params else {}
 
     def shown_values(self, given: Values, at: int) -> Values:
-        return defaults(self.function.spec.params) | self.values(given, at)
+        return self.state.defaults.get(self.function.name, {}) | self.values(given, at)
 
     def last_with(self, basis: int, given: Values, at: int, place: str = "") -> Contribution | None:
         """Its last contribution with these values, whether they were set or are today's defaults."""
         ledger = self.state.ledger(place) if place else self.agenda.own
         own, wanted = self.values(given, at), self.shown_values(given, at)
-        usual = defaults(self.function.spec.params).items()
+        usual = self.state.defaults.get(self.function.name, {}).items()
         forms = {identity(basis, v) for v in (own, wanted, dict(own.items() - usual))}
         found = [next(ledger.back(), None), *map(ledger.last_with, forms)]
         same = [
