@@ -5,8 +5,8 @@ A value is kept as text. Each function parses it by the type of its own default.
 
 from __future__ import annotations
 
-import inspect
 import hashlib
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
