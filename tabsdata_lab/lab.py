@@ -412,7 +412,7 @@ class Lab:
         """
         return self._engine.recover(None if plan is None else _number_of(plan), wait, confirm)
 
-    @operation("trigger", on=_WHOLE_PLAN, effect="writes")
+    @operation("trigger", on=_WHOLE_PLAN, effect="writes", tool="replay")
     def replay(
         self,
         function: FunctionName,
@@ -423,7 +423,8 @@ class Lab:
     ) -> Plan:
         """Work out these batches again, or all, with today's code and lookups, and correct downstream.
 
-        A file publisher reads those batches' files again, and a subscriber sends again.
+        A file publisher reads those batches' files again, and a subscriber sends again. With
+        `preview`, nothing changes until that plan is committed.
         """
         from tabsdata_lab.functions.notebooks import Edits, edits_for_preview
 
@@ -438,9 +439,12 @@ class Lab:
         started = self._engine.replay(name, numbers, preview, wait)
         return self._noted(started, edits) if preview else started
 
-    @operation("trigger", on=_WHOLE_PLAN, effect="writes")
+    @operation("trigger", on=_WHOLE_PLAN, effect="writes", tool="retract")
     def retract(self, table: str, batch: int, *, preview: bool = False, wait: bool = True) -> Plan:
-        """Take one batch out of a table, and out of all that is downstream. A restore undoes it."""
+        """Take one batch out of a table, and out of all that is downstream. A restore undoes it.
+
+        With `preview`, nothing changes until that plan is committed.
+        """
         from tabsdata_lab.functions.notebooks import Edits
 
         check_counts(batch=0 if batch is None else batch)

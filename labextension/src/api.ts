@@ -45,6 +45,7 @@ export interface Run {
   status: string;
   reason: string | null;
   rows: number[];
+  about: string | null;
   progress: { phase?: string; done?: number; total?: number | null; rows?: number };
 }
 
@@ -53,6 +54,9 @@ export interface PlanDetail {
   open: boolean;
   error: string | null;
   notices: string[];
+  asked: string;
+  /** Of a backfill, or of a replay of several batches. */
+  progress: { done: number; total: number; text: string } | null;
   runs: Run[];
 }
 

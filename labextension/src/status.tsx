@@ -36,6 +36,7 @@ export class PlanStatus extends ReactWidget {
           Plan {plan.plan}: {subject(plan)}
         </span>
         <Bar fraction={planFraction(plan)} label={`Plan ${plan.plan}`} />
+        {plan.live?.progress && <span className="td-Status-text">{plan.live.progress.text}</span>}
         {others.length > 0 && `+${others.length} more`}
       </button>
     );

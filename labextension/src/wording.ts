@@ -19,7 +19,10 @@ export function age(moment: string): string {
 
 /** What a plan is about: the functions that it names, unless its kind says more. */
 export function subject(plan: Plan): string {
-  const kind = plan.kind === 'trigger' ? '' : plan.kind;
+  if (plan.live?.progress) {
+    return plan.live.asked;
+  }
+  const kind = { trigger: '', retract: 'retract a batch of' }[plan.kind] ?? plan.kind;
   return `${kind} ${plan.named.join(', ')}`.trim();
 }
 
@@ -32,6 +35,9 @@ export function runFraction(run: Run): number | undefined {
 }
 
 export function planFraction(plan: Plan): number {
+  if (plan.live?.progress) {
+    return plan.live.progress.done / plan.live.progress.total;
+  }
   const runs = plan.live?.runs ?? [];
   const sum = runs.reduce((so, run) => so + (isOver(run) ? 1 : (runFraction(run) ?? 0)), 0);
   return sum / (runs.length || 1);
@@ -42,5 +48,5 @@ export function planProgress(plan: Plan): string {
   if (runs.length === 0) {
     return plan.live?.waiting ? 'waiting its turn' : 'starting';
   }
-  return `${runs.filter(isOver).length} of ${runs.length} done`;
+  return plan.live?.progress?.text ?? `${runs.filter(isOver).length} of ${runs.length} done`;
 }

@@ -25,8 +25,10 @@ interface Plan {
   id: number;
   kind: string;
   status: string;
-  named: string[];
-  continues: number | null;
+  asked: string;
+  /** Of a backfill, or of a replay of several batches. */
+  progress: { done: number; total: number; text: string } | null;
+  versions_committed: number | null;
   started_at: number;
   stopped_at: number | null;
   waiting: boolean;
@@ -52,11 +54,19 @@ const TICK_MILLISECONDS = 200;
 const BUSY_TICKS = 3;
 const SMALLEST_SCALE = 0.75;
 
+const ASKS = /\bconfirm=True\b/;
+
+const withoutProgress = (plan: Plan) => JSON.stringify({ ...plan, progress: null });
+
 export function plan(link: Link, state: State): HTMLElement {
   const heading = span('heading-group');
   const elapsed = span('muted elapsed roomy');
   const actions = span('actions');
   const graph = h('div', { class: 'plan-graph' });
+  const filled = span('');
+  const meter = h('div', { role: 'progressbar', 'aria-label': 'Progress of the plan' }, filled);
+  const reached = span('reached clip');
+  const overall = div('overall', meter, reached);
   const list = div('runs');
   const ending = div('ending');
   const problem = div('');
@@ -82,16 +92,25 @@ export function plan(link: Link, state: State): HTMLElement {
   const cancel = act('Cancel', 'stop', 'cancel');
   const interrupt = span('muted', 'Interrupt the kernel to stop');
 
+  const isRepeating = () => current.status === 'running' && current.progress !== null;
+
   function apply(change: Change): void {
     skew = change.now ? change.now - Date.now() / 1000 : skew;
     if (change.runs) {
+      // A function's next run takes over its row, and so its focus and its open log.
+      const key = (run: Run) => `${run.function} ${run.owed_from}`;
+      const earlier = new Map([...runs.values()].map(run => [key(run), rows.get(run.number)]));
       rows.clear();
       runs.clear();
       for (const run of change.runs) {
-        rows.set(run.number, new RunRow(link, run));
-        runs.set(run.number, run);
+        const row = earlier.get(key(run)) ?? new RunRow(link, run, isRepeating);
+        rows.set(run.number, row);
+        runs.set(run.number, row.update(run));
       }
-      fill(list, ...[...rows.values()].map(row => row.element));
+      const elements = [...rows.values()].map(row => row.element);
+      if (elements.length !== list.children.length || elements.some((e, at) => e !== list.children[at])) {
+        fill(list, ...elements);
+      }
     }
     for (const run of change.changed ?? []) {
       runs.set(run.number, (rows.get(run.number) as RunRow).update(run));
@@ -101,8 +120,13 @@ export function plan(link: Link, state: State): HTMLElement {
     }
     markGraph();
     if (change.plan) {
+      const before = current;
       current = change.plan;
-      drawPlan();
+      // Buttons that were made anew for each value could not be clicked.
+      if (change === state || withoutProgress(before) !== withoutProgress(current)) {
+        drawPlan();
+      }
+      drawProgress();
     }
     tick();
   }
@@ -124,22 +148,37 @@ export function plan(link: Link, state: State): HTMLElement {
     }
   }
 
+  function drawProgress(): void {
+    const { progress, status } = current;
+    overall.hidden = !progress;
+    if (progress) {
+      const percent = (100 * progress.done) / progress.total;
+      meter.className = `meter ${toneOf(status)}`;
+      meter.ariaValueNow = String(Math.floor(percent));
+      filled.style.width = `${percent}%`;
+      reached.textContent = reached.title = progress.text;
+    }
+  }
+
   function drawPlan(): void {
-    const { id, status, kind, named, continues, open } = current;
+    const { id, status, asked, open } = current;
     const running = status === 'running';
-    const what = continues ? `${kind} of plan ${continues}` : `${kind} ${named.join(', ')}`;
+    const asks = [...runs.values()].some(run => run.status === 'failed' && ASKS.test(run.reason ?? ''));
     link.element.dataset.status = status;
     fill(
       heading,
       statusIcon(status),
       span('title', `Plan ${id}`),
       h('span', { role: 'status' }, badge(status, toneOf(status))),
-      span('muted clip roomy', what)
+      h('span', { class: 'muted clip roomy', title: asked }, asked)
     );
     fill(
       actions,
       ...(running ? [cancel, interrupt] : []),
-      open && status === 'failed' && act('Recover', 'reload', 'recover', 'primary'),
+      open && status === 'failed' && asks && act('Confirm', 'check', 'confirm'),
+      open &&
+        (status === 'failed' || (status === 'canceled' && current.progress !== null)) &&
+        act('Recover', 'reload', 'recover', asks ? '' : 'primary'),
       ...(open && status === 'previewed'
         ? [act('Discard', null, 'discard'), act('Commit', 'check', 'commit', 'primary')]
         : [])
@@ -163,10 +202,9 @@ export function plan(link: Link, state: State): HTMLElement {
 
   function conclusion(): Child[] {
     const all = [...runs.values()];
-    const made = all.filter(run => run.status === 'committed').flatMap(run => run.wrote);
+    const made = current.versions_committed ?? 0;
     const committed =
-      made.length > 0 &&
-      div('note good', icon('check'), span('', `Committed ${counted(made.length, 'version')}`));
+      made > 0 && div('note good', icon('check'), span('', `Committed ${counted(made, 'version')}`));
     if (current.status === 'running') {
       return [
         current.waiting && note('Waiting for another plan that runs some of the same functions.'),
@@ -209,8 +247,9 @@ export function plan(link: Link, state: State): HTMLElement {
     const count =
       current.status === 'running' ? `${over} of ${counted(all.length, 'run')}` : counted(all.length, 'run');
     const took = duration(now - current.started_at);
-    elapsed.textContent = all.length ? `${count} · ${took}` : took;
-    rows.forEach(row => row.tick(current.started_at, now));
+    elapsed.textContent = all.length && !current.progress ? `${count} · ${took}` : took;
+    const starts = all.map(run => run.started_at ?? now);
+    rows.forEach(row => row.tick(current.progress ? Math.min(...starts) : current.started_at, now));
     if (timed) {
       // While a cell runs, the kernel takes no clicks.
       busyFor = link.connection.kernelIsBusy && cancel.ariaDisabled !== 'true' ? busyFor + 1 : 0;
@@ -230,6 +269,7 @@ export function plan(link: Link, state: State): HTMLElement {
     '',
     div('bar', heading, span('grow'), elapsed, actions),
     problem,
+    overall,
     graph,
     list,
     ending,

@@ -25,6 +25,7 @@ export interface Run {
   reason: string | null;
   attempts: number;
   owed_from: number | null;
+  about: string | null;
   wrote: string[];
   rows: number[];
   started_at: number | null;
@@ -49,6 +50,7 @@ const STATUSES: Record<string, [symbol: string, tone: string]> = {
 // Seconds. A rate over less would mean nothing, or in the end only tell how long starting took.
 const SHORTEST_RATE = 0.1;
 const SHORTEST_FINAL_RATE = 1;
+const SHORTEST_BAR = 1;
 
 export const toneOf = (status: string) => STATUSES[status]?.[1] ?? '';
 
@@ -80,7 +82,12 @@ export class RunRow {
   private opened?: boolean;
   private run!: Run;
 
-  constructor(link: Link, run: Run) {
+  /** While `isOneOfMany`, runs take its place in quick succession, so it keeps its height. */
+  constructor(
+    link: Link,
+    run: Run,
+    private readonly isOneOfMany: () => boolean
+  ) {
     this.more = button('Show the whole log', null, () => this.showWholeLog(link), 'link');
     this.logs = div('logs', this.more, this.text);
     this.meter.ariaLabel = `Progress of ${run.function}`;
@@ -141,6 +148,7 @@ export class RunRow {
     }
     this.took.textContent = from === null ? '' : duration((to ?? now) - from);
     this.drawPlugin(status === 'running', to ?? now);
+    this.showLogs();
   }
 
   private drawPlugin(running: boolean, now: number): void {
@@ -160,6 +168,7 @@ export class RunRow {
     const share = finished ? 1 : total && done !== undefined ? clamp(done / total, 0, 1) : null;
     // Once the run is over, a bar with nothing to count would only repeat its status.
     this.plugin.hidden = !plugin_started || !(running || chunks || note || (done && share !== 1));
+    this.plugin.hidden ||= this.isOneOfMany() && seconds < SHORTEST_BAR;
     this.meter.className = `meter ${toneOf(this.run.status)} ${share === null && active ? 'unknown' : ''}`;
     this.meter.ariaValueNow = share === null ? null : String(Math.round(100 * share));
     this.filled.style.width = `${100 * (share ?? 0)}%`;
@@ -185,7 +194,7 @@ export class RunRow {
   private showLogs(): void {
     const printed = this.run.log.text !== '';
     this.line.disabled = !printed;
-    this.logs.hidden = !(printed && (this.opened ?? true));
+    this.logs.hidden = !(printed && (this.opened ?? !this.isOneOfMany()));
     this.line.ariaExpanded = printed ? String(!this.logs.hidden) : null;
   }
 
@@ -206,10 +215,13 @@ function outcome(run: Run): string {
   const unexplained = succeeded
     ? run.kind === 'subscriber'
       ? 'exported'
-      : 'nothing new'
+      : run.about
+        ? null
+        : 'nothing new'
     : words(run.status);
   return [
     run.status === 'running' ? run.progress.phase : succeeded ? wrote || reason || unexplained : unexplained,
+    run.about,
     (wrote || !succeeded) && run.status !== 'running' && reason,
     run.attempts > 1 && `attempt ${run.attempts}`,
     run.owed_from && `owed from plan ${run.owed_from}`

@@ -109,6 +109,7 @@ class Function(Result):
     inputs: list[str]
     outputs: list[str]
     triggers: list[str]
+    params: list[str]
     connector: str | None
     schedule: str | None
     code_version: int

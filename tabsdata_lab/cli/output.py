@@ -86,7 +86,7 @@ def _json_value(result: Any) -> Any:
         return list(map(_json_value, result))
     if isinstance(result, Plan):
         diffs = {table: _diff_summary(diff) for table, diff in _diffs_of(result).items()}
-        return result.view() | ({"diffs": diffs} if diffs else {})
+        return result.view(all_runs=True) | ({"diffs": diffs} if diffs else {})
     if _is_diff(result):
         return _diff_summary(result) | {kind: _diff_rows(result, kind) for kind in _DIFF_KINDS}
     if is_dataclass(result) and not isinstance(result, type):

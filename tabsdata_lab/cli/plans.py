@@ -42,7 +42,7 @@ def follow(plan: Plan, started_here: bool) -> None:
 
 
 def _print_changes(views: Iterable[View]) -> None:
-    """Print a line whenever the status of the plan or of a run changes."""
+    """Print a line whenever the status of the plan or of a run changes, or a backfill goes on."""
     printed: dict[int | None, str] = {}
     for view in views:
         if view["status"] != "running":
@@ -51,8 +51,10 @@ def _print_changes(views: Iterable[View]) -> None:
         lines: dict[int | None, str] = {
             None: f"{title} is {_WAITING if view['waiting'] else 'running'}"
         }
+        if view["progress"]:
+            lines[0] = f"{title}: {view['progress']['text']}"
         for run in view["runs"]:
-            if run["attempts"]:
+            if run["attempts"] and not view["progress"]:
                 lines[run["number"]] = f"{title}: {run['function']} {run['status']}"
         for key, line in lines.items():
             if printed.get(key) != line:
@@ -79,17 +81,21 @@ def _screen(view: View, height: int) -> RenderableType:
 
     runs = view["runs"]
     counts = ", ".join(f"{n} {status}" for status, n in Counter(r["status"] for r in runs).items())
+    state = one_line(view["asked"]) if view["progress"] else counts
     seconds = (datetime.now(UTC) - view["started_at"]).total_seconds()
     title = Text.assemble(
         (f"Plan {view['id']}", "bold"),
-        (f"  {_WAITING if view['waiting'] else counts}  {_duration(seconds)}", "dim"),
+        (f"  {_WAITING if view['waiting'] else state}  {_duration(seconds)}", "dim"),
     )
+    lines = [title]
+    if progress := view["progress"]:
+        bar = _bar(progress["done"] / progress["total"])
+        lines.append(Text.assemble("  ", (bar, "cyan"), "  ", one_line(progress["text"])))
     # If not all runs fit, prefer those that are running or have failed.
     urgent = sorted(runs, key=lambda run: run["status"] not in ("running", "failed"))
     log_lines = sum(run["status"] == "running" for run in runs)
-    shown = {run["number"] for run in urgent[: max(height - log_lines, 1)]}
+    shown = {run["number"] for run in urgent[: max(height + 1 - len(lines) - log_lines, 1)]}
     width = max((len(run["function"]) for run in runs), default=0)
-    lines = [title]
     for run in (run for run in runs if run["number"] in shown):
         mark, colour = _mark(run)
         name = f" {run['function']:<{width}}  "
@@ -109,9 +115,9 @@ def _mark(run: View) -> tuple[str, str]:
 
 def _detail(run: View) -> str:
     if run["status"] != "running":
-        return f"{run['status']}  {run['reason'] or ''}"
+        return "  ".join(filter(None, (run["status"], run["about"], run["reason"])))
     progress: dict[str, Any] = run["progress"] or {}
-    parts = [progress.get("phase", "running")]
+    parts = [progress.get("phase", "running"), run["about"]]
     done, total = progress.get("done"), progress.get("total")
     if done is not None and "plugin_stopped" not in progress:
         seconds = time.time() - progress.get("plugin_started", time.time())
@@ -125,9 +131,12 @@ def _detail(run: View) -> str:
 def _progress_bar(done: float, total: float | None, seconds: float) -> list[str]:
     if not total or not 0 <= (share := done / total) <= 1:
         return [f"{done:,.10g}"]
-    filled = int(share * BAR_WIDTH)
-    parts = ["█" * filled + "░" * (BAR_WIDTH - filled), f"{done:,.10g}/{total:,.10g}"]
+    parts = [_bar(share), f"{done:,.10g}/{total:,.10g}"]
     return [*parts, f"{_duration(seconds / share - seconds)} left"] if 0 < share < 1 else parts
+
+
+def _bar(share: float) -> str:
+    return ("█" * int(share * BAR_WIDTH)).ljust(BAR_WIDTH, "░")
 
 
 def _duration(seconds: float) -> str:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tabsdata_lab.lab import Lab
 
 
-Noun = Literal["table", "reference", "function", "tag", "plan", "path"]
+Noun = Literal["table", "reference", "function", "tag", "plan", "path", "parameter"]
 
 
 LARGEST_NUMBER = 2**63 - 1

@@ -127,7 +127,7 @@ def verify(lab: Lab) -> Verified:
     "vacuum",
     Argument("keep_last", "keep this many of each table's newest versions", "option", int),
     Argument("older_than", "remove only versions older than an age (30d) or a time", "option"),
-    flag("dry_run", "only say what would be removed"),
+    flag("dry_run", "only say what would be removed, and which batches could not be replayed"),
     topic=Topic.HISTORY,
     examples=("--keep-last 10 --dry-run", "--older-than 30d"),
 )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import re
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.commands.definition import Argument, Topic, UsageError, command, flag
+from tabsdata_lab.commands.definition import Argument, Topic, UsageError, command, flag, pairs_of
 from tabsdata_lab.commands.results import Done, Inputs, Text
 
 if TYPE_CHECKING:
@@ -13,8 +15,30 @@ if TYPE_CHECKING:
     from tabsdata_lab.engine.plan import Plan
     from tabsdata_lab.lab import Lab
 
-_FUNCTIONS = Argument("functions", "the functions to start from", many=True, names=("function",))
-_RESET = flag("reset", "start from no incremental state and no earlier output; history is kept")
+_RANGE = re.compile(r"[\d-]+\.\.[\d-]*")
+_BATCHES = re.compile(r"([0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
+
+_CONFIRM = flag("confirm", "go on where the lab has stopped to ask")
+_PREVIEW = flag("preview", "only show what would change; `commit` then publishes it")
+_TRIGGER = (
+    Argument("functions", "the functions to start from", many=True, names=("function",)),
+    Argument(
+        "param",
+        "NAME=VALUE sets a parameter; repeat it for others",
+        "option",
+        many=True,
+        names=("parameter",),
+    ),
+    Argument(
+        "each",
+        "a backfill: NAME=FIRST..LAST of dates or whole numbers, or NAME=VALUE once for each value",
+        "option",
+        many=True,
+        names=("parameter",),
+    ),
+    _CONFIRM,
+    flag("reset", "start from no incremental state and no earlier output; history is kept"),
+)
 _RUN = (
     Argument(
         "plan", "a plan's number; the newest by default", "optional", names=("plan", "function")
@@ -29,28 +53,32 @@ def _plan(default: str) -> Argument:
 
 @command(
     "trigger",
-    _FUNCTIONS,
-    _RESET,
+    *_TRIGGER,
     topic=Topic.START,
-    examples=("load_orders", "load_orders load_customers --detach"),
+    examples=(
+        "load_orders",
+        "load_orders load_customers --detach",
+        "load_orders --param day=2026-03-01",
+        "load_orders --each day=2026-03-01..2026-03-31",
+        "load_orders --each city=Oslo --each city=Rome",
+    ),
     plan="starts",
 )
-def trigger(lab: Lab, functions: list[str], reset: bool) -> Plan:
+def trigger(lab: Lab, functions: list[str], **options: Any) -> Plan:
     """Run functions and everything downstream of them, and commit."""
-    return lab.trigger(*functions, wait=False, reset=reset)
+    return lab.trigger(*functions, wait=False, **_how(functions, **options))
 
 
 @command(
     "preview",
-    _FUNCTIONS,
-    _RESET,
+    *_TRIGGER,
     topic=Topic.CHANGE,
-    examples=("load_orders",),
+    examples=("load_orders", "load_orders --param day=2026-03-01"),
     plan="starts",
 )
-def preview(lab: Lab, functions: list[str], reset: bool) -> Plan:
+def preview(lab: Lab, functions: list[str], **options: Any) -> Plan:
     """Show what a trigger would change, with no commit and no subscribers."""
-    return lab.preview(*functions, wait=False, reset=reset)
+    return lab.preview(*functions, wait=False, **_how(functions, **options))
 
 
 @command(
@@ -102,13 +130,62 @@ def debug(lab: Lab, plan: str | None, function: str | None) -> Inputs:
 @command(
     "recover",
     _plan("the newest that failed by default"),
+    _CONFIRM,
     topic=Topic.CHANGE,
     examples=("", "7"),
     plan="starts",
 )
-def recover(lab: Lab, plan: int | None) -> Plan:
-    """Finish a failed plan, keeping the results that it already has."""
-    return lab.recover(plan, wait=False)
+def recover(lab: Lab, plan: int | None, confirm: bool) -> Plan:
+    """Finish a failed plan, keeping the results that it already has.
+
+    A backfill goes on from the value at which it stopped.
+    """
+    return lab.recover(plan, wait=False, confirm=confirm)
+
+
+@command(
+    "batches",
+    Argument("table", "a table, or a subscriber", names=("table",)),
+    topic=Topic.CHANGE,
+    only_reads=True,
+    examples=("orders",),
+)
+def batches(lab: Lab, table: str) -> pl.DataFrame:
+    """List the batches in a table, or those that a subscriber has sent."""
+    return lab.batches(table)
+
+
+@command(
+    "replay",
+    Argument("function", "the function to run again", names=("function",)),
+    Argument("batches", "numbers, or ranges such as 5..9; all by default", "optional", many=True),
+    _PREVIEW,
+    topic=Topic.CHANGE,
+    examples=("priced --preview", "load_orders 3", "priced 3 5..9"),
+    plan="starts",
+)
+def replay(lab: Lab, function: str, batches: list[str], preview: bool) -> Plan:
+    """Work out earlier batches again, with today's code and lookups.
+
+    All that is downstream is corrected too. A file publisher reads those batches' files again, and
+    a subscriber sends again.
+    """
+    numbers = chain(*map(_batch_range, batches)) if batches else None
+    return lab.replay(function, numbers, preview=preview, wait=False)
+
+
+@command(
+    "retract",
+    Argument("table", "a table's name", names=("table",)),
+    Argument("batch", "the number that `batches` gives it", type=int),
+    _PREVIEW,
+    topic=Topic.CHANGE,
+    examples=("orders 3 --preview", "orders 3"),
+    plan="starts",
+)
+def retract(lab: Lab, table: str, batch: int, preview: bool) -> Plan:
+    """Take one batch out of a table, and out of all that is downstream."""
+    return lab.retract(table, batch, preview=preview, wait=False)
 
 
 @command(
@@ -146,6 +223,44 @@ def wait(lab: Lab, plan: int | None) -> Plan:
 def cancel(lab: Lab, plan: int) -> Plan:
     """Stop a plan, and drop what it holds and still owes. Its commits stay."""
     return lab.cancel(plan)
+
+
+def _how(functions: list[str], param: list[str], each: list[str], **flags: bool) -> dict[str, Any]:
+    if any("=" in word for word in functions):
+        raise UsageError("Set each parameter with a --param of its own, as in --param NAME=VALUE.")
+    params = pairs_of("--param", "NAME=VALUE", param)
+    if len(params) < len(param):
+        raise UsageError("--param sets a parameter once. To run for several values, use --each.")
+    listed: dict[str, list[str]] = {}
+    for word in each:
+        ((name, value),) = pairs_of("--each", "NAME=FIRST..LAST or NAME=VALUE", [word]).items()
+        listed.setdefault(name, []).append(value)
+    return flags | {"params": params, "each": {n: _values(n, given) for n, given in listed.items()}}
+
+
+def _values(name: str, given: list[str]) -> str | list[str]:
+    """No value is ever split. One that might be meant as several is refused."""
+    if any(map(_RANGE.fullmatch, given)):
+        if given[1:]:
+            raise UsageError(f"--each takes one range for {name}, or else single values.")
+        return given[0]
+    if not given[1:] and "," in given[0]:
+        raise UsageError(
+            f"--each does not split at commas. Repeat it, as in --each {name}=A --each {name}=B, "
+            "or set a single value with --param."
+        )
+    return given
+
+
+def _batch_range(word: str) -> range:
+    found = _BATCHES.fullmatch(word)
+    numbers = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+    if not numbers:
+        raise UsageError(
+            f"{word!r:.80} is no batch. Give numbers and rising ranges with spaces between them, "
+            "as in 3 5..9."
+        )
+    return numbers
 
 
 def _run(plan: str | None, function: str | None) -> tuple[int | None, str | None]:

@@ -124,9 +124,9 @@ _cached_overview = lru_cache(maxsize=16)(_read_overview)
 def _plan_detail(plan: Plan) -> Answer:
     """A plan without its logs and tracebacks, which can be long."""
     view = plan.view()
-    shown = ("number", "function", "status", "reason", "rows", "progress")
+    shown = ("number", "function", "status", "reason", "rows", "progress", "about")
     runs = [{field: run[field] for field in shown} for run in view["runs"]]
-    kept = ("status", "waiting", "open", "error", "notices")
+    kept = ("status", "waiting", "open", "error", "notices", "asked", "progress")
     return {field: view[field] for field in kept} | {"runs": runs}
 
 

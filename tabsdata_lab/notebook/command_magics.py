@@ -9,7 +9,7 @@ import getpass
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from datetime import date, timedelta
+from datetime import date, time, timedelta
 from functools import partial
 from itertools import pairwise
 from numbers import Number
@@ -53,6 +53,7 @@ _VARIABLE = re.compile(rf"{_MARK}(\w+){_MARK}")
 
 PREFIX = "%td_"
 MOST_CARDS = 10
+MOST_WORDS = 100_000  # from one variable
 # These listings are shown newest first, since a view opens at its first row.
 _LOGS = ("plans", "audit")
 
@@ -113,11 +114,13 @@ def _refuse_keywords(command: Command, rest: list[str]) -> None:
     arguments = (*command.arguments, *options_of(command))
     options = {each.name: each for each in arguments if each.form == "option"}
     for before, word in pairwise(["", *rest]):
-        name, equals, _ = word.partition("=")
+        typed, equals, _ = word.partition("=")
+        name = "param" if typed == "params" else typed
         if equals and name in options and not before.startswith("--"):
-            written = options[name].label + f" {name.upper()}" * (options[name].type is not bool)
+            value = "NAME=VALUE" if name in ("param", "each") else name.upper()
+            written = options[name].label + f" {value}" * (options[name].type is not bool)
             raise UsageError(
-                f"{PREFIX}{command.name} takes words, as in a terminal. For {name}=, write {written}."
+                f"{PREFIX}{command.name} takes words, as in a terminal. For {typed}=, write {written}."
             )
 
 
@@ -261,11 +264,15 @@ def _as_written(text: str) -> str:
 
 
 def _expand(variables: Mapping[str, Any], word: str) -> list[str]:
-    """Substitute a word's variables. One that is the whole word may hold a list of words."""
-    if whole := _VARIABLE.fullmatch(word):
-        value = value_of(whole[1], variables)
-        items = value if isinstance(value, list | tuple) else [value]
-        return [_as_word(whole[1], item) for item in items]
+    """Substitute a word's variables. One that is the whole word, or all after `name=`, may hold a
+    list, and then gives a word for each item."""
+    if whole := re.fullmatch(rf"(\w+=)?{_VARIABLE.pattern}", word):
+        before, name = whole[1] or "", whole[2]
+        value = value_of(name, variables)
+        items = value if isinstance(value, list | tuple | range | pl.Series) else [value]
+        if len(items[: MOST_WORDS + 1]) > MOST_WORDS:
+            raise UsageError(f"${name} holds more than {MOST_WORDS:,} values. Give fewer.")
+        return [before + _as_word(name, item) for item in items]
     return [_VARIABLE.sub(lambda found: _as_word(found[1], value_of(found[1], variables)), word)]
 
 
@@ -285,7 +292,7 @@ def _as_word(name: str, value: object) -> str:
         return str(value.id)
     if isinstance(value, TabsdataFunction | Registration):
         return value.name
-    if isinstance(value, date):
+    if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, timedelta):
         return f"{value / timedelta(days=1):.12f}d"

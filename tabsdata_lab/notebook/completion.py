@@ -12,6 +12,7 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 from tabsdata_lab.commands.definition import Argument, options_of
 from tabsdata_lab.commands.registry import find_command, first_words, members
 from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.model.write_modes import WRITE_MODES
 from tabsdata_lab.notebook import cell_magics, command_magics
 from tabsdata_lab.notebook.syntax import LINE_FORMS, argument_lines
 from tabsdata_lab.notebook.workspace import Workspace
@@ -75,7 +76,10 @@ class _Completer:
 
     def _arguments(self, word: str, line: str) -> Candidates:
         self.is_exclusive = False
-        if line.count('"') % 2 or line.count("'") % 2:
+        if re.search(r"""\bmode\s*=\s*["']$""", line):
+            self.is_exclusive = True
+            yield from ((mode, "mode") for mode in WRITE_MODES)
+        elif line.count('"') % 2 or line.count("'") % 2:
             yield from self._names("reference")
         elif not line.rstrip().endswith("="):
             known = {kind: cell_magics.keywords_of(f) for kind, f in cell_magics.DECORATORS.items()}
@@ -119,6 +123,9 @@ class _Completer:
         if noun == "reference" and at:
             points = ["HEAD", "HEAD^", "INITIAL", *lab.tags()["tag"]]
             yield from ((f"{table}@{point}", "version") for point in points)
+        elif noun == "parameter":
+            described = lab.graph()["functions"]
+            yield from ((f"{name}=", noun) for each in described for name in each["params"])
         elif noun == "plan":
             yield from ((str(number), noun) for number in lab.plans(MOST_PLANS)["plan"])
         else:

@@ -243,6 +243,12 @@ function planChildren(context: Context, plan: Plan, detail: PlanDetail): Row[] {
   const rows = detail.runs.map(run => runRow(context, plan, run));
   const note = (label: string, status?: string) =>
     rows.push({ key: `note ${rows.length}`, look: 'note', label, status });
+  if (detail.progress) {
+    rows.unshift({ key: 'progress', look: 'note', label: detail.progress.text });
+  }
+  if (!plan.live && ![subject(plan), `trigger ${subject(plan)}`].includes(detail.asked)) {
+    rows.unshift({ key: 'asked', look: 'note', label: detail.asked });
+  }
   if (plan.status === 'failed') {
     const reasons = detail.runs.filter(run => run.status === 'failed').map(run => run.reason);
     note(reasons[0] ?? detail.error ?? 'It failed.', 'failed');
@@ -286,7 +292,7 @@ function runRow(context: Context, plan: Plan, run: Run): Row {
     status: run.status,
     label: run.function,
     detail,
-    tooltip: lines(`${run.function}: ${status}`, run.reason, "Click to insert the plan's view"),
+    tooltip: lines(`${run.function}: ${status}`, run.about, run.reason, "Click to insert the plan's view"),
     run: () => context.insert(magicCell('plans', plan.plan))
   };
 }

@@ -68,11 +68,12 @@ class PlanView(View):
         view = self._view
         note = f" ({view['note']})" if view["note"] else ""
         parts = [paragraph(view["status"] + note, f"Plan {view['id']}")]
+        if view["progress"]:
+            parts.append(paragraph(view["progress"]["text"]))
         if len(view["runs"]) > 1:
             parts.append(diagram.image(self._picture.svg(view), f"The runs of plan {view['id']}"))
         rows = [
-            (run["function"], _status_label(run["status"]), _outcome(run) or run["reason"] or "")
-            for run in view["runs"]
+            (run["function"], _status_label(run["status"]), _outcome(run)) for run in view["runs"]
         ]
         if rows:
             parts.append(static_table(("function", "status", "result"), rows))
@@ -108,6 +109,9 @@ class PlanView(View):
     def on_recover(self) -> None:
         self._switch_to(self._lab.recover(self.plan, wait=False))
 
+    def on_confirm(self) -> None:
+        self._switch_to(self._lab.recover(self.plan, wait=False, confirm=True))
+
     def on_commit(self) -> None:
         self._switch_to(self.plan.commit(wait=False))
 
@@ -121,8 +125,8 @@ class PlanView(View):
         return self._open_child("diff", DiffView(self.plan.diffs[table]))
 
     def on_log(self, number: int) -> str:
-        run = next(run for run in self.plan.view()["runs"] if run["number"] == number)
-        return _terminal_text(run["log"])
+        runs = self.plan.view(all_runs=True)["runs"]
+        return _terminal_text(next(run["log"] for run in runs if run["number"] == number))
 
     def _switch_to(self, plan: Plan) -> None:
         """Show another plan in this view: a recovery, or the commit of a preview."""
@@ -206,7 +210,8 @@ def _display(bundle: dict[str, Any], **options: Any) -> None:
 
 def _outcome(run: State) -> str:
     written = zip(run["wrote"], run["rows"], strict=True)
-    return ", ".join(f"{name} ({counted(rows, 'row')})" for name, rows in written)
+    made = [f"{name} ({counted(rows, 'row')})" for name, rows in written]
+    return ", ".join(filter(None, [*(made or [run["reason"]]), run["about"]]))
 
 
 class PlanPicture:
