@@ -22,7 +22,7 @@ export function subject(plan: Plan): string {
   if (plan.live?.progress) {
     return plan.live.asked;
   }
-  const kind = { trigger: '', retract: 'retract a batch of' }[plan.kind] ?? plan.kind;
+  const kind = { trigger: '', retract: 'retract from' }[plan.kind] ?? plan.kind;
   return `${kind} ${plan.named.join(', ')}`.trim();
 }
 

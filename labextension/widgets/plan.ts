@@ -247,7 +247,8 @@ export function plan(link: Link, state: State): HTMLElement {
     const count =
       current.status === 'running' ? `${over} of ${counted(all.length, 'run')}` : counted(all.length, 'run');
     const took = duration(now - current.started_at);
-    elapsed.textContent = all.length && !current.progress ? `${count} · ${took}` : took;
+    const showsEveryRun = !current.progress && !all.some(run => run.about);
+    elapsed.textContent = all.length && showsEveryRun ? `${count} · ${took}` : took;
     const starts = all.map(run => run.started_at ?? now);
     rows.forEach(row => row.tick(current.progress ? Math.min(...starts) : current.started_at, now));
     if (timed) {

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 View = dict[str, Any]
 
+_OVER = ("committed", "previewed")
 _MOMENT = pl.Datetime("us", "UTC")
 _RUNS: dict[str, Any] = {
     "function": pl.String,
@@ -291,7 +292,8 @@ def subject_of(plan: PlanRecord) -> str:
 def _about(plan: PlanRecord, run: RunRecord, count: int, is_partial: bool) -> str | None:
     """What tells a run from its function's others in the plan, or the runs that it stands for."""
     is_backfill = "each" in plan.options
-    if is_backfill and is_partial and count <= 1:
+    if is_backfill and is_partial and count <= 1 and plan.status not in _OVER:
+        # The progress already names the value.
         return f"batch {run.batch}" if run.batch and run.status != "skipped" else None
     if not (is_backfill or correction_of(plan) or "latest" in plan.options):
         return None
@@ -305,7 +307,7 @@ def _about(plan: PlanRecord, run: RunRecord, count: int, is_partial: bool) -> st
 
 def _progress(plan: PlanRecord, last: dict[str, tuple[RunRecord, int]]) -> View | None:
     """Of a backfill, or of a replay of several batches. `last` has each function's count of runs."""
-    options, is_over = plan.options, plan.status in ("committed", "previewed")
+    options, is_over = plan.options, plan.status in _OVER
     is_over |= plan.status == "canceled" and plan.error is None  # a preview that was discarded
     if "each" in options:
         total, repeats = plan.values_in_all, options.get("repeats", 0)
@@ -318,7 +320,7 @@ def _progress(plan: PlanRecord, last: dict[str, tuple[RunRecord, int]]) -> View 
             )
         return {"done": done, "total": total, "repeats": repeats, "text": text}
     total = len(options.get("replay", ()))
-    if total < 2 or plan.continues or not (plan.named and plan.named[0] in last):
+    if total < 2 or plan.kind == "recover" or not (plan.named and plan.named[0] in last):
         return None
     run, count = last[plan.named[0]]
     done = min(max(count - (run.status not in ("done", "committed", "skipped")), 0), total)

@@ -248,7 +248,10 @@ def pull(raw):
     for function in ("load", "pull"):
         hear("describe_function", function=function)
     hear("diff_code", function="load")
-    for tool in ("describe_table", "versions"):
+    for preview in (True, False):
+        hear("replay", function="load", preview=preview)
+    hear("retract", table="orders", batch=1, preview=True)
+    for tool in ("describe_table", "versions", "batches"):
         hear(tool, table="orders")
     for tool in ("sample", "provenance"):
         hear(tool, ref="orders")
@@ -260,8 +263,25 @@ def pull(raw):
 
     assert said.keys() == {*TOOLS, "errors"}
     assert "denied: *** ***" in said["logs"] and "ValueError: ***" in said["errors"]
+    assert "denied: *** ***" in said["replay"]
     for tool, text in said.items():
         assert not any(secret in text for secret in (stored, inline, password)), tool
+
+
+def test_an_agent_backfills_and_corrects(lab):
+    query = "SELECT $n AS n, 1 AS total"
+    use(lab, "register_sql", query=query, table="t", mode="partition", key="n", params={"n": 0})
+    assert use(lab, "describe_function", function="t").params == ["n: int"]
+    done = use(lab, "trigger", names=["t"], each={"n": "1..3"})
+    assert done.summary == "Plan 1 committed. 3 values: 3 ran, 0 were repeats"
+    assert done.runs.column("params") == ["n=3"] and "`describe_plan` lists all" in done.cut[0]
+    assert use(lab, "describe_plan").runs.column("batch") == [1, 2, 3]
+    assert use(lab, "batches", table="t").column("params") == ["n=1", "n=2", "n=3"]
+    previewed = use(lab, "retract", table="t", batch=2, preview=True)
+    assert previewed.changes.column("removed") == [1] and lab.tables()["rows"].item() == 3
+    use(lab, "commit", plan=previewed.id)
+    assert use(lab, "replay", function="t", batches=[3]).status == "committed"
+    assert sorted(lab.read("t").collect()["n"]) == [1, 3]
 
 
 def test_a_query_with_huge_values_is_not_held_whole(lab):

@@ -354,3 +354,29 @@ def test_a_restore_does_not_count_its_runs(run):
     view = run("%td_restore 4 orders")
     expect(status(view)).to_have_text("committed")
     expect(view.locator(".elapsed")).not_to_contain_text("run")
+
+
+def test_a_backfill_has_one_bar_and_one_row_through_a_failure_and_its_recovery(run, home):
+    (home / "allowed").write_text("3")
+    run(
+        '%%td_transformer input_tables="totals", output_tables=td.Table("days", mode="append"),\n'
+        "    trigger_by=None\n"
+        "def count_day(totals, n=0):\n"
+        '    while int(Path("allowed").read_text() or 0) == n:\n'
+        "        time.sleep(0.02)\n"
+        '    assert int(Path("allowed").read_text() or 99) > n\n'
+        "    return totals.with_columns(n=n)"
+    )
+    view = run("%td_trigger count_day --each n=1..5 --detach")
+    bar = view.get_by_role("progressbar", name="Progress of the plan")
+    expect(view.locator(".reached")).to_have_text("3 of 5, n=3")
+    expect(bar).to_have_attribute("aria-valuenow", "40")
+    (home / "next").write_text("1")
+    (home / "next").replace(home / "allowed")
+    expect(status(view)).to_have_text("failed")
+    expect(view.locator(".run")).to_have_count(1)
+    (home / "allowed").write_text("9")
+    press(view, "Recover")
+    expect(view.locator(".reached")).to_have_text("5 values: 5 ran, 0 were repeats")
+    expect(bar).to_have_attribute("aria-valuenow", "100")
+    expect(view.locator(".outcome")).to_contain_text("days@5 · 5 rows")

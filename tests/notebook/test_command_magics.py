@@ -139,6 +139,21 @@ def test_bad_input_is_explained_without_our_frames(shell, code, expected):
     assert "tabsdata_lab" not in error
 
 
+def test_values_are_taken_as_written_unless_a_variable_is_named(shell):
+    shell.run(
+        '%%td_sql output_tables=td.Table("t", mode="append"), params={"v": "a"}\nSELECT $v AS v'
+    )
+    shell.run("x = '--reset a,b'\nmany = pl.Series(['c', 'd..e'])\nhuge = range(10**30)")
+    shell.run("%td_trigger t --each v={x} --each 'v=$x' --each v=$x --each v=$many")
+    assert shell.run("%td_sql FROM t").value["v"].to_list() == [
+        *("{x}", "$x", "--reset a,b", "c", "d..e")
+    ]
+    assert "more than 100,000" in shell.fail("%td_trigger t --each v=$huge")
+    assert "use --each" in shell.fail("%td_trigger t --param v=$many")
+    assert "write --param NAME=VALUE" in shell.fail("%td_trigger t params={'v':1}")
+    assert shell.run("%td_batches t").value["batch"].to_list() == [1, 2, 3, 4, 5]
+
+
 def completions(shell, code):
     with provisionalcompleter():
         found = shell.ipython.Completer.completions(code, len(code))
@@ -147,16 +162,20 @@ def completions(shell, code):
 
 def test_completion(orders):
     orders.run("%td_tag month_end\nleast = 1")
+    orders.run('%%td_sql output_tables="daily", params={"day": td.Today()}\nSELECT $day AS day')
     for before, added in [
         ("%td_trigger lo", "ad"),
         ("x = 1\nplan = %td_trigger load --de", "tach"),
-        ("%td_versions ", "orders"),
+        ("%td_versions o", "rders"),
         ("%td_diff --key id orders@mo", "nth_end"),
         ("%td_diff --code l", "oad"),
         ("%td_tag rem", "ove"),
         ("%td_tag remove ", "month_end"),
         ("%td_restore month_end o", "rders"),
         ("%td_cancel ", "1"),
+        ("%td_retract o", "rders"),
+        ("%td_trigger load --each ", "day="),
+        ('%%td_transformer output_tables=td.Table("t", mode="p', "artition"),
         ("%%td_sql\nSELECT *\nFROM ord", "ers"),
         ("%%td_sql\nFROM orders WHERE id > $lea", "st"),
         ("%%td_transformer\ndef big(ord", "ers"),

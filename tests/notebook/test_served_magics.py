@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import put
+from support import ids, put
 
 
 @pytest.fixture
@@ -28,6 +28,27 @@ def test_a_changed_helper_is_registered_again_before_a_plan(served, lab):
     query = "%%td_sql\nFROM t JOIN mine USING (id) WHERE id > $least"
     assert served.run(query).value.item() == 200
     assert lab.audit().filter(action="register")["user"].to_list() == ["boss", "boss"]
+
+
+@pytest.mark.parametrize("where", ["shell", "served"])
+def test_a_replay_takes_up_a_changed_helper_and_its_preview_refuses(where, request, lab):
+    shell = request.getfixturevalue(where)
+    shell.run('FACTOR = 10\n%td_publisher "in.csv", "t", name="load"')
+    shell.run(
+        '%%td_transformer output_tables=td.Table("h", mode="append")\n'
+        "def scale(t):\n    return t.select(pl.all() * FACTOR)"
+    )
+    for id in (1, 2):
+        put(id)
+        shell.run("%td_trigger load")
+    shell.run("%td_replay scale --preview\nFACTOR = 100")
+    assert "FACTOR changed" in shell.fail("%td_commit")
+    assert "Run the cell that registers scale" in shell.fail("%td_replay scale --preview")
+    assert lab.code_versions("scale").height == 1
+    assert "scale was registered again" in shell.run("%td_replay scale 1..2").text
+    assert ids(lab, "h") == [100, 200]
+    dry = shell.run("%td_vacuum --keep-last 1 --dry-run")
+    assert "Batch 1 of t could no longer be replayed." in dry.text
 
 
 def test_a_bare_lab_shows_its_graph(served):
