@@ -76,11 +76,9 @@ class Trigger(Request):
             declared = [param for function in functions for param in function.spec.params]
             params, each = backfill(declared, how.params or {}, how.each or {})
             plan.options |= Options(params=params, each=each) if each else Options(params=params)
-            # Values go into other people's tables, and their queries.
-            names = {*params, *each}
-            given = [
-                f for f in graph.among(plan.functions) if names & {p.name for p in f.spec.params}
-            ]
+            # Values go into other people's tables and queries, also when those take the batch later.
+            names, reached = {*params, *each}, graph.among(graph.corrected_by(named))
+            given = [f for f in reached if names & {p.name for p in f.spec.params}]
             user.require([function.name for function in given], "whose parameters this would set")
         return plan
 

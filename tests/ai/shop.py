@@ -36,6 +36,8 @@ WRITES = {
     "commit": {"plan": 1},
     "trigger": {"names": ["load"]},
     "recover": {"plan": 1},
+    "replay": {"function": "load"},
+    "retract": {"table": "orders", "batch": 1},
     "cancel": {"plan": 1},
 }
 

@@ -16,7 +16,7 @@ def load(raw, day=date(2026, 3, 1), note=""):
 
 @td.transformer("daily", td.Table("sales", mode="partition", key="day"))
 def keep(daily):
-    return daily
+    return daily.with_columns(kept=True)
 """
 
 
@@ -59,7 +59,8 @@ def test_a_stop_is_confirmed(tdlab):
         "other = td.sql_transformer('SELECT 7 AS id', 'other')"
     )
     tdlab("register", "more.py")
-    tdlab("trigger", "load", "other")
+    tdlab("trigger", "load")
+    tdlab("trigger", "other")
     Path("more.py").write_text(Path("more.py").read_text().replace("FROM daily", "FROM other"))
     tdlab("register", "more.py")
     assert "confirm=True" in tdlab("trigger", "log", code=1).err

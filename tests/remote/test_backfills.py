@@ -192,6 +192,13 @@ class TestPermissions:
             ann.batches("peopl")
         assert "people" not in str(refused.value)
 
+    def test_a_value_does_not_reach_a_function_that_takes_the_batch_later(self, lab, team):
+        query = 'SELECT $who AS who FROM "hr/people@NEW"'
+        later = td.sql_transformer(query, appended("later"), params={"who": ""}, trigger_by=None)
+        lab.register(later, "other")
+        with pytest.raises(Forbidden, match="on other, whose parameters this would set"):
+            team.user("bob", hr="trigger").trigger("hire", params={"who": "x"})
+
     def test_nothing_is_changed_where_one_may_not_trigger(self, lab, team):
         bob = team.user("bob", hr="read trigger", shared="read trigger", sales="read")
         with pytest.raises(PlanFailed), Path("person-c").open("w"):
