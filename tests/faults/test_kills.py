@@ -1,4 +1,7 @@
-"""Kill coordinators and workers at random moments. Set TDLAB_KILLS for a longer run."""
+"""Kill coordinators and workers at random moments. Set TDLAB_KILLS for a longer run.
+
+Half of those kills go to each of two pipelines.
+"""
 
 import os
 import random
@@ -11,13 +14,14 @@ from pathlib import Path
 import psutil
 import pytest
 from connectors.databases.servers import is_alive
+from faults import corrections
 from faults.pipeline import build, check_catches_up, check_settled, check_whole
 from storage.places import Places
 from support import python, wait_for
 
 import tabsdata_lab as td
 
-KILLS = int(os.environ.get("TDLAB_KILLS", "8"))
+KILLS = int(os.environ.get("TDLAB_KILLS", "16"))
 SEED = int(os.environ.get("TDLAB_KILL_SEED", "1"))
 
 WRITER = """
@@ -49,13 +53,41 @@ WRITER = """
             first = print("ready", flush=True)
 """
 
+CORRECTOR = """
+    import random, sys, time
+    from pathlib import Path
+    import tabsdata_lab as td
+    from faults.corrections import begin, next_step, run
+
+    lab, dice = td.Lab(), random.Random(sys.argv[1])
+    try:
+        for turn in range(10**9):
+            begin(lab, step := next_step(lab, dice))
+            run(lab, step)
+            if turn == 0:
+                print("ready", flush=True)
+    except td.PlanFailed as error:
+        Path("failed").write_text(str(error))
+        print("failed", flush=True)
+        time.sleep(600)
+"""
+
 
 @pytest.fixture
-def lab(request):
+def empty_lab(place):
     with ExitStack() as stack:
-        on_servers = getattr(request, "param", None) == "team"
-        settings = stack.enter_context(Places()).new("s3", "postgres") if on_servers else {}
-        yield build(stack.enter_context(td.Lab(**settings)))
+        settings = stack.enter_context(Places()).new("s3", "postgres") if place == "team" else {}
+        yield stack.enter_context(td.Lab(**settings))
+
+
+@pytest.fixture
+def place():
+    return "folder"
+
+
+@pytest.fixture
+def lab(empty_lab):
+    return build(empty_lab)
 
 
 @pytest.fixture
@@ -67,24 +99,31 @@ def temporary(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.timeout(180 + 10 * KILLS)
-@pytest.mark.parametrize(("lab", "slowness"), [("folder", 1), ("team", 4)], indirect=["lab"])
-def test_a_kill_at_any_moment_loses_and_doubles_nothing(lab, slowness, temporary):
-    dice, killed, left = random.Random(SEED), Counter(), set()
-    for kill in range(KILLS // slowness):
-        with python(WRITER, f"{SEED}-{kill}", stdout=subprocess.PIPE) as writer:
+def kill(script, seed, dice, seconds):
+    """Kill a writer within so many seconds. Returns whether one of its workers was killed first."""
+    with python(script, seed, stdout=subprocess.PIPE) as writer:
+        try:
             assert writer.stdout.readline() == "ready\n"
-            time.sleep(dice.uniform(0, 0.2 * slowness))
+            time.sleep(dice.uniform(0, seconds))
             workers = psutil.Process(writer.pid).children()
-            if dice.random() < 0.3:
+            if worker_first := dice.random() < 0.3:
                 dice.choice(workers).kill()
-                killed["a worker"] += 1
                 time.sleep(dice.uniform(0, 0.1))
                 workers = psutil.Process(writer.pid).children()
             assert writer.poll() is None
+        finally:
             writer.kill()
+    wait_for(lambda: not any(map(is_alive, workers)), 20)
+    return worker_first
+
+
+@pytest.mark.timeout(180 + 10 * KILLS)
+@pytest.mark.parametrize(("place", "slowness"), [("folder", 1), ("team", 4)])
+def test_a_kill_at_any_moment_loses_and_doubles_nothing(lab, slowness, temporary):
+    dice, killed, left = random.Random(SEED), Counter(), set()
+    for turn in range(max(KILLS // 2 // slowness, 1)):
+        killed["a worker"] += kill(WRITER, f"{SEED}-{turn}", dice, 0.2 * slowness)
         killed[Path("steps").read_text().split()[-1]] += 1
-        wait_for(lambda workers=workers: not any(map(is_alive, workers)), 20)
         # What a worker had, if it was killed along with its coordinator, goes with the next one.
         earlier, left = left, set(temporary.iterdir())
         assert earlier.isdisjoint(left)
@@ -95,6 +134,23 @@ def test_a_kill_at_any_moment_loses_and_doubles_nothing(lab, slowness, temporary
     check_catches_up(lab)
     assert python("import tabsdata_lab as td; td.Lab().trigger('load')").wait() == 0
     assert list(temporary.iterdir()) == []
+    print(dict(killed))
+
+
+@pytest.mark.timeout(180 + 10 * KILLS)
+@pytest.mark.parametrize(("place", "slowness"), [("folder", 1), ("team", 4)])
+def test_a_killed_backfill_replay_or_retraction_can_be_finished(empty_lab, slowness, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    lab, dice, killed = corrections.build(empty_lab), random.Random(SEED), Counter()
+    for turn in range(max(KILLS // 2 // slowness, 1)):
+        worker_first = kill(CORRECTOR, f"{SEED}-{turn}", dice, 0.5 * slowness)
+        assert worker_first or not Path("failed").exists(), Path("failed").read_text()
+        Path("failed").unlink(missing_ok=True)
+        step = corrections.journal()
+        with td.Lab(lab.path) as reopened:
+            how = corrections.finish(reopened, step, by_recovering=dice.random() < 0.6)
+        killed.update({"a worker": worker_first, step["kind"]: 1, how: 1})
+    corrections.check_leaves_nothing(lab)
     print(dict(killed))
 
 
@@ -131,7 +187,7 @@ MIGRATION = """
 
 
 @pytest.mark.timeout(180 + KILLS)
-@pytest.mark.parametrize("lab", ["folder", "team"], indirect=True)
+@pytest.mark.parametrize("place", ["folder", "team"])
 def test_a_migration_that_is_killed_leaves_the_lab_as_it_was(lab):
     """The step is made up, so that it is slow, and half of it ruins the lab."""
     dice = random.Random(SEED)
