@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -10,13 +9,10 @@ from harness import Apart, Row, folders, repeating, take_turns, timed, under_a_g
 from history import lab_query
 from ingest import lab_ingest
 from labs import publishing, register_graph, warm_lab
+from long_history import REPLACE, build, check_extension
 from workloads import fan, orders, run_graph, summary, version, write_csv
 
 import tabsdata_lab as td
-from tabsdata_lab.storage import versions as catalog
-from tabsdata_lab.storage.folder import part_path, stamp_digest
-from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, digest_of
-from tabsdata_lab.storage.records import Part
 
 FLAT = 1.25
 
@@ -75,26 +71,6 @@ def many_functions(seed, graph):
         yield seconds, lab.read("united")
 
 
-def long_history(count):
-    """A lab whose version n of `t` has the quantity n. A plan makes the first. To save minutes,
-    the others, each with a file of its own, are put straight into the catalog in one commit."""
-
-    def part(number):
-        draft = lab.path / "draft"
-        pl.DataFrame({"quantity": [number] * 10}).write_parquet(draft, **PARQUET_OPTIONS)
-        digest, size = digest_of(draft), draft.stat().st_size
-        stamp_digest(draft.rename(lab.path / part_path(digest)), digest)
-        return Part(part_path(digest), digest, 10, size)
-
-    with td.Lab(f"history{count}") as lab:
-        publishing(lab)(pl.DataFrame({"quantity": [1] * 10}))
-        with lab._store.catalog.write() as db:
-            first = catalog.heads(db, ["main/t"])["main/t"]
-            made = [replace(first, number=n, parts=(part(n),)) for n in range(2, count + 1)]
-            catalog.add_versions(db, catalog.new_commit(db, first.plan)[0], made)
-    return lab.path
-
-
 def vacuums(path):
     for folder in folders():
         with td.Lab(shutil.copytree(path, folder / "lab")) as lab:
@@ -111,7 +87,8 @@ def profiles(count):
 
 
 def upkeep(count):
-    paths = {size: long_history(size) for size in (count, 10 * count)}
+    check_extension(REPLACE)
+    paths = {n: build(Path(f"history{n}").resolve(), REPLACE, n) for n in (count, 10 * count)}
     queries = {n: (Apart(lab_query, path, [(1, n)]), 5 * n * (n + 1)) for n, path in paths.items()}
     yield slowdown("A query across {:,} versions", queries, 9)
     cases = {n: (Apart(vacuums, path), [n - 1, 1]) for n, path in paths.items()}

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import polars as pl
 from anyio.from_thread import start_blocking_portal
+from batches import DailyFiles
 from harness import always, beside, take_turns, timed
 from labs import kernel, publishing, register_graph
 from mcp import Client, StdioServerParameters
@@ -107,6 +108,41 @@ def preview_and_commit(lab):
     plan.commit()
 
 
+def batches(lab, served, magic, days):
+    """Each backfill adds its days to the same pipeline, in which an early batch is then corrected."""
+    files = DailyFiles(lab, Path("days").resolve(), "$day.csv")
+
+    def with_more_days(turn, name):
+        nonlocal span
+        written = [files.write(len(files.totals) + 1) for _ in range(days)]
+        span = f"{written[0].stem}..{written[-1].stem}"
+        return files.total()
+
+    def with_a_correction(turn, name):
+        files.write(2)
+        return files.total()
+
+    span = None
+    actions = {
+        PYTHON: lambda: lab.trigger("daily", each={"day": span}),
+        MAGIC: lambda: magic(f"%td_trigger daily --each day={span}"),
+        "HTTP": lambda: served.trigger("daily", each={"day": span}),
+        SCRIPT: lambda: script(f"lab.trigger('daily', each=dict(day={span!r})).status"),
+        "`tdlab`": lambda: command("trigger", "daily", "--each", f"day={span}"),
+    }
+    yield from compare(f"A backfill of {days} days", actions, 3, with_more_days, files.stored)
+
+    actions = {
+        PYTHON: lambda: lab.replay("daily", [2]),
+        MAGIC: lambda: magic("%td_replay daily 2"),
+        "HTTP": lambda: served.replay("daily", [2]),
+        SCRIPT: lambda: script("lab.replay('daily', [2]).status"),
+        "`tdlab`": lambda: command("replay", "daily", "2"),
+    }
+    work = f"Correcting one batch of {len(files.totals):,}"
+    yield from compare(work, actions, 3, with_a_correction, files.stored)
+
+
 def measure(small):
     old, seed = orders(10_000 if small else 1_000_000), Path("seed.parquet").resolve()
     new = old.with_columns(pl.col("quantity") + (pl.col("id") % 100 == 0).cast(pl.Int64))
@@ -178,6 +214,8 @@ def measure(small):
         }
         counts = {"added": 0, "removed": 0, "changed": old.height // 100}
         yield from compare(f"A diff of {size}", actions, repeat, always(counts))
+
+        yield from batches(lab, served, magic, 3 if small else 60)
 
         register_graph(lab, fan(10 if small else 487), seed)
         functions = lab.functions().height

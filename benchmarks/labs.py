@@ -35,13 +35,18 @@ def register_graph(lab, graph, seed):
 
 
 class Batch(td.SourcePlugin):
-    """A file that is a new batch each time."""
+    """A Parquet file, taken as it is. It is a new batch when its rows differ from the time before."""
 
     def __init__(self, file):
         self.file = str(file)
 
     def chunk(self, working_dir):
         return self.file
+
+
+def assert_ran(plan):
+    """A repeat is skipped, so work that was given the same rows twice would cost next to nothing."""
+    assert set(plan.runs["status"]) == {"committed"}, plan.runs
 
 
 def publishing(lab, **options):
@@ -51,7 +56,9 @@ def publishing(lab, **options):
 
     def publish(frame):
         sink(frame, file)
-        return timed(lab.trigger, "load")[0]
+        seconds, plan = timed(lab.trigger, "load")
+        assert_ran(plan)
+        return seconds
 
     return publish
 

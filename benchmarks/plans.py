@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness import DOCS, README, Apart, beside, faster, take_turns, timed
-from labs import kernel, register_graph
+from labs import assert_ran, kernel, register_graph
 from settings import WORKERS, sink
 from workloads import CHAIN, fan, orders, run_graph, summary
 
@@ -13,7 +13,9 @@ import tabsdata_lab as td
 def triggers(lab, graph):
     root, *_, last = graph
     while True:
-        yield timed(lab.trigger, root)[0], lab.read(last)
+        seconds, plan = timed(lab.trigger, root)
+        assert_ran(plan)
+        yield seconds, lab.read(last)
 
 
 def in_python(graph, seed):
@@ -42,6 +44,7 @@ def in_a_notebook(graph, seed):
         while True:
             seconds, showed_widget = run(f"%td_trigger {root}")
             assert showed_widget
+            assert_ran(lab.plan())
             yield seconds, lab.read(last)
 
 

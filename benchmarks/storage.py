@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 from harness import DOCS, Apart, Row, always, beside, repeating, size_of, take_turns
-from labs import publishing, unchanged
+from labs import assert_ran, publishing, unchanged
 from settings import sink
 from workloads import orders, summary, write_csv
 
@@ -42,9 +42,9 @@ def same_file(rows):
     with td.Lab("same") as lab:
         lab.register(td.publisher("orders.csv", "t", "load")(unchanged))
         for _ in range(2):
-            lab.trigger("load")
+            assert_ran(lab.trigger("load"))
             sizes.append(size_of("same/parts"))
-        assert summary(lab.read("t")) == summary(orders(rows))
+        assert (lab.versions("t").height, summary(lab.read("t"))) == (2, summary(orders(rows)))
     yield Row("The same file twice", sizes[1] / sizes[0], "the data bytes of once", 1)
 
 
