@@ -64,7 +64,7 @@ def next_step(lab, dice):
     last = journal()
     before, rate = last["states"][-1], last["rate"]
     # The history stays short, so that a long run does not spend its time in ever longer replays.
-    (kind,) = dice.choices(KINDS, [2 * (len(before) < 7), 2, 1, 1, 3 * (len(before) > 2)])
+    (kind,) = dice.choices(KINDS, [3 * (len(before) < 7), 2, 1, 2, 4 * (len(before) > 2)])
     if kind == "backfill":
         return backfill(last, dice.randint(2, 3))
     index = dice.randrange(len(before))
