@@ -18,6 +18,7 @@ from tabsdata_lab.functions import format_1, payload
 from tabsdata_lab.functions.pinned_code import PinnedCode
 from tabsdata_lab.security.keys import load_key
 from tabsdata_lab.security.lab_keys import lab_key
+from tabsdata_lab.storage.catalog import Catalog
 
 FIXTURES = sorted(Path(__file__).parent.glob("format-*-busy*.zip"))
 ORIGINALS = [path for path in FIXTURES if not path.stem.endswith("backup")]
@@ -179,6 +180,23 @@ def test_its_credentials_and_users_read_whole(lab):
         ("bob", False, ["main", "sales"], [], ["sales"]),
         ("boss", True, [], [], []),
     ]
+
+
+@pytest.mark.parametrize(
+    "stored", [each for each in ORIGINALS if "-1-" in each.name], ids=lambda path: path.stem
+)
+def test_a_catalog_that_cannot_be_migrated_now_is_read_from_a_copy(written, monkeypatch):
+    def refuse(self):
+        raise td.exceptions.StorageError("not now")
+
+    def listings():
+        with td.Lab() as lab:
+            return [each.rows() for each in (lab.functions(), *map(lab.batches, TABLES))]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Catalog, "_migrate", refuse)
+        copied = listings()
+    assert all(copied) and copied == listings()
 
 
 def test_its_tokens_and_grants_hold_on_a_server(written, team):

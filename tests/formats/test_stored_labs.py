@@ -1,7 +1,10 @@
 """Each stored lab was written by `write_fixture.py` in its day, and stays as it is."""
 
 import hashlib
+import json
 import shutil
+import sqlite3
+from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -22,6 +25,7 @@ RELEASED = {
     "format-1-busy.zip": "2785cf884fde6e7dabdfff683deff5fabf44b332434aa90a598fca29e09ebadf",
     "format-1-busy-backup.zip": "9608a37931d52c3c888c76ba121e905ee931a7182109696252afab335b3ec26d",
     "format-1-busy-postgres.zip": "e44ff139914b639cae6b67e1cba0e83f30a0fd837e0f169429479fa6296ed974",
+    "format-1-histories.zip": "dd7845ce3fe6de9373f802a551ca8c35d88d34931df37152dbe3ac5a8c642185",
 }
 
 
@@ -36,9 +40,13 @@ def test_the_writers_refuse_to_overwrite_a_lab():
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format {}".format)
-def lab(request, monkeypatch):
-    monkeypatch.setenv("TDLAB_KEY", KEY)
+def stored(request):
     shutil.unpack_archive(Path(__file__).with_name(f"format-{request.param}.zip"))
+
+
+@pytest.fixture
+def lab(stored, monkeypatch):
+    monkeypatch.setenv("TDLAB_KEY", KEY)
     with td.Lab() as lab:
         yield lab
 
@@ -60,6 +68,14 @@ def test_every_version_reads_exactly(lab):
     for table, versions in tables.items():
         for stored, expected in zip(lab.read(f"{table}@1..HEAD"), versions, strict=True):
             assert_frame_equal(stored.collect(), pl.DataFrame(expected), check_exact=True)
+
+
+def test_its_data_reads_without_this_package(stored):
+    with closing(sqlite3.connect(".tdlab/catalog.db")) as catalog:
+        query = "SELECT parts FROM versions WHERE \"table\" = 'main/total' ORDER BY number DESC"
+        ids = json.loads(catalog.execute(query).fetchone()[0])
+        digests = dict(catalog.execute("SELECT id, digest FROM parts"))
+    assert pl.read_parquet([f".tdlab/parts/{digests[id]}.parquet" for id in ids]).item() == 60
 
 
 def test_it_opens_whole(lab):

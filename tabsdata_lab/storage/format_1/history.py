@@ -151,9 +151,12 @@ class History:
         versions: dict[tuple[str, int], Version],
         files: dict[str, list[list[str]]],
         counted: Container[str],
+        pinned: Container[str],
     ) -> None:
-        """`counted` has the functions that must now see each batch."""
+        """`counted` has the functions that must now see each batch, and `pinned` the tables of
+        which a batch is still owed to one that reads them whole."""
         self._versions, self._files, self._counted = versions, files, counted
+        self._pinned = pinned
         self._identities = {(version.table, version.identity) for version in versions.values()}
         self._heads: dict[str, Version] = {}
         self._ledgers: dict[str, Entry | None] = {}
@@ -207,6 +210,8 @@ class History:
             self._copied(copy)
         for function, saved, undone in memories:
             places = self._places(function, saved)
+            if function.outputs:  # an inherited memory also names tables that others still write
+                places = [t for t in places if self._identity(t) == saved.get("wrote", {}).get(t)]
             for table in {*places, *undone.get("bases", ())} if function.outputs else ():
                 head = self._heads.get(table)
                 self._set_ledger(table, head.ledger if head else None)
@@ -282,6 +287,10 @@ class History:
             for by_place in (self.checkpoints, self.contributions, self._ledgers, self._memories):
                 by_place.pop(table, None)
         return [table for table in memory.get("bases", ()) if table not in dropped]
+
+    def _identity(self, table: str) -> str | None:
+        head = self._heads.get(table)
+        return head.identity if head and not head.absent else None
 
     def _version(self, table: str, number: int, identity: str = "") -> Version | None:
         """None for one of an earlier table of that name."""
@@ -378,7 +387,7 @@ class History:
         self, function: Function, read: dict[str, Version], memory: Json, places: list[str]
     ) -> list[Entry]:
         """The batches that a run was the first to be given, or else the one that it did again."""
-        if function.new_inputs and (taken := self._taken(function, read, memory)):
+        if taken := self._taken(function, read, memory):
             return taken
         shown = [
             e for table in function.spec.triggers if table in read and (e := read[table].shown)
@@ -420,8 +429,7 @@ class History:
     ) -> None:
         function, made = run.function, run.made.get(table)
         arrivals = self._arrivals(function, read, memory, [table])
-        is_new = any(e.made and e.made.table in function.new_inputs for e in arrivals)
-        is_new = is_new and bool(self._taken(function, read, memory))
+        is_new = bool(self._taken(function, read, memory))
         unknown = {"position": run.plan * POSITIONS_A_PLAN, "batch": 0, "published": []}
         records = _by_position(record, arrivals) or [record | unknown | {"basis": _UNKNOWN_BASIS}]
         if function.new_inputs and not is_new:
@@ -448,47 +456,47 @@ class History:
             self._set_ledger(table, ledger)
             return
         output, base = run.function.outputs[table], self._versions.get((table, made.base))
-        accumulates = table in run.function.accumulated
-        starts_over = bool(run.reset) and not base
-        position = records[0]["position"] if records else LAST_POSITION
-        replaced = takewhile(
-            lambda e: e.position >= position, _down(None if starts_over else ledger)
-        )
-        earlier, late = {entry.position: entry for entry in replaced}, []
-        if starts_over or (accumulates and not base):
-            below = None
-        elif accumulates and base:
-            below = self._to_build_on(ledger if base is head else base.ledger, records)
-        else:
-            below = _below(ledger, position)
-            late = [e for e in earlier.values() if e.made and e.made.is_late][::-1]
-        made.changed, made.first = head.changed if head else made.number, made.number
-        made.reset = head.reset if head else 0
-        has_restarted = output.behaviour.only_adds_rows and head and head.lineage != made.lineage
-        if starts_over or (has_restarted and head and not head.absent):
+        appends, starts_over = output.behaviour.only_adds_rows, bool(run.reset) and not base
+        made.changed, made.reset = (head.changed, head.reset) if head else (made.number, 0)
+        made.first = made.number
+        if starts_over or (appends and head and not head.absent and head.lineage != made.lineage):
             made.reset = run.reset or run.plan
+
+        position = records[0]["position"] if records else LAST_POSITION
+        ledger = None if starts_over else ledger
+        earlier = {
+            e.position: e for e in takewhile(lambda e: e.position >= position, _down(ledger))
+        }
+        if table not in run.function.accumulated:
+            top = _below(ledger, position)
+        elif base:
+            top = self._to_build_on(ledger if base is head else base.ledger, records)
+            is_snapshot = top and top.made and top.record["mode"] == "replace" and not top.made.base
+            if top and top.below and appends and is_snapshot and table not in self._pinned:
+                # The earlier snapshots are not in the table, so `@NEW` must not give them.
+                top = Entry(top.record | {"base": 0}, top.made, None)
+        else:
+            top = None
+
         for record in records:
             old = earlier.get(record["position"])
-            record = _numbered(record, old, below) | _rows(made, base, below, output.mode)
+            record = _numbered(record, old, top) | _rows(made, base, top, output.mode)
+            record["repeats"] = "(reset)" if starts_over and head else ""
             if old and old.made and made.parts and old.made.parts == made.parts:
                 record |= {name: old.record.get(name) for name in ("version", "added", "change")}
                 made.first = head.first if head and head.shown is old else made.number
             else:
                 made.changed = made.number
-                if old and old.made:
-                    record |= {"added": old.record["added"], "change": "edit"}
-            below = Entry(
-                record | ({"repeats": "(reset)"} if starts_over and head else {}), made, below
-            )
-        made.shown = next((entry for entry in _down(below) if entry.made), None)
-        for entry in late:
-            below = (
-                Entry(entry.record, entry.made, below)
-                if entry.position > _position(below)
-                else below
-            )
-        made.ledger, self._heads[table] = below, made
-        self._set_ledger(table, below)
+                record |= (
+                    {"added": old.record["added"], "change": "edit"} if old and old.made else {}
+                )
+            top = Entry(record, made, top)
+        made.shown = next((entry for entry in _down(top) if entry.made), None)
+        for entry in reversed(earlier.values()):
+            if entry.made and entry.made.is_late and entry.position > _position(top):
+                top = Entry(entry.record, entry.made, top)
+        made.ledger, self._heads[table] = top, made
+        self._set_ledger(table, top)
 
     @staticmethod
     def _to_build_on(ledger: Entry | None, records: list[Json]) -> Entry | None:

@@ -55,7 +55,13 @@ def upgrade(db: sa.Connection) -> None:
     versions, files = _versions(db), defaultdict(list)
     for name, _, path, digest in _select(db, "loaded_files", "list position path digest", order=2):
         files[name].append([path, digest])
-    history = History(versions, files, graph.wiring.feeds)
+    pinned = {
+        table
+        for owed in _owed(db, "owed")
+        for function in graph.among([owed.function])
+        for table in owed.pins.keys() - function.new_inputs
+    }
+    history = History(versions, files, graph.wiring.feeds, pinned)
     remembered = _go_through_commits(db, history, graph, code, versions.values())
     _note_work_left(db, history, graph)
     _write(db, history, versions.values())
