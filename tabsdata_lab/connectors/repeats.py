@@ -29,7 +29,7 @@ def check_not_repeated(
                 f"The rows for {table} repeat those of the last delivery, and if_table_exists was "
                 "left out, so they would be appended again. Nothing was written. Give "
                 'if_table_exists="replace", or "merge" with a key, or "append" if the repeat is '
-                "meant. Or subscribe to the table's @NEW."
+                "meant. To append it this once, recover with confirm=True."
             )
         columns = sorted(rows.collect_schema())
         # The least hashes are an even sample, whatever the order of the rows.

@@ -23,7 +23,7 @@ from tabsdata_lab.model.parameters import backfill
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.model.wiring import reachable
 from tabsdata_lab.security.access import User
-from tabsdata_lab.storage import checkpoints, plans
+from tabsdata_lab.storage import checkpoints, contributions, plans
 from tabsdata_lab.storage.plans import Options, PlanRecord
 from tabsdata_lab.storage.store import Store
 
@@ -65,6 +65,10 @@ class Trigger(Request):
         named = named_functions(user.known(graph), self.names)
         user.require(named)
         plan = self._plan(graph, named)
+        if gatherers := [
+            name for name in _gatherers(db, graph, plan) if user.may(user.needs, name)
+        ]:
+            plan.functions = self._plan(graph, [*named, *gatherers]).functions
         how = self.how
         if how.reset:
             user.require(plan.functions, "which a reset would start over")
@@ -164,6 +168,15 @@ class Recover(Request):
         user.require(plan.functions, CHANGES)
         plan.options["confirm"] = self.confirm or plan.options.get("confirm", False)
         return plan
+
+
+def _gatherers(db: sa.Connection, graph: Graph, plan: PlanRecord) -> list[str]:
+    """Those upstream that took several batches in one run, before anything counted them."""
+    wiring = graph.wiring
+    upstream = wiring.feeders(plan.functions) - wiring.accumulators - set(plan.functions)
+    found = [each for each in graph.among(upstream) if each.new_inputs]
+    newest = ((each, contributions.between(db, each.places[0], most=1)) for each in found)
+    return [function.name for function, last in newest if last and last[0].first]
 
 
 def _members(graph: Graph, earlier: PlanRecord, roots: Iterable[str]) -> list[str]:

@@ -194,7 +194,6 @@ def _result(result: dict[str, Any], task: Task) -> dict[str, Any]:
             "returned": _parts(new["returned"], task.action == "call"),
             "is_same": new["is_same"] is True,
             "overlaps": new["overlaps"] is True,
-            "displaced": _count(new["displaced"]),
             "columns": [
                 [_text(name, _LONGEST_TEXT), _text(dtype, math.inf)]
                 for name, dtype in _list(new["columns"])

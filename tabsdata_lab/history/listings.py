@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -158,15 +159,22 @@ def batches(db: sa.Connection, whole: Graph, user: User, name: str) -> pl.DataFr
     entries = [entry for entry in contributions.between(db, place) if entry.rows is not None]
     names = {name: "" for entry in entries for name in entry.params}
     names = visible_params(user, whole, writer, names) or {}
+    counts = [entry.rows if place in graph.tables else None for entry in entries]
+    if writer and place in whole.wiring.accumulated(writer):
+        # One that reads its own output returns the whole table, of which a batch's share is its growth.
+        sizes = pairwise([0, *(entry.rows or 0 for entry in entries)])
+        counts = [
+            b - a if e.mode == "replace" else b for e, (a, b) in zip(entries, sizes, strict=True)
+        ]
     rows = [
         (
             entry.batch,
-            entry.rows if place in graph.tables else None,
+            count,
             entry.origin if user.may("read", *entry.read) else None,  # it names those versions
             params_text({name: text for name, text in entry.params.items() if name in names}),
             entry.plan,
         )
-        for entry in entries
+        for entry, count in zip(entries, counts, strict=True)
     ]
     return pl.DataFrame(rows, _BATCHES, orient="row")
 

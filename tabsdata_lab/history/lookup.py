@@ -111,4 +111,5 @@ def key_for(graph: Graph, version: Version, given: object) -> tuple[str, ...]:
     if given is not None:
         raise QueryError(f"key is {given!r}. Give a column's name, or a list of them.")
     writer = graph.functions.get(graph.writers.get(version.table, ""))
-    return version.key or (writer.outputs[version.table].key if writer else ())
+    output = writer and writer.outputs[version.table]
+    return version.key or (output.key if output and output.behaviour.has_unique_key else ())

@@ -195,6 +195,12 @@ class Function:
         return self.kind == "subscriber" and self.spec.write_mode != "replace"
 
     @property
+    def gathers_batches(self) -> bool:
+        """Whether it is an export that runs now and then, and delivers all that is new at once."""
+        is_unknown = self.kind == "subscriber" and self.spec.write_mode is None
+        return is_unknown and bool(self.new_inputs) and not self.spec.triggers
+
+    @property
     def appends_to_destination(self) -> bool:
         # Sending `@NEW` to a destination only makes sense if it keeps what it had.
         return self.spec.write_mode == "append" or (

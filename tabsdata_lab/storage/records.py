@@ -145,6 +145,7 @@ class Checkpoint:
     position: int = 0  # the highest of those contributions
     batch: int = 0  # and their highest number
     feed: list[str] = field(default_factory=list)  # the published tables that it counted
+    whole: list[str] = field(default_factory=list)  # the tables that it did not read by `@NEW`
     given: dict[str, str] = field(default_factory=dict)  # its last run's parameters
     at: int = 0  # and clock
     reset: int = 0  # the plan that last started it over

@@ -264,7 +264,7 @@ class _Run:
     def _store(self, value: object, *, believed: bool = False) -> Result:
         """What an incremental source gave is `believed` to be new, and not compared."""
         self.pipe.report(phase="saving")
-        written = {}
+        written, remarks = {}, list[str]()
         for output, frame in zip(self.spec.outputs, table_results(self.spec, value), strict=True):
             target = self.task.targets.get(output.table)
             if target and (frame is not None or self.task.action == "build"):
@@ -272,9 +272,13 @@ class _Run:
                     target = replace(target, compared=None)
                 checks = self.code.checks.get(output.table.partition("/")[2], {})
                 written[output.table] = write_table(
-                    frame, target, checks, self.stager, self.notices
+                    frame, target, checks, self.stager, self.notices, remarks
                 )
-        remark = None if written else "it returned None, so there is no new version"
+        remark = (
+            "; ".join(remarks) or None
+            if written
+            else "it returned None, so there is no new version"
+        )
         return Result(written, notices=tuple(self.notices), remark=remark)
 
     def _deliver(self, value: object) -> Result:

@@ -197,7 +197,6 @@ class Written:
     returned: tuple[Part, ...] = ()  # the returned rows alone
     is_same: bool = False  # as those compared
     overlaps: bool = False
-    displaced: int = 0  # the rows of the partitions that they replaced
 
 
 @dataclass(frozen=True)

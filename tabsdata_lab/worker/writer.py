@@ -28,6 +28,7 @@ def write_table(
     checks: dict[str, pl.Expr],
     stager: Stager,
     notices: list[str],
+    remarks: list[str],
 ) -> Written:
     """Without a frame, the version is made of earlier contributions alone."""
     output, table = target.output, short(target.output.table)
@@ -46,11 +47,11 @@ def write_table(
     notices += validation.schema_changes(target, made.columns, schema if new else pl.Schema())
     if checks and made.columns and output.accumulates:
         validation.run_checks(table, checks, stager.scan(made.parts), stager.scan(changed))
-    written = replace(written, parts=tuple(_compact(made.parts, stager)), columns=made.columns)
-    if not output.behaviour.has_unique_key and new and target.rows[-1] is None:
-        before = sum(rows.end - rows.start for rows in ranges) if len(ranges) == 2 else made.rows
-        return replace(written, displaced=before - made.rows)
-    return written
+    is_new_partition = not output.behaviour.has_unique_key and target.rows[1:] == (None,)
+    if is_new_partition and (gone := sum(r.end - r.start for r in ranges) - made.rows):
+        rows = f"{gone:,} row{'s' * (gone != 1)}"
+        remarks.append(f"it replaced {rows} of {table}, which a restore brings back")
+    return replace(written, parts=tuple(_compact(made.parts, stager)), columns=made.columns)
 
 
 def as_stored(ranges: Sequence[Rows], output: Output | None, stager: Stager) -> Rows:

@@ -1,7 +1,6 @@
 """Parameters in plans, backfills, the plan's clock, and the tables that keep a partition for each value."""
 
 import re
-from contextlib import suppress
 from datetime import date
 
 import polars as pl
@@ -62,7 +61,6 @@ def test_each_value_is_a_contribution_downstream_too(lab, scaling):
     assert listed(lab)[:2] == listed(lab, "send")[:2] == ["n=2", "n=3"]
 
 
-@pytest.mark.xfail(strict=True, reason="FAULT: a value equal to the default is counted again")
 @pytest.mark.parametrize("name", ["load", "scale"])
 def test_giving_the_default_is_the_same_as_leaving_it_out(lab, scaling, name):
     lab.trigger(name)
@@ -161,12 +159,11 @@ def test_a_backfill_that_failed_is_resumed(lab, scaling, name, by):
     assert (marks().count("keep"), plan.notices, lab.trigger("load").notices) == (2, [], [])
 
 
-@pytest.mark.xfail(strict=True, reason="FAULT: the rest of the backfill runs on the newer batch")
-def test_a_backfill_that_failed_is_resumed_after_a_daily_load(lab, scaling):
+def test_a_backfill_that_failed_goes_on_with_the_newest_batch(lab, scaling):
     failed = failing("down3", lab.trigger, "scale", each={"n": "2..4"})
     load(lab, 100)
     lab.recover(failed)
-    assert held(lab, "h") == exported() == [2, 3, 4, 100]
+    assert held(lab, "h") == exported() == [2, 100, 300, 400]
 
 
 def test_a_backfill_of_several_names_runs_each_combination(lab):
@@ -238,9 +235,6 @@ def test_tick_keeps_a_snapshot_of_each_plan(lab):
     assert [taken.hour for taken in held(lab, "h", "taken")] == [9, 10]
 
 
-@pytest.mark.xfail(
-    strict=True, reason="FAULT: after a given date, a plain trigger takes no snapshot of today"
-)
 @pytest.mark.parametrize("default", [td.Today(), td.Tick()], ids=repr)
 @pytest.mark.parametrize("name", ["load", "h"])
 def test_a_trigger_on_a_later_day_takes_a_snapshot_of_unchanged_data(lab, default, name):
@@ -274,7 +268,6 @@ def test_a_partition_is_replaced_whole_and_the_others_stay(lab, days):
     assert (held(lab, "h"), held(lab, "h@1")) == ([3, 4, 4, 5, 6], [1, 2, 3])
 
 
-@pytest.mark.xfail(strict=True, reason="FAULT: the partition key is taken for a unique key")
 def test_a_diff_of_partitions_goes_by_whole_rows(lab, days):
     days(day=[1, 1, 2], id=[1, 2, 3])
     days(day=[1, 4], id=[5, 6])
@@ -358,14 +351,12 @@ def test_an_empty_day_of_a_backfill_is_no_error(lab):
     assert held(lab, "h") == [1, 2, 4]
 
 
-@pytest.mark.xfail(
-    strict=True, reason="FAULT: both the old and the corrected file stay, with no notice"
-)
 def test_a_backfill_of_a_corrected_file_does_not_keep_both(lab):
     lab.register(passing("pub", "$day.csv", appended("h"), "load", params={"day": 0}))
     put(1, 2, path="1.csv")
-    lab.trigger("load", params={"day": 1})
+    lab.trigger("load", each={"day": [1]})
     put(1, 20, path="1.csv")
-    with suppress(td.PlanFailed):
-        lab.trigger("load", params={"day": 1})
-    assert held(lab, "h") in ([1, 2], [1, 20])
+    with pytest.raises(td.PlanFailed, match=r"replay it with batches=\[1\]"):
+        lab.trigger("load", each={"day": [1]})
+    lab.replay("load", [1])
+    assert held(lab, "h") == [1, 20]

@@ -93,14 +93,6 @@ not_reading_itself = pytest.mark.parametrize("line", PLAIN, indirect=True)
 into_tables = pytest.mark.parametrize("line", [*PLAIN[:3], "concat forwards"], indirect=True)
 
 
-def in_cells(fault, *kinds):
-    mark = pytest.mark.xfail(strict=True, reason=f"FAULT: {fault}")
-    failing = [f"{kind} cells" for kind in kinds or ("python", "database")]
-    return [
-        pytest.param(each, marks=[mark] * (each in failing)) for each in [*PLAIN, "concat forwards"]
-    ]
-
-
 @pytest.fixture(params=[*PLAIN, "concat forwards"])
 def line(lab, request):
     put(1)
@@ -162,11 +154,6 @@ def test_appending_all_of_an_append_table_is_refused(lab, line, way_out):
     assert line.held() == ([1, 1, 1, 2, 2, 3] if way_out == "trigger_by" else [1, 2, 3])
 
 
-@pytest.mark.parametrize(
-    "line",
-    in_cells("a cleaning step that ran by name stops its accumulator", "python"),
-    indirect=True,
-)
 @pytest.mark.parametrize("is_refreshed", [False, True])
 def test_a_cleaning_step_put_in_later_counts_nothing_again(lab, line, is_refreshed):
     line.start(daily(appended("o")), line.keep("o@NEW"))
@@ -203,11 +190,6 @@ def test_a_lookup_from_the_same_publisher_brings_no_batch(lab, line):
     assert line.held("price") == [10, 20]
 
 
-@pytest.mark.parametrize(
-    "line",
-    in_cells("a union changed to @NEW by a cell loses the first publisher's rows"),
-    indirect=True,
-)
 def test_a_union_of_two_publishers_needs_new_on_both(lab, line):
     put(2, path="b.csv")
     sources = daily("a"), passing("pub", "b.csv", "b", "load_b")
@@ -414,12 +396,7 @@ def test_a_snapshot_with_today_has_every_day_also_of_unchanged_data(lab, line, d
 @pytest.mark.parametrize(
     "written_by",
     [
-        pytest.param(
-            "publisher",
-            marks=pytest.mark.xfail(
-                strict=True, reason="FAULT: an edited source query into a merge table does not stop"
-            ),
-        ),
+        "publisher",
         "sql",
         "downstream",
     ],
@@ -530,7 +507,6 @@ def test_a_growing_snapshot_stops_at_a_database_where_nobody_chose_to_append(lab
     assert (lab.trigger("load").notices, exported()) == ([], rows)
 
 
-@pytest.mark.xfail(strict=True, reason="FAULT: the stop advises @NEW, which then doubles rows")
 def test_new_is_no_way_out_for_a_growing_snapshot(lab):
     lab.register(daily())
     lab.register(passing("sub", "o", td.SQLiteDestination("out.db", "h"), "send"))
@@ -558,7 +534,6 @@ def test_an_edited_query_with_other_rows_may_be_a_correction_or_a_batch(
     assert (lab.trigger("load").notices, held(lab, "h")) == ([], rows)
 
 
-@pytest.mark.xfail(strict=True, reason="FAULT: the next daily load reports a correction")
 def test_an_accumulator_added_cell_by_cell_to_earlier_batches_goes_on_quietly(lab):
     lab.register(daily(appended("o")))
     load(lab, 1)

@@ -6,7 +6,6 @@ from decimal import Decimal
 
 import polars as pl
 import psutil
-import pytest
 from connectors.cloud.loopback import files_holding
 from connectors.cloud.stores import PLANTED
 from support import appended, ids, python, wait_for
@@ -23,10 +22,6 @@ from executors.functions import (
 )
 
 SECRET = "a planted s3cret"
-NOT_RENAMED = pytest.mark.xfail(strict=True, reason="FAULT: a pod's returned parts are not renamed")
-fails_on_pods = pytest.mark.parametrize(
-    "on_cluster", ["dask", pytest.param("kubernetes", marks=NOT_RENAMED)], indirect=True
-)
 
 
 def test_a_pipeline_appends_queries_and_exports(on_cluster, places):
@@ -47,7 +42,6 @@ def test_a_pipeline_appends_queries_and_exports(on_cluster, places):
     lab.verify()
 
 
-@fails_on_pods
 def test_a_preview_commits_the_very_values_and_types(on_cluster):
     rows = pl.DataFrame(
         {
@@ -72,7 +66,6 @@ def test_a_preview_commits_the_very_values_and_types(on_cluster):
     assert lab.read("no_columns").collect().shape == (0, 0)
 
 
-@fails_on_pods
 def test_a_run_has_its_secrets_and_declared_variables_and_shows_its_work(
     on_cluster, request, monkeypatch
 ):

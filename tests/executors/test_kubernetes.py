@@ -17,7 +17,6 @@ from executors.kubernetes_stand_in import pod_status
 PACKAGE = "tabsdata_lab.executors.kubernetes"
 
 
-@pytest.mark.xfail(strict=True, reason="FAULT: a pod's returned parts are not renamed")
 @pytest.mark.parametrize("storage", ["s3", "az"])
 def test_a_job_is_valid_holds_no_secret_and_is_cleared_away(
     on_kubernetes, api, monkeypatch, storage
@@ -142,7 +141,6 @@ def test_a_refusal_of_the_cluster_says_what_to_do(on_kubernetes, options, expect
     assert expected in failure_of(lab, "make")
 
 
-@pytest.mark.xfail(strict=True, reason="FAULT: a pod's returned parts are not renamed")
 def test_a_local_destination_is_refused_as_it_would_be_lost(on_kubernetes):
     lab = on_kubernetes()
     lab.register(one_row())

@@ -138,7 +138,6 @@ def test_a_false_result_is_refused(given, name):
         pod.report()
 
 
-@pytest.mark.xfail(strict=True, reason="FAULT: returned parts are neither renamed nor verified")
 def test_a_false_account_of_the_returned_rows_is_refused(given):
     pod = Pod(*given)
     pod.table["returned"] = [[*pod.part[:2], 3, pod.part[3]]]

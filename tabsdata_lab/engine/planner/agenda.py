@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import insort
+from bisect import bisect_right, insort
 from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Literal, get_args
@@ -30,6 +30,8 @@ class Agenda:
         self.function, self._state, self._checkpoint = function, state, checkpoint
         self.feed = state.wiring.feeds.get(function.name, Feed())
         self._loops = state.wiring.loops.get(function.name, ())
+        by_batch = (*self.feed.tables, *self._loops)
+        self.lookups = [table for table in function.other_inputs if table not in by_batch]
         self.positions: list[int] = []
         self.reasons: dict[int, Reason] = {}
         self.plans: dict[int, int] = {}
@@ -72,8 +74,7 @@ class Agenda:
 
     def batches(self, table: str, basis: int) -> list[Contribution]:
         """Those of a table that its contribution is made from. Only format 1 took several."""
-        ledger, last = self._state.ledger(table), self.newest()
-        mine = self.own.get(basis) if last and last.position >= basis else None
+        ledger, mine = self._state.ledger(table), self.at(basis)
         if not (mine and mine.covers and table in self.function.new_inputs):
             return list(filter(None, [ledger.get(basis)]))
         covered = takewhile(lambda entry: entry.position <= basis, ledger.since(mine.covers))
@@ -87,6 +88,30 @@ class Agenda:
 
     def newest(self) -> Contribution | None:
         return next(filter(self.is_own, self.own.back()), None)
+
+    @property
+    def last_position(self) -> int:
+        return last.position if (last := self.newest()) else 0
+
+    @property
+    def corrects_upto(self) -> int:
+        """Changes up to here commit together. Each delivery that appends commits by itself."""
+        return 0 if self.function.appends_to_destination else self.last_position
+
+    def at(self, position: int) -> Contribution | None:
+        return self.own.get(position) if position <= self.last_position else None
+
+    def newest_upto(self, basis: int) -> Contribution:
+        """The one that an edit replaces. A batch that its feed has lost leaves an empty one behind."""
+        own = filter(self.is_own, self.own.back())
+        newest = next((e for e in own if e.basis <= basis or e.rows is not None), self.newest())
+        assert newest is not None
+        accumulates = self.function.name in self._state.wiring.accumulators
+        return newest if accumulates or newest.basis == basis else self.at(basis) or newest
+
+    def first_after(self, position: int) -> int | None:
+        index = bisect_right(self.positions, position)
+        return self.positions[index] if index < len(self.positions) else None
 
     def later_than(self, position: int) -> Iterator[Contribution]:
         return (e for e in self.own.since(position + 1) if self.is_own(e) and not e.retracted)
@@ -124,8 +149,7 @@ class Agenda:
         return [*recent, *ledger.since(last.position + 1)]
 
     def _hear(self, table: str, change: Contribution, is_stored: bool) -> None:
-        last = self.newest()
-        mine = self.own.get(change.position) if last and last.position >= change.position else None
+        last, mine = self.newest(), self.at(change.position)
         if mine is None:
             is_new = change.rows is not None and change.added > self._started_after[table]
             if is_new and table in self.feed.causes:

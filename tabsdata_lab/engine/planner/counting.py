@@ -2,426 +2,314 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
+from tabsdata_lab.engine.planner import stops
 from tabsdata_lab.engine.planner.agenda import Reason
 from tabsdata_lab.engine.planner.arguments import Arguments
 from tabsdata_lab.engine.planner.ledger import Unavailable
-from tabsdata_lab.engine.planner.reports import batches_text
 from tabsdata_lab.engine.planner.steps import Run
-from tabsdata_lab.engine.planner.turn import Steps, Turn, agenda_of
-from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.engine.planner.turn import Steps, Turn
 from tabsdata_lab.model.names import short
-from tabsdata_lab.model.specs import Function
-from tabsdata_lab.model.wiring import ways_out
+from tabsdata_lab.model.parameters import Values
 from tabsdata_lab.storage.records import LAST_POSITION, POSITIONS_A_PLAN, Contribution
-from tabsdata_lab.worker.task import Result, Target
+from tabsdata_lab.worker.task import Target, Written
 
 # Why a contribution holds an earlier batch's rows again, where a table's name is not the reason.
 SAME_FILES, AFTER_RESET = "(files)", "(reset)"
 
-Batches = dict[str, Contribution]  # by table
+
+@dataclass(frozen=True)
+class Due:
+    """One contribution that is to be made or replaced.
+
+    Attributes:
+        old: The one that it has there now.
+        batches: Its feed's, by table.
+        lookups: Their versions, unless it is to have today's.
+    """
+
+    position: int
+    basis: int
+    reason: Reason
+    old: Contribution | None
+    batches: dict[str, Contribution]
+    is_late: bool = False
+    lookups: dict[str, int] | None = None
 
 
 class CountingTurn(Turn):
     _due_upto = 0  # the last position that this turn may work out
-    _shows = 0  # the batch that its tables are to show, if they replace and it is not the newest
+    shows = 0  # the batch that its tables are to show, if they replace and it is not the newest
 
     def work(self, is_triggered: bool) -> Steps:
-        agenda, name = self.agenda, self.function.name
-        behind = self._behind_upstream()
+        name, behind = self.function.name, self._behind_upstream()
         limit, other = min(behind, default=(LAST_POSITION, ""))
-        last, replays = agenda.newest(), self.round.corrects and name in self.round.named
-        # Corrections commit together, but each delivery that appends commits by itself.
-        corrects_upto = last.position if last and not self.function.appends_to_destination else 0
-        adds_upto = self.transaction.horizon if is_triggered or replays else 0
-        self._due_upto = min(max(corrects_upto, adds_upto), limit - 1)
+        takes_new = is_triggered or (self.round.corrects and name in self.round.named)
+        adds_upto = self.transaction.horizon if takes_new else 0
+        self._due_upto = min(max(self.agenda.corrects_upto, adds_upto), limit - 1)
         yield from self._work_off()
-        if name in self.transaction.paused:
+        if self.has_run or name in self.transaction.paused:
             return
-        is_busy = (
-            self.skipped or agenda.positions or any(map(self._has_changed, self.function.outputs))
-        )
-        if behind and not self.has_run:
+        if behind:
             reason = f"{short(other)} has not yet run on the same batch"
             self.stop_or_skip(f"{reason}. Trigger it first, or refresh.", reason)
-        elif is_triggered and self.transaction.is_own and not (is_busy or self.has_run):
-            yield from self.own_run()
-        if numbers := sorted(agenda.uncorrected):
-            agenda.uncorrected.clear()
-            self.skipped = None if self.has_run else "it cannot correct what it has sent"
-            self.transaction.notices.append(
-                f"{self.name} cannot correct its destination ({self.function.spec.connector}), which "
-                f"still has {batches_text(numbers)} as it was. Correct it there, or remove those "
-                f"rows and replay {self.name} to send them again."
-            )
+        elif is_triggered and self.transaction.is_own and not self._has_worked():
+            yield from self.with_nothing_due()
 
-    def _work_off(self) -> Steps:
-        while self._has_more():
-            position, reason, owed_from = self.agenda.pop()
-            last = self.agenda.newest()
-            try:
-                yield from self.work_out(position, reason, owed_from)
-            except Unavailable as what:
-                if reason != "edit" or not last or last.position == position:
-                    raise
-                self.notice(f"{self.name} keeps an earlier batch as it was, for lack of {what}.")
-            if self.function.name in self.wiring.loops and self._has_more():
-                self.transaction.paused.add(self.function.name)  # its next run reads what follows
-                return
+    def _behind_upstream(self) -> list[tuple[int, str]]:
+        """With several inputs, a batch must have reached them all. Each function that it has not."""
+        if len(self.agenda.feed.tables) < 2:
+            return []
+        found = []
+        for other in self.wiring.feeders([self.function.name]) - {self.function.name}:
+            agenda = self.round.agenda(other)
+            agenda.update()
+            if agenda.positions and any(map(self.state.head, agenda.function.outputs)):
+                found.append((agenda.positions[0], other))
+        return found
 
     def _has_more(self) -> bool:
         return bool(self.agenda.positions) and self.agenda.positions[0] <= self._due_upto
 
-    def _has_changed(self, table: str) -> bool:
-        return bool(self.state.ledger(table).unbuilt)
+    def _has_worked(self) -> bool:
+        return bool(self.skipped or self.agenda.positions or self.outputs.has_changed)
 
-    def _behind_upstream(self) -> list[tuple[int, str]]:
-        """With several inputs, a batch must have reached them all. Each function that it has not."""
-        name, found = self.function.name, []
-        for other in (
-            self.wiring.feeders([name]) - {name} if len(self.agenda.feed.tables) > 1 else ()
-        ):
-            function = self.state.graph.functions[other]
-            agenda = agenda_of(function, self.state, self.round)
-            agenda.update()
-            if agenda.positions and any(map(self.state.head, function.outputs)):
-                found.append((agenda.positions[0], other))
-        return found
+    def _work_off(self) -> Steps:
+        while self._has_more():
+            position, reason, owed_from = self.agenda.pop()
+            try:
+                yield from self.work_out(position, reason, owed_from)
+            except Unavailable as what:
+                if reason != "edit" or position >= self.agenda.last_position:
+                    raise
+                self.round.notice(
+                    f"{self.name} keeps an earlier batch as it was, for lack of {what}."
+                )
+            if self.function.name in self.wiring.loops and self._has_more():
+                self.transaction.paused.add(self.function.name)  # its next run reads what follows
+                return
 
     def work_out(self, position: int, reason: Reason, owed_from: int = 0) -> Steps:
         """Make, replace or take out its contribution at one position."""
-        agenda, last = self.agenda, self.agenda.newest()
-        is_late = last is not None and last.position > position
-        mine = agenda.own.get(position) if last and last.position >= position else None
-        basis = (mine and mine.basis) or position
-        causes = {t: e for t in sorted(agenda.feed.causes) if (e := self._at(t, basis))}
+        agenda, old = self.agenda, self.agenda.at(position)
+        basis = (old and old.basis) or position
+        causes = {t: e for t in sorted(agenda.feed.causes) if (e := self.batch_of(t, basis))}
         batches = {table: entry for table, entry in causes.items() if entry.rows is not None}
         if reason == "retract" or (causes and not batches):
-            self._take_out(position, reason, mine)
-        elif agenda.feed.tables and not batches:
+            self.take_out(position, reason, old)
+        elif batches or not agenda.feed.tables:
+            due = Due(position, basis, reason, old, batches, position < agenda.last_position)
+            yield from self.contribute(replace(due, lookups=self._lookups_for(due, owed_from)))
+        elif old and old.rows is not None and reason != "edit" and self.function.outputs:
             # It counted that batch by another route, or before its feed started over.
-            if mine and mine.rows is not None and reason != "edit" and self.function.outputs:
-                raise Unavailable(f"batch {mine.batch} of {short(min(agenda.feed.causes))}")
-        else:
-            new = self._contribution(position, basis, mine, batches, is_late)
-            new = replace(new, first=mine.first) if mine and reason != "new" else new
-            if mine is None and self._is_withheld(new):
-                return
-            if is_late and reason != "edit":
-                self._redo_later(position)
-            # Unless it was asked to be redone, a batch gets the lookups of its own time.
-            lookups = None
-            if mine and (reason == "follow" or (reason == "replay" and not batches)):
-                lookups = mine.read
-            elif not mine and (is_late or self.transaction.owed_from):
-                plan = position // POSITIONS_A_PLAN if is_late else owed_from
-                lookups = {t: self.state.history.number_after(t, plan) for t in self._lookups()}
-            is_waived = self.round.confirmed and batches
-            yield from self._call(new, mine, reason, batches, None if is_waived else lookups)
+            raise Unavailable(f"batch {old.batch} of {short(min(agenda.feed.causes))}")
 
-    def _at(self, table: str, position: int) -> Contribution | None:
-        found = self.agenda.batches(table, position) if self.state.head(table) else []
-        return max(found, key=lambda e: (e.rows is not None, e.position), default=None)
+    def batch_of(self, table: str, position: int) -> Contribution | None:
+        return self.state.ledger(table).get(position) if self.state.head(table) else None
 
-    def _lookups(self) -> list[str]:
-        by_batch = (*self.agenda.feed.tables, *self.wiring.loops.get(self.function.name, ()))
-        return [table for table in self.function.other_inputs if table not in by_batch]
+    def _lookups_for(self, due: Due, owed_from: int) -> dict[str, int] | None:
+        """Unless it was asked to be redone, a batch gets the lookups of its own time."""
+        if not due.batches:  # its inputs are its source
+            return due.old.read if due.old else None
+        if self.round.confirmed:
+            return None
+        if due.old:
+            return due.old.read if due.reason == "follow" else None
+        if not (due.is_late or self.transaction.owed_from):
+            return None
+        plan = due.position // POSITIONS_A_PLAN if due.is_late else owed_from
+        return {
+            table: self.state.history.number_after(table, plan) for table in self.agenda.lookups
+        }
 
-    def _redo_later(self, position: int) -> None:
-        """What builds on its own earlier results must build on them again."""
-        function, later = self.function, self.agenda.later_than(position)
-        if function.kind == "subscriber" and not function.accumulates:
-            later = iter([*later][-1:])
-        elif function.spec.write_mode != "merge" and not self.wiring.reads_own_output(
-            function.name
-        ):
-            return
-        for entry in later:
-            self.agenda.add(entry.position, "follow")
-
-    def _take_out(self, position: int, reason: Reason, mine: Contribution | None) -> None:
-        if self.function.kind == "subscriber":
-            self.agenda.uncorrected |= {mine.batch} if mine else set()
-            return
+    def take_out(self, position: int, reason: Reason, old: Contribution | None) -> None:
         table = self.round.plan.options["retract"][0] if reason == "retract" else None
         self.outputs.take_out(position, self.round.plan.id, table)
-        if any(map(self._has_changed, self.function.outputs)):
-            self._redo_later(position)
+        if self.outputs.has_changed:
+            self.redo_later(position)
 
-    def _is_withheld(self, new: Contribution) -> bool:
-        """A destination that appends is not sent what a reset has loaded again."""
-        appends = self.function.appends_to_destination
-        if not (appends and new.repeats == AFTER_RESET and self.agenda.newest()):
-            return False
-        self.count(new)
-        self.outputs.delivered(new)
-        self.skipped = "its destination appends, and may already have the rows that a reset loads"
-        self.transaction.notices.append(
-            f"{self.name} was skipped: {self.skipped}. To send them, replay it with batches=[{new.batch}]."
-        )
-        return True
+    def redo_later(self, position: int) -> None:
+        """What builds on its own earlier results must build on them again."""
+        if self.wiring.reads_own_output(self.function.name):
+            for entry in self.agenda.later_than(position):
+                self.agenda.add(entry.position, "follow")
 
-    def _contribution(
-        self, position: int, basis: int, mine: Contribution | None, batches: Batches, is_late: bool
-    ) -> Contribution:
-        """All that is known of it before its run."""
-        feed, round = self.agenda.feed, self.round
-        if mine and not feed.tables:
-            return replace(
-                mine,
-                plan=round.plan.id,
-                code=self.function.digest,
-                removed=False,
-                rows=None,
-                parts=(),
+    def contribute(self, due: Due) -> Steps:
+        new = self.described(due)
+        must_repeat = due.old is None and self.may_have_it_already(new)  # only its rows can tell
+        step = self.step(due, new, {})
+        step.targets = self.targets(dict.fromkeys(self.function.outputs, due.position), due.reason)
+        for table, target in step.targets.items() if must_repeat else ():
+            last = self.state.ledger(table).latest()
+            step.targets[table] = self.outputs.compared(target, last, skips_same=True)
+        result = yield step
+        if must_repeat and not all(each.is_same for each in result.written.values()):
+            raise stops.has_new_feed(self.name, self.agenda.feed.published)
+        for table in step.targets:
+            self.record(
+                table, new, due.reason, None if must_repeat else result.written.get(table), step
             )
-        upstream = list(batches.values())
-        if mine:
-            given, at, number = mine.given, mine.at or round.at, mine.batch
-        else:
-            given = {name: text for entry in upstream for name, text in entry.given.items()}
-            at, number = round.at, self._number(position, upstream if basis == position else [])
-            if is_late or not self.transaction.is_own or self.function.new_inputs:
-                at = max((entry.at for entry in upstream), default=0) or at
-            if self.asked and not is_late:
-                given = round.given | given if self.function.new_inputs else given | round.given
-        published = sorted({table for entry in upstream for table in entry.published})
-        if basis != position or not feed.published.intersection(published):
-            published = sorted(feed.published)
-        whole = [t for t in feed.causes if t in self.function.other_inputs and self.state.head(t)]
-        again = [t for t in whole if t not in batches and t not in self.function.new_inputs]
+        self.count(new)
+
+    def step(self, due: Due, new: Contribution, taken: dict[str, list[Contribution]]) -> Run:
+        """`taken` has the batches of an `@NEW` input, where those are several."""
+        for table, batch in due.batches.items():
+            if batch.first and batch.position == self.state.ledger(table).shown:
+                raise stops.has_gathered_batches(table)
+        if new.first:
+            taken = Arguments.between(self.function, self.state, new.first, new.position)
+        given = (due.position, due.basis, taken, due.lookups, self.checkpoint.reset)
+        arguments = Arguments(self.agenda, self.state, *given).all()
+        self.redo_later(due.position)
+        step = self.run(new, arguments=arguments)
+        for table in self.agenda.lookups if due.batches else ():
+            if (head := self.state.head(table)) and new.read[table] < head.number:
+                step.advice = (
+                    f"It was given {short(table)}@{new.read[table]}, as at the time of its batch. "
+                    "To use the newest version, recover with confirm=True."
+                )
+        return step
+
+    def described(self, due: Due) -> Contribution:
+        """All that is known of a contribution before its run."""
+        feed, old, upstream = self.agenda.feed, due.old, list(due.batches.values())
+        if old and not feed.tables:
+            fresh = {"plan": self.round.plan.id, "code": self.function.digest}
+            return replace(old, removed=False, rows=None, parts=(), **fresh)  # type: ignore[arg-type]
+        given, at = (old.given, old.at or self.round.at) if old else self._values_for(due)
+        number = old.batch if old else self._number_for(due)
+        new = self.blank(due.position, number, given, at, due.basis)
+        published = {table for entry in upstream for table in entry.published}
+        is_own_batch = due.basis != due.position or feed.published.isdisjoint(published)
+        whole = feed.causes.intersection(self.function.other_inputs) - {*self.function.new_inputs}
+        stale = [table for table in whole - due.batches.keys() if self.state.head(table)]
+        lookups = {t: n for t in self.agenda.lookups if (n := (due.lookups or {}).get(t))}
         return replace(
-            self.blank(position, number, given, at, basis),
-            published=tuple(published),
-            covers=mine.covers if mine else 0,
-            params={n: v for entry in upstream for n, v in entry.params.items()}
-            | self.shown_values(given, at),
-            repeats=max([*again, *(entry.repeats for entry in upstream)], default=""),
-            origin=", ".join(f"{short(t)}@{e.version}" for t, e in batches.items()),
+            new,
+            published=tuple(sorted(feed.published if is_own_batch else published)),
+            params={n: v for entry in upstream for n, v in entry.params.items()} | new.params,
+            repeats=max([*stale, *(entry.repeats for entry in upstream)], default=""),
+            origin=", ".join(f"{short(table)}@{e.version}" for table, e in due.batches.items()),
+            read=new.read | lookups,
+            first=old.first if old and due.reason != "new" else 0,
+            covers=old.covers if old else 0,
         )
 
-    def _number(self, position: int, upstream: list[Contribution]) -> int:
+    def _values_for(self, due: Due) -> tuple[Values, int]:
+        """A batch of an earlier plan has that plan's parameters and clock."""
+        upstream, round = due.batches.values(), self.round
+        given = {name: text for entry in upstream for name, text in entry.given.items()}
+        if due.is_late or not self.transaction.is_own or self.function.new_inputs:
+            at = max((entry.at for entry in upstream), default=0) or round.at
+            return (round.given if self.asked and not due.is_late else {}) | given, at
+        used = {name: given[name] for entry in upstream for name in entry.params if name in given}
+        return used | (round.given if self.asked else {}), round.at
+
+    def _number_for(self, due: Due) -> int:
         """That of its feed's batch, unless it has used that for another."""
-        number, highest = max((entry.batch for entry in upstream), default=0), self.checkpoint.batch
-        if 0 < number <= highest and position < self.checkpoint.position:
-            before = next(self.agenda.own.back(position), None)
-            others = self.agenda.own.since(before.position if before else 0)
+        own, highest = self.agenda.own, self.checkpoint.batch
+        number = max(
+            (e.batch for e in due.batches.values() if e.position == due.position), default=0
+        )
+        if 0 < number <= highest and due.is_late:
+            before = next(own.back(due.position), None)
+            others = own.since(before.position if before else 0)
             if (not before or before.batch < number) and all(e.batch != number for e in others):
                 return number
         return max(number, highest + 1)
 
-    def _call(
-        self,
-        new: Contribution,
-        mine: Contribution | None,
-        reason: Reason,
-        batches: Batches,
-        lookups: dict[str, int] | None = None,
-    ) -> Steps:
-        function = self.function
-        must_repeat = mine is None and self._check_is_new(new)
-        if reason == "edit" and not new.first and any(entry.first for entry in batches.values()):
-            raise Conflict(
-                f"{short(min(batches))} holds several batches that {self.name} has counted one by "
-                "one. Refresh, which works them out apart."
-            )
-        taken = (
-            Arguments.between(function, self.state, new.first, new.position) if new.first else {}
-        )
-        delivered = [new, *(() if mine else self._more_to_deliver(new, taken))]
-        given = (new.position, new.basis, taken, lookups, self.checkpoint.reset)
-        targets = self.targets(dict.fromkeys(function.outputs, new.position), reason)
-        for table, target in targets.items() if must_repeat else ():
-            last = self.state.ledger(table).latest()
-            targets[table] = self.outputs.compared(target, last, skips_same=True)
-        arguments = Arguments(self.agenda, self.state, *given).all()
-        if reason == "edit":
-            self._redo_later(new.position)
-        step = self.run(new, arguments=arguments, targets=targets)
-        if old := [
-            t for t in self._lookups() if 0 < (lookups or {}).get(t, 0) < new.read.get(t, 0)
-        ]:
-            new = replace(new, read=new.read | {table: (lookups or {})[table] for table in old})
-            step.advice = (
-                f"It was given {short(old[0])}@{new.read[old[0]]}, as at the time of its batch. To "
-                "use the newest version, recover with confirm=True."
-            )
-        if not mine or reason == "replay":
-            again = self.round.plan.staging if mine else self.checkpoint.reset
-            step.delivery = function.other_inputs, again, [each.position for each in delivered]
-        if not mine and new.position in (attempt := self.checkpoint.attempt)[1:]:
-            step.delivery, self.checkpoint = attempt[0], replace(self.checkpoint, attempt=[])
-        if mine or function.new_inputs:  # these are not checked against the last delivery
-            step.checkpoint = replace(step.checkpoint, state=None)
-        result = yield step
-        if must_repeat and not all(each.is_same for each in result.written.values()):
-            raise self._swapped_feed()
-        for table in targets:
-            written = None if must_repeat else result.written.get(table)
-            self.record(
-                table,
-                new,
-                reason,
-                replace(result, written={table: written} if written else {}),
-                step,
-            )
-        for each in delivered:
-            self.count(each)
-            self.outputs.delivered(each)
-        if function.kind == "subscriber" and not mine:
-            self.checkpoint = replace(self.checkpoint, state=result.state)
-        self.remark = self.outputs.remark(result)
+    def may_have_it_already(self, new: Contribution) -> bool:
+        """Whether it has no key, and a new feed. Raises where a batch has old rows for certain."""
+        name, feed = self.function.name, self.agenda.feed
+        if not (self.accumulates and self.wiring.is_keyless(name) and self.agenda.newest()):
+            return False
+        if new.basis == new.position and self.wiring.may_repeat_rows(name):
+            if new.repeats == SAME_FILES and not self.wiring.reads_own_output(name):
+                raise stops.appends_files_again(self.name, short(min(feed.published)))
+            if new.repeats not in ("", SAME_FILES, AFTER_RESET):
+                raise stops.counts_again(self.function, new.repeats, feed.published)
+        had = set(self.last.feed or self.function.outputs)
+        if not (self.last.code and had.isdisjoint(feed.published)) or self.round.confirmed:
+            return False
+        # If its last batch is in the new feed too, that is only another route for the same.
+        return not (self.has_run or any(self.batch_of(t, self.last.position) for t in feed.causes))
 
     def targets(self, positions: dict[str, int], reason: Reason) -> dict[str, Target]:
         """Only its last run makes versions. A table that the batch was retracted from gets none."""
-        last, targets = self.agenda.newest(), {}
-        upto = self._shows or max(last.position if last else 0, *positions.values(), 0)
+        upto = self.shows or max(self.agenda.last_position, *positions.values(), 0)
+        targets = {}
         for table, position in positions.items():
             old = self.state.ledger(table).get(position)
             if old and old.retracted:
                 continue
             target = self.outputs.target(table, position, 0 if self._has_more() else upto)
             if reason == "edit":
-                has_key = table in self.wiring.accumulated(self.function.name) and old and old.rows
-                key = target.output.key if has_key else ()
+                may_lose_keys = old and old.rows and table in self.outputs.accumulated
+                key = target.output.key if may_lose_keys and not self.round.confirmed else ()
                 target = self.outputs.compared(target, old, overlap_on=key or None)
             targets[table] = target
         return targets
 
     def record(
-        self, table: str, new: Contribution, reason: Reason, result: Result, step: Run
+        self, table: str, new: Contribution, reason: Reason, written: Written | None, step: Run
     ) -> None:
-        written, ledger = result.written.get(table), self.state.ledger(table)
-        old = ledger.get(new.position)
-        if old and reason == "edit" and old.code != self.function.digest:
-            self.round.edited.add(self.function.name)
-        editor = self._editor() if reason == "edit" else ""
-        is_apart = written and not written.overlaps and any(part.rows for part in written.returned)
-        if old and is_apart and step.targets[table].overlap_on and not self.round.confirmed:
-            raise Conflict(
-                f"After the edit, batch {old.batch} of {short(table)} shares no key with its "
-                "earlier rows, which is as likely a backfill as a correction. For a backfill, "
-                "make the value a parameter, and trigger with params= or each=. To replace "
-                f"those rows, replay {editor} with batches=[{old.batch}]."
-            )
-        self.outputs.record(table, new, reason, written, step)
-        if editor and table in self.transaction.corrections and ledger.latest(new.position - 1):
-            self.transaction.corrections[table].edited = editor
+        old, edited = self.state.ledger(table).get(new.position), None
+        if old and reason == "edit":
+            edited = self._edited_upstream(old)
+            is_apart = written and not written.overlaps and any(p.rows for p in written.returned)
+            if is_apart and step.targets[table].overlap_on:
+                raise stops.shares_no_key(table, old.batch, edited)
+        self.outputs.record(table, new, reason, written, step, edited)
 
-    def _editor(self) -> str:
+    def _edited_upstream(self, old: Contribution) -> str:
         """The function furthest upstream whose edit is being carried down."""
-        feeders = self.wiring.feeders
-        found = self.round.edited & feeders([self.function.name])
-        return short(min(found, key=lambda n: (len(feeders([n])), n))) if found else self.name
+        feeders, name = self.wiring.feeders, self.function.name
+        self.round.edited.update([name] * (old.code != self.function.digest))
+        found = self.round.edited & feeders([name]) or {name}
+        return short(min(found, key=lambda each: (len(feeders([each])), each)))
 
-    def _more_to_deliver(
-        self, new: Contribution, taken: dict[str, list[Contribution]]
-    ) -> list[Contribution]:
-        """A destination of unknown mode that asks for `@NEW` now and then gets one delivery. So
-        does one that format 1 may have sent these batches together."""
-        function, agenda, attempt = self.function, self.agenda, self.checkpoint.attempt
-        takes_all = gathers(function) and self.transaction.is_own
-        if not (takes_all or new.position in attempt):
-            return []
-        found: list[Contribution] = []
-        while agenda.positions and agenda.reasons[agenda.positions[0]] == "new":
-            if not (takes_all or agenda.positions[0] in attempt):
-                break
-            position = agenda.pop()[0]
-            entries = (self._at(table, position) for table in function.new_inputs)
-            number = max(new.batch + len(found) + 1, *(e.batch for e in entries if e))
-            found.append(replace(new, position=position, basis=position, batch=number))
-        positions = [each.position for each in (new, *found)]
-        for table in function.new_inputs:
-            taken[table] = list(filter(None, map(partial(self._at, table), positions)))
-        return found
-
-    def _check_is_new(self, new: Contribution) -> bool:
-        """Stop where a batch would bring old rows again. True if only its rows can tell."""
-        name, function, feed = self.function.name, self.function, self.agenda.feed
-        if not (self.accumulates and self.wiring.is_keyless(name) and self.agenda.newest()):
-            return False
-        if new.basis == new.position and self.wiring.may_repeat_rows(name):
-            table = short(min(feed.published, default=""))
-            if new.repeats == SAME_FILES and not self.wiring.reads_own_output(name):
-                raise Conflict(
-                    f"{table} has all of its files each time, and {self.name} would append the "
-                    f"earlier ones again. Make {table} an append table, which loads each file "
-                    f"once, and read {table}@NEW. To keep each snapshot, give "
-                    f"trigger_by={table!r}."
-                )
-            if new.repeats not in ("", SAME_FILES, AFTER_RESET):
-                raise Conflict(
-                    f"{short(new.repeats)} has no new batch, and {self.name} would count its rows "
-                    "again. " + ways_out(function, feed.published, f"{short(new.repeats)}@NEW")
-                )
-        before = set(self.last.feed or self.function.outputs)
-        is_swapped = self.last.code and before.isdisjoint(feed.published) and feed.tables
-        if not is_swapped or self.round.confirmed or self.has_run:
-            return False
-        if any(self._at(table, self.last.position) for table in feed.causes):
-            return False  # its last batch is there too, so this is another route for the same
-        if function.kind == "subscriber":
-            raise self._swapped_feed()
-        return True
-
-    def _swapped_feed(self) -> Conflict:
-        tables = " and ".join(sorted(map(short, self.agenda.feed.published)))
-        return Conflict(
-            f"{self.name} has not counted {tables} before, and may have some of those rows from "
-            f"its earlier feed. Trigger {self.name} with confirm=True to add them, or with "
-            "reset=True to start over."
-        )
-
-    def own_run(self) -> Steps:
-        """With no batch due: its first run, new parameters, an edit, or else a repeat."""
-        agenda, function, round = self.agenda, self.function, self.round
+    def with_nothing_due(self) -> Steps:
+        """Its first run, new parameters, an edit, or else a repeat."""
+        agenda, function = self.agenda, self.function
         shown = {t: entry for t in sorted(agenda.feed.causes) if (entry := agenda.shown(t))}
         if not shown:
             self.skipped = "its feed has no batch"
             return
-        basis, last = max(entry.position for entry in shown.values()), agenda.newest()
-        mine = agenda.own.get(basis) if last else None
-        is_swapped = set(self.last.feed).isdisjoint(agenda.feed.published)
-        if mine is None and (not last or is_swapped or not self.accumulates):
+        basis = max(entry.position for entry in shown.values())
+        has_same_feed = agenda.newest() and not agenda.feed.published.isdisjoint(self.last.feed)
+        if not (agenda.at(basis) or (self.accumulates and has_same_feed)):
             yield from self.work_out(basis, "new")
             return
         if self.asked and function.spec.params and not function.new_inputs:
             batches = {table: entry for table, entry in shown.items() if entry.position == basis}
-            given = {n: v for entry in batches.values() for n, v in entry.given.items()}
-            if (mine := self.last_with(basis, given | round.given, round.at)) is None:
-                position = max(round.position, self.checkpoint.position + 1)
-                new = self._contribution(position, basis, None, batches, is_late=False)
-                yield from self._call(new, None, "new", batches)
+            position = max(self.round.position, self.checkpoint.position + 1)
+            due = Due(position, basis, "new", None, batches)
+            if (last := self.last_with(basis, *self._values_for(due))) is None:
+                yield from self.contribute(due)
                 return
         else:
-            # The newest that it still has. Those of a batch that was retracted upstream are empty.
-            found = (e for e in agenda.own.back() if e.basis <= basis or e.rows is not None)
-            newest = next(filter(agenda.is_own, found), last)
-            mine = newest if newest and (self.accumulates or newest.basis == basis) else mine
-        assert mine is not None
-        # What it gave from a whole table is no one batch's, once it reads @NEW in another mode.
-        can_redo = function.outputs and (not function.new_inputs or self.outputs.has_mode_of(mine))
-        if self.is_edited(mine) and (can_redo or function.spec.write_mode == "merge"):
-            self._shows, self._due_upto = (
-                (0, LAST_POSITION) if self.accumulates else (mine.position,) * 2
-            )
-            for entry in () if self.accumulates else shown.values():
-                if entry.position < basis and agenda.own.get(entry.position):
-                    agenda.add(entry.position, "edit")
-            agenda.add(mine.position, "edit")
-            yield from self._work_off()
+            last = agenda.newest_upto(basis)
+        if self.is_edited(last) and self.can_redo(last):
+            yield from self._redo(last, [entry.position for entry in shown.values()])
         elif self.accumulates:
             who = "its destination" if function.kind == "subscriber" else "it"
-            self.skipped = f"{who} already has batch {mine.batch}"
-        elif not round.is_done(function.name) or self.inputs_differ():
-            yield from self.repeat(mine, Arguments(agenda, self.state, mine.position, basis))
+            self.skipped = f"{who} already has batch {last.batch}"
+        elif function.name not in self.round.succeeded or self.inputs_differ():
+            yield from self.repeat(last, Arguments(agenda, self.state, last.position, basis))
         self.checkpoint = replace(self.checkpoint, code=function.digest)
 
+    def can_redo(self, last: Contribution) -> bool:
+        """What it made of a whole table is no one batch's, once it reads `@NEW` in another mode."""
+        modes = {output.mode for output in self.function.outputs.values()}
+        return not self.function.new_inputs or modes == {last.mode}
 
-def gathers(function: Function) -> bool:
-    """Whether it is a subscriber that takes all of its new batches in one run."""
-    is_unknown = function.kind == "subscriber" and function.spec.write_mode is None
-    return is_unknown and bool(function.new_inputs) and not function.spec.triggers
+    def _redo(self, last: Contribution, shown: list[int]) -> Steps:
+        """One that only replaces redoes the newest batch of each feed, as any may be counted."""
+        self._due_upto = LAST_POSITION
+        if not self.accumulates:
+            self.shows = self._due_upto = last.position
+            for position in filter(self.agenda.at, shown):
+                self.agenda.add(position, "edit") if position < last.basis else None
+        self.agenda.add(last.position, "edit")
+        yield from self._work_off()

@@ -76,8 +76,9 @@ class Ledger:
         return self._entries.get(position)
 
     @property
-    def needs_version(self) -> bool:
-        return bool(self.unbuilt) or (self.is_cleared and self.built is None)
+    def shown(self) -> int:
+        """The position of the last batch in `built`."""
+        return self.built.position if self.built else 0
 
     def entry(self, position: int) -> Contribution:
         return self._entries[position]

@@ -18,16 +18,18 @@ _SCANNED = 64  # batches of an input, to find the newest of each published table
 class NewestTurn(Turn):
     def work(self, is_triggered: bool) -> Steps:
         function, last, round = self.function, self.checkpoint, self.round
-        if not self.named and round.is_done(function.name) and not self.inputs_differ():
+        if not self.named and function.name in round.succeeded and not self.inputs_differ():
             self.skipped = "it has just run on these inputs"
             return
-        arrived, is_corrected, is_outdated = self._arrivals()
+        # What it made of a whole table says nothing of which batches it has had one by one.
+        starts_anew = not set(function.new_inputs).isdisjoint(last.whole)
+        arrived, is_corrected, is_outdated = self._arrivals(starts_anew)
         latest = arrived[-1] if arrived else None
         given, at = (latest.given, latest.at) if latest else (last.given, last.at)
         if self.asked:
             given, at = (given if latest else {}) | round.given, round.at
         at = at or round.at
-        values, taken = self.values(given, at), self._unconsumed()
+        values, taken = self.values(given, at), self._unconsumed(starts_anew)
         is_edited = last.code != function.digest or values != self.values(last.given, last.at or at)
         position = max(latest.position if latest else 0, last.position * (not is_outdated))
         position = position or round.position
@@ -50,7 +52,7 @@ class NewestTurn(Turn):
                 self.state.ledger(place).clear()
             self.checkpoint = replace(self.checkpoint, position=0, batch=0)
         # One for each published table, since any of them may later be named as the feed.
-        for batch in arrived or [new]:
+        for batch in (arrived[-1:] if new.first else arrived) or [new]:
             is_known = batch.position <= self.checkpoint.position
             number = max(batch.batch, self.checkpoint.batch + (not is_known))
             entry = replace(new, position=batch.position, basis=batch.position, batch=number)
@@ -61,9 +63,8 @@ class NewestTurn(Turn):
             self.count(entry)
         for table, written in result.written.items():
             self.outputs.add_version(table, written, step, position)
-        self.remark = result.remark
 
-    def _arrivals(self) -> tuple[list[Contribution], bool, bool]:
+    def _arrivals(self, starts_anew: bool) -> tuple[list[Contribution], bool, bool]:
         """The newest batch of each published table that is new to it; whether any that it has run
         on has changed; and whether that leaves its earlier contributions untrue."""
         last, causes = self.checkpoint, self.wiring.declared(self.function.name).causes
@@ -75,7 +76,7 @@ class NewestTurn(Turn):
             for entry in self.state.ledger(head.table).changed_since(seen.number)
         ]
         is_corrected = any(entry.change for _, entry in changes)
-        is_outdated = any(
+        is_outdated = starts_anew or any(
             entry.rows is None or (entry.position < last.position and entry.change != "edit")
             for _, entry in changes
         )
@@ -96,12 +97,12 @@ class NewestTurn(Turn):
             arrived[entry.position] = replace(entry, published=tuple(sorted(published)))
         return list(arrived.values()), is_corrected, is_outdated
 
-    def _unconsumed(self) -> dict[str, list[Contribution]]:
+    def _unconsumed(self, starts_anew: bool) -> dict[str, list[Contribution]]:
         """For `@NEW`: the batches that have been added since its last run, or else that run's."""
         last, taken = self.checkpoint, {}
         for table in self.function.new_inputs:
             ledger, seen = self.state.ledger(table), last.read.get(table)
-            if seen:
+            if seen and not starts_anew:
                 taken[table] = [
                     e for e in ledger.changed_since(seen.number) if e.added > seen.number
                 ]

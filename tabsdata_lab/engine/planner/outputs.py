@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tabsdata_lab.engine.planner.ledger import Unavailable
 from tabsdata_lab.engine.planner.state import State
 from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.transaction import Correction, Transaction
-from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Version
 from tabsdata_lab.worker.task import Result, Rows, Target, Written
@@ -17,14 +17,19 @@ from tabsdata_lab.worker.task import Result, Rows, Target, Written
 class Outputs:
     def __init__(self, function: Function, state: State, transaction: Transaction) -> None:
         self._function, self._state, self._transaction = function, state, transaction
-        self._accumulated = state.wiring.accumulated(function.name)
+        self.accumulated = state.wiring.accumulated(function.name)
         self._reset = 0
+        self._rows_before: dict[str, int] = {}  # of the contribution before the first that changed
         self._positions: dict[str, int] = {}  # of the last batch in each one's coming version
+
+    @property
+    def has_changed(self) -> bool:
+        return any(self._state.ledger(table).unbuilt for table in self._function.outputs)
 
     def start_over(self, reset: int) -> None:
         self._reset = reset
         for place in self._function.places:
-            if place in self._accumulated and (head := self._state.head(place)):
+            if place in self.accumulated and (head := self._state.head(place)):
                 self._correction(place).went = head.rows
             self._state.ledger(place).clear()
 
@@ -64,9 +69,15 @@ class Outputs:
         return (ledger.rows_of(last),)
 
     def record(
-        self, table: str, new: Contribution, change: str, written: Written | None, step: Run
+        self,
+        table: str,
+        new: Contribution,
+        change: str,
+        written: Written | None,
+        step: Run,
+        edited: str | None,
     ) -> None:
-        """`written` is None where the function returned that."""
+        """`written` is None where the function returned that. `edited` is whose edit caused it."""
         ledger, number = self._state.ledger(table), self._state.next_number(table)
         old = ledger.get(new.position)
         before = old if old and old.rows is not None else None
@@ -75,7 +86,7 @@ class Outputs:
         new = replace(new, base=ledger.base_for(new.position))
         if written is None:
             if before:
-                self._count(table, before, 0)
+                self._count(table, before, 0, edited)
                 ledger.set_rows(new)
             else:
                 kept = (
@@ -84,13 +95,13 @@ class Outputs:
                 ledger.put(replace(new, **kept), announced=False)  # type: ignore[arg-type]
             return
         rows = sum(part.rows for part in written.returned)
-        added = before.added if before else number
+        added = before.added if before and change != "new" else number
         new = replace(new, rows=rows, parts=written.returned, added=added)
         if before and written.is_same and change == "edit":
             new = replace(new, version=before.version, change=before.change)
             ledger.set_rows(new, announced=False)
         else:
-            self._count(table, before, rows) if before else None
+            self._count(table, before, rows, edited) if before else None
             ledger.set_rows(replace(new, change=change) if change == "replay" else new)
         if written.parts:
             self.add_version(table, written, step, self._positions[table])
@@ -106,9 +117,8 @@ class Outputs:
                 kept = {name: getattr(old, name) for name in ("batch", "published", "origin")}
                 entry = replace(entry, added=old.added, change="edit", **kept)
             ledger.set_rows(entry)
-        self.delivered(new, may_replace=may_replace)
 
-    def delivered(self, new: Contribution, *, may_replace: bool = True) -> None:
+    def delivered(self, new: Contribution, *, may_replace: bool) -> None:
         for place in self._function.places if self._function.kind == "subscriber" else ():
             ledger = self._state.ledger(place)
             ledger.get(new.position) if may_replace else None
@@ -125,34 +135,44 @@ class Outputs:
             if old.rows is None:
                 ledger.put(gone, announced=False)
             else:
-                self._count(table, old, 0)
+                self._count(table, old, 0, None)
                 number, base = self._state.next_number(table), ledger.base_for(position)
                 ledger.set_rows(replace(gone, version=number, base=base))
 
     def _correction(self, table: str) -> Correction:
         return self._transaction.corrections.setdefault(table, Correction(self._function.name))
 
-    def _count(self, table: str, old: Contribution, came: int) -> None:
-        if table in self._accumulated and not self._reset:
+    def _count(self, table: str, old: Contribution, came: int, edited: str | None) -> None:
+        if table in self.accumulated and not self._reset:
             correction = self._correction(table)
+            earlier = (
+                self._state.ledger(table).latest(old.position - 1)
+                if edited or not correction.batches
+                else None
+            )
+            correction.edited = correction.edited or (edited if earlier else None)
+            if not correction.batches:
+                self._rows_before[table] = (earlier and earlier.rows) or 0
             correction.batches.add(old.batch)
             if self._function.outputs[table].accumulates:
                 correction.went += old.rows or 0
                 correction.came += came
 
-    def unbuilt(self, upto: int) -> dict[str, Target]:
+    def unbuilt(self, upto: Callable[[], int]) -> dict[str, Target]:
         """For each table that has changed with no run to make its version."""
         targets = {}
         for table in self._function.outputs:
             ledger, head = self._state.ledgers.get(table), self._state.head(table)
             is_emptied = ledger and ledger.is_cleared and table not in self._state.made
             if is_emptied and ledger and not ledger.unbuilt:
-                if not (head and table in self._accumulated):
+                if not (head and table in self.accumulated):
                     self._state.roll_back([table])  # None is no new version, even in a reset
                     continue
             elif not (ledger and ledger.unbuilt):
                 continue
-            rows = self._rows(table, 0, upto) or ((Rows.of(head, 0, 0),) if head else ())
+            rows = self._rows(table, 0, upto() or LAST_POSITION) or (
+                (Rows.of(head, 0, 0),) if head else ()
+            )
             targets[table] = replace(self.target(table), rows=rows)
         return targets
 
@@ -181,34 +201,19 @@ class Outputs:
             self._reset or (head.reset if head else 0),
             run=step.run.number,
         )
-        kept = step.targets[table].rows
-        if head and not output.accumulates and kept == (Rows.of(head),):
+        if head and not output.accumulates and step.targets[table].rows == (Rows.of(head),):
             # Only earlier batches have changed, so nothing that reads HEAD has to run.
             version = replace(head, number=number, changed=version.changed)
             if table not in state.made:
                 version = replace(version, copy_of=head.number, run=None)
         correction = self._transaction.corrections.get(table)
         if correction and correction.batches and not output.accumulates:
-            correction.went, correction.came = (
-                state.heads[table].rows,
-                version.rows,
-            )  # it is rebuilt
+            # Each of its contributions is the whole table, of which the earlier rows are left out.
+            sizes = state.heads[table].rows, version.rows
+            kept = min(self._rows_before.get(table, 0), *sizes)
+            correction.went, correction.came = (size - kept for size in sizes)
         state.made[table] = version
         ledger.mark_built(version)
-
-    def has_mode_of(self, entry: Contribution) -> bool:
-        return all(output.mode == entry.mode for output in self._function.outputs.values())
-
-    @staticmethod
-    def remark(result: Result) -> str | None:
-        replaced = [
-            f"{rows_text(written.displaced)} of {short(table)}"
-            for table, written in result.written.items()
-            if written.displaced
-        ]
-        if replaced:
-            return f"it replaced {' and '.join(replaced)}, which a restore brings back"
-        return result.remark
 
 
 def rows_text(count: int) -> str:

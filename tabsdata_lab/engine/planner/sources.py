@@ -8,13 +8,13 @@ from itertools import compress
 from typing import Any
 
 from tabsdata_lab.connectors.plugin import RETRACTED
+from tabsdata_lab.engine.planner import stops
 from tabsdata_lab.engine.planner.agenda import Reason
 from tabsdata_lab.engine.planner.arguments import Arguments
 from tabsdata_lab.engine.planner.counting import AFTER_RESET, SAME_FILES, CountingTurn
 from tabsdata_lab.engine.planner.staged_results import without_files
 from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.turn import Steps
-from tabsdata_lab.exceptions import Conflict
 from tabsdata_lab.model.names import short
 from tabsdata_lab.storage.records import Content, Contribution
 from tabsdata_lab.worker.task import Reading, Result, SourceRead
@@ -23,48 +23,49 @@ _DIGEST_KEPT = 16  # characters of a file's digest, in format 1
 
 
 class SourceTurn(CountingTurn):
-    def own_run(self) -> Steps:
-        function, round = self.function, self.round
-        if function.kind == "publisher" and not self.transaction.is_own:
-            return
-        newest = self.agenda.newest()
+    def with_nothing_due(self) -> Steps:
+        function, round, newest = self.function, self.round, self.agenda.newest()
         self._key = round.key_of(function.name)
         read = self._staged_read()
-        given, at = (
-            (round.given, round.at) if self.asked or not newest else (newest.given, newest.at)
-        )
-        given, at = (read.given, read.at) if read else (given, at or round.at)
-        last = self._last_batch(given, at, newest)
+        # A recovery and a refresh keep the parameters and the clock of the run that they redo.
+        kept = read or (None if self.asked else newest)
+        given, at = (kept.given, kept.at or round.at) if kept else (round.given, round.at)
         position = read.position if read else max(round.position, self.checkpoint.position + 1)
+        last = self._last_batch(given, at, newest)
         self._new = self.blank(position, self._next_number(None), given, at, 0)
-        self._new = replace(self._new, params=self.shown_values(given, at))
         self._reading = self._how_to_read(last)
         read = read or self._inputs_as_read()
-        is_edited = last is not None and self.is_edited(last)
-        starts_appending = function.appends_to_table and last and last.files and not self.last.files
-        if read is None and (is_edited or starts_appending):
+        if last is None:
+            yield from self._new_batch(read, None)
+            return
+        is_edited = self.is_edited(last)
+        starts_appending = function.appends_to_table and last.files and not self.last.files
+        if read is None and (is_edited or starts_appending or self._is_asked_again()):
             # What its rows build on depends on what the source gives.
-            reread = self._files_of(last) if last and self.last.files and is_edited else ()
+            reread = _files_of(last) if self.last.files and is_edited else ()
             step = self._step(None, action="read", reading=replace(self._reading, reread=reread))
             yield step
             read = step.source
-        if read and last and starts_appending and read.committed is None:
-            read = _without_known_files(read, last)
         if read and read.committed is not None:
-            last = self.agenda.own.get(read.position) or last
-        if read and last and self._is_same_batch(read, last, is_edited):
-            yield from self._redo(last, read, "edit")
-        elif read and last and is_edited and self._cannot_tell(read, last):
-            yield from self._redo(last, read, "edit", must_repeat=True)
+            yield from self._replace(self.agenda.at(read.position) or last, read, "edit")
+            return
+        if read and starts_appending:
+            read = _without_known_files(read, last)
+        if read and is_edited and self._is_same_batch(read, last):
+            yield from self._replace(last, read, "edit")
+        elif read and self._cannot_tell(read, last, is_edited):
+            yield from self._replace(last, read, "edit", must_repeat=True)
         else:
-            yield from self._new_batch(read, last, is_edited)
+            yield from self._new_batch(read, last)
+            if read and is_edited:
+                self._note_edit_is_not_applied(read)
 
     def _staged_read(self) -> SourceRead | None:
         read = self.round.reads.get(self._key)
         if read is None or (read.committed is not None and self.named):
             return None
         if read.connector_digest != self.function.connector_digest:
-            self.notice(
+            self.round.notice(
                 f"{self.name} has a new source, but this plan used what the earlier one gave in "
                 f"plan {read.plan}. Trigger it to read the new one."
             )
@@ -146,89 +147,86 @@ class SourceTurn(CountingTurn):
             step.checkpoint = replace(step.checkpoint, state=None)
         return step
 
-    def _is_same_batch(self, read: SourceRead, last: Contribution, is_edited: bool) -> bool:
-        if read.committed is not None or read.was_reread:
-            return True
+    def _is_same_batch(self, read: SourceRead, last: Contribution) -> bool:
         has_moved = not read.fingerprint and read.state not in (None, self.checkpoint.state)
-        # With no inputs, only a trigger can bring a batch.
-        is_same = read.repeats(self._last_content) or not (
-            self.asked or read.slots or read.fingerprint
-        )
-        return is_edited and is_same and not (has_moved or last.retracted)
+        has_no_inputs = not (read.slots or read.fingerprint)  # so only a trigger brings a batch
+        is_same = read.repeats(self._last_content) or (has_no_inputs and not self.asked)
+        return read.was_reread or (is_same and not (has_moved or last.retracted))
 
-    def _cannot_tell(self, read: SourceRead, last: Contribution) -> bool:
-        """Whether other rows, after an edit, may be a correction as well as a new batch."""
-        name = self.function.name
-        has_cursor = read.is_incremental or (read.state is not None and not read.fingerprint)
-        if self.round.confirmed or has_cursor or last.retracted or read.position < last.position:
+    def _is_asked_again(self) -> bool:
+        """Whether the plan names again a day that an accumulator with no key has already."""
+        names = {p.name for p in self.function.spec.params if p.type in ("date", "datetime")}
+        names.update(self.round.plan.options.get("each", ()))
+        is_named = self.asked and names & self._new.params.keys() & self.round.given.keys()
+        return bool(is_named) and self.function.name in self.wiring.feed_keyless
+
+    def _cannot_tell(self, read: SourceRead, last: Contribution, is_edited: bool) -> bool:
+        """Whether other rows than last time may be a correction as well as a new batch."""
+        name, has_state = self.function.name, read.state is not None and not read.fingerprint
+        is_believed = self.round.confirmed or read.is_incremental or has_state
+        if is_believed or not last.rows or read.position < last.position:
             return False
-        if not any(read.content):
-            return name in self.wiring.feed_accumulators and bool(self.function.outputs)
+        if name not in self.wiring.feed_accumulators or not self.function.outputs:
+            return False
+        if read.repeats(self._last_content) or (read.slots and not read.paths()):
+            return False
+        if not is_edited:
+            return self._is_asked_again()
         is_new_query = not read.fingerprint and last.connector != self.function.connector_digest
-        is_unknown = not read.content.is_comparable(last.content) and not read.has_wildcard
+        is_unknown = not (read.content.is_comparable(last.content) or read.has_wildcard)
         return (
-            name in self.wiring.feed_keyless
-            and bool(self.function.outputs)
-            and (is_new_query or is_unknown)
+            is_new_query
+            or not any(read.content)
+            or (is_unknown and name in self.wiring.feed_keyless)
         )
 
-    def _new_batch(
-        self, read: SourceRead | None, last: Contribution | None, is_edited: bool
-    ) -> Steps:
+    def _new_batch(self, read: SourceRead | None, last: Contribution | None) -> Steps:
+        """The worker says for which tables it is new, if any."""
         function, position = self.function, self._new.position
         is_late = position < self.checkpoint.position
         targets = self.targets(dict.fromkeys(function.outputs, position), "new")
         earlier = {table: self._last_rows(table) for table in targets}
+        following = {table: self._next_rows(table) for table in targets if is_late}
         for table, target in targets.items():
             if not is_late:
                 targets[table] = self.outputs.compared(target, earlier[table], skips_same=True)
             elif function.name in self.wiring.feed_keyless and not self.round.confirmed:
-                following = next(self._with_rows(table, position), None)
-                targets[table] = self.outputs.compared(target, following, overlap_on=())
-        self._reading = replace(self._reading, drops_same=not is_late)
-        if is_late:
-            self._reading = replace(self._reading, skips_repeat=True)
+                targets[table] = self.outputs.compared(target, following[table], overlap_on=())
+        skips = self._reading.skips_repeat or is_late
+        self._reading = replace(self._reading, drops_same=not is_late, skips_repeat=skips)
         step = self._step(read, targets=targets)
         step.delivery = function.name, self.checkpoint.commit, self._reading.fingerprint
         result = yield step
         assert step.source is not None
-        read, self.remark = step.source, self.outputs.remark(result)
-        self.notice(*read.notices)
+        read = step.source
+        self.round.notice(*read.notices)
         new = self._described(replace(self._new, batch=read.batch), read, result, last)
-        is_empty = not result.written and function.kind != "subscriber"
-        # A run that returned nothing is noted, for a replay, only if it had new rows to work on.
-        is_noted = not is_empty or (
-            bool(read.paths()) and not read.content.matches(self._last_content)
-        )
-        is_new = False
+        # Where it returned None for new rows, that is noted too, for a replay.
+        has_new_rows = read.paths() and not read.content.matches(self._last_content)
+        is_noted = not result.is_repeat and bool(result.written or has_new_rows)
+        is_new = function.kind == "subscriber" and not result.is_repeat
         for table in targets:
             written, old = result.written.get(table), earlier[table]
-            if written and written.overlaps:
-                raise self._repeats_next(table, new)
+            if written and written.overlaps and (later := following[table]):
+                raise stops.repeats_next_batch(
+                    table, new.batch, later.batch, self.round.plan.staging
+                )
             if old and (result.is_repeat or (written and written.is_same and not is_late)):
                 self._note_source(table, old, new)
                 if written and written.parts:
                     self.outputs.add_version(table, written, step, old.position, repeats=True)
-            elif written or (is_noted and not result.is_repeat):
+            elif written or is_noted:
                 is_new = True
-                self.record(table, replace(new, published=(table,)), "new", result, step)
-        if is_new or (function.kind == "subscriber" and not result.is_repeat):
+                self.record(table, replace(new, published=(table,)), "new", written, step)
+        number = last.batch if last and not is_new else new.batch
+        step.batch = number if step.batch and (is_new or result.is_repeat) else None
+        if is_new:
             self.count(new)
-            self.outputs.delivered(new)
         elif (
-            last
-            and (self.accumulates or is_late or last.retracted)
-            and (result.is_repeat or result.written)
-        ) and not any(each.parts for each in result.written.values()):
-            self.skipped = f"it has the same rows as batch {last.batch}"
-        if (
-            is_edited
-            and is_empty
-            and not result.is_repeat
-            and function.name in self.wiring.feed_accumulators
+            skips and (result.is_repeat or result.written) and not self.state.made.keys() & targets
         ):
-            self._note_edit_is_not_applied(read)
-        self._advance(read, result, new.batch if is_new or not last else last.batch, is_late)
+            step.skipped = f"it has the same rows as batch {number}"
+        self._advance(read, result, number, is_late)
 
     def _last_rows(self, table: str) -> Contribution | None:
         new = self._new
@@ -239,21 +237,14 @@ class SourceTurn(CountingTurn):
             return self.state.ledger(table).latest()
         return last
 
-    def _with_rows(self, table: str, position: int) -> Any:
-        return (e for e in self.state.ledger(table).since(position + 1) if e.rows is not None)
-
-    def _repeats_next(self, table: str, new: Contribution) -> Conflict:
-        following, plan = next(self._with_rows(table, new.position)), self.round.plan.staging
-        return Conflict(
-            f"Batch {new.batch} of {short(table)} has rows that are also in batch {following.batch}, "
-            f"which may be its correction. If so, cancel plan {plan} to drop it. To add it all the "
-            "same, recover with confirm=True."
-        )
+    def _next_rows(self, table: str) -> Contribution | None:
+        later = self.state.ledger(table).since(self._new.position + 1)
+        return next((entry for entry in later if entry.rows is not None), None)
 
     def _note_edit_is_not_applied(self, read: SourceRead) -> None:
-        if not read.paths() and read.slots:
+        if read.slots and not read.paths() and self.function.name in self.wiring.feed_accumulators:
             how = f"To load earlier files again with it, replay {self.name}."
-            self.notice(
+            self.round.notice(
                 f"{self.name} has new code, which applies to what it loads from now on. "
                 + (how if read.fingerprint else "Only a reset reads its earlier rows again.")
             )
@@ -333,10 +324,10 @@ class SourceTurn(CountingTurn):
         self._new = replace(
             self.blank(position, old.batch, old.given, old.at, 0), params=old.params
         )
-        self._reading = replace(self._how_to_read(None), reread=self._files_of(old), replays=True)
-        yield from self._redo(old, self.round.reads.get(self._key), "replay")
+        self._reading = replace(self._how_to_read(None), reread=_files_of(old), replays=True)
+        yield from self._replace(old, self.round.reads.get(self._key), "replay")
 
-    def _redo(
+    def _replace(
         self, old: Contribution, read: SourceRead | None, reason: Reason, must_repeat: bool = False
     ) -> Steps:
         """Replace a batch's contribution to each table."""
@@ -346,7 +337,7 @@ class SourceTurn(CountingTurn):
             self.checkpoint = replace(self.checkpoint, code=function.digest)
             return
         positions = {t: at for t in function.outputs if (at := self._position_in(t, old, reason))}
-        self._shows = max(positions.values(), default=0) if reason == "edit" else 0
+        self.shows = max(positions.values(), default=0) if reason == "edit" else 0
         targets = self.targets(positions, reason)
         if must_repeat:
             targets = {t: replace(target, overlap_on=None) for t, target in targets.items()}
@@ -356,30 +347,20 @@ class SourceTurn(CountingTurn):
         result = yield step
         assert step.source is not None
         read = step.source
-        self.notice(*read.notices)
+        self.round.notice(*read.notices)
         if must_repeat and not all(each.is_same for each in result.written.values()):
-            raise Conflict(
-                f"{self.name} was edited, and its rows differ from those of batch {old.batch}, so "
-                "they may be a correction or a new batch. For a correction, replay it with "
-                f"batches=[{old.batch}]. For a new batch, trigger with confirm=True. For a backfill, "
-                "make the value a parameter, and trigger with params= or each=."
-            )
+            raise stops.correction_or_batch(self.name, old.batch, is_edited=self.is_edited(old))
         later = [e for e in self.agenda.later_than(old.position) if e.identity == old.identity]
         taken = next((entry for entry in later if read.repeats(entry.content)), None)
         if taken and not read.repeats(old.content):
-            raise Conflict(
-                f"The source of {self.name} now holds batch {taken.batch}, which a replay of "
-                f"batch {old.batch} would store twice. Put that batch's own file there first."
-            )
+            raise stops.source_has_later_batch(self.name, old.batch, taken.batch)
         new = replace(self._described(self._new, read, result, old), repeats=old.repeats)
         new = replace(new, is_incremental=old.is_incremental)
         for table in targets:
             own = self.state.ledger(table).get(positions[table]) or new
             entry = replace(new, position=own.position, batch=own.batch, published=(table,))
-            self.record(table, entry, reason, result, step)
+            self.record(table, entry, reason, result.written.get(table), step)
         self.count(new)
-        self.outputs.delivered(new)
-        self.remark = self.outputs.remark(result)
         self._advance(
             read, result, old.batch, reason == "replay" and old.position < self.last.position
         )
@@ -393,9 +374,9 @@ class SourceTurn(CountingTurn):
             return old.position  # each read is of other files, so the table has only missed it
         return earlier.position if reason == "edit" and earlier.identity == old.identity else 0
 
-    @staticmethod
-    def _files_of(entry: Contribution) -> tuple[tuple[str, str, str, int], ...]:
-        return tuple((path, digest, "", entry.batch) for path, digest in entry.files if path)
+
+def _files_of(entry: Contribution) -> tuple[tuple[str, str, str, int], ...]:
+    return tuple((path, digest, "", entry.batch) for path, digest in entry.files if path)
 
 
 def _without_known_files(read: SourceRead, last: Contribution) -> SourceRead:

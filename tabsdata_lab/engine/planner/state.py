@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import partial
 from typing import Protocol
 
 from tabsdata_lab.engine.planner.ledger import Ledger, StoredContributions
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.references import Tag, Time
-from tabsdata_lab.storage.records import Checkpoint, Version
+from tabsdata_lab.storage.folder import part_path
+from tabsdata_lab.storage.records import Checkpoint, Part, Version
 from tabsdata_lab.worker.task import SourceRead
 
 NO_CHECKPOINT = Checkpoint()
@@ -74,6 +76,23 @@ class State:
             version = partial(self.version, place)
             self.ledgers[place] = Ledger(place, stored, self.heads.get(place), version)
         return self.ledgers[place]
+
+    def commit(self, places: Iterable[str], plan: int, number: int, at: datetime | None) -> None:
+        """With no time, it is a preview's, whose parts stay staged."""
+
+        def stored(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+            return tuple(p._replace(path=part_path(p.digest)) for p in parts) if at else parts
+
+        for place in places:
+            if new := self.made.pop(place, None):
+                parts = stored(new.parts)
+                self.heads[place] = replace(
+                    new, parts=parts, plan=plan, commit=number, committed_at=at
+                )
+                self.previewed |= {} if at else {(place, new.number): new}
+            if ledger := self.ledgers.get(place):
+                ledger.mark_committed(self.head(place), stored)
+                self.written_in |= {place: number} if at else {}
 
     def roll_back(self, places: Iterable[str]) -> None:
         for place in places:

@@ -24,6 +24,7 @@ class Run:
         delivery: Names a batch on its way to a destination, however often that is tried. Text
             is the key itself.
         advice: What to add if it fails.
+        skipped: Why its result is of no use, once that is known.
     """
 
     function: Function
@@ -38,6 +39,7 @@ class Run:
     batch: int | None = None
     delivery: tuple[object, ...] | str = ()
     advice: str = ""
+    skipped: str | None = None
 
     # Set by the planner.
     run: RunRecord = field(init=False)

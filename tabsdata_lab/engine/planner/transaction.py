@@ -1,4 +1,4 @@
-"""What a plan was asked to do, one transaction of it, and what committing that changes."""
+"""One transaction of a plan, and what committing it changes."""
 
 from __future__ import annotations
 
@@ -6,54 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tabsdata_lab.engine.planner.agenda import Agenda
 from tabsdata_lab.engine.planner.state import State
-from tabsdata_lab.storage.plans import PlanRecord, RunRecord
-from tabsdata_lab.storage.records import Checkpoint, Contribution, Part, Seen, Version
-from tabsdata_lab.worker.task import SourceRead
-
-
-@dataclass
-class Round:
-    """One pass over a plan's functions. A backfill has one for each value.
-
-    Attributes:
-        position: Of the batches that it reads.
-        given: Its parameters, and `at` its clock in microseconds.
-        reset: The id that marks what it starts over, if it does.
-        asked: The tables downstream of the named functions, even if they got no version.
-        succeeded: The functions that have run in it. `edited` have redone a batch with new code.
-    """
-
-    plan: PlanRecord
-    index: int
-    position: int
-    given: dict[str, str]
-    at: int
-    named: set[str]
-    renew: set[str]
-    reset: int
-    reads: dict[str, SourceRead]
-    asked: set[str] = field(default_factory=set)
-    succeeded: set[str] = field(default_factory=set)
-    edited: set[str] = field(default_factory=set)
-    agendas: dict[str, Agenda] = field(default_factory=dict)
-
-    def key_of(self, name: str, replayed: int = 0) -> str:
-        """Names a read of a source. A preview keeps those of all of a backfill's values."""
-        keeps_all = self.index and self.plan.kind in ("preview", "commit")
-        return f"{name}@{replayed or self.index}" if replayed or keeps_all else name
-
-    def is_done(self, name: str) -> bool:
-        return name in self.succeeded
-
-    @property
-    def confirmed(self) -> bool:
-        return self.plan.options.get("confirm", False)
-
-    @property
-    def corrects(self) -> bool:
-        return "replay" in self.plan.options or "retract" in self.plan.options
+from tabsdata_lab.storage.plans import RunRecord
+from tabsdata_lab.storage.records import (
+    LAST_POSITION,
+    Checkpoint,
+    Contribution,
+    Part,
+    Seen,
+    Version,
+)
 
 
 @dataclass
@@ -97,7 +59,7 @@ class Changes:
 class Transaction:
     """Attributes:
     horizon: The last position that it may add. An earlier plan's batches get one each.
-    owed_from: That plan. Without one, it also does what this plan was asked to.
+    owed_from: That plan.
     blocked: For each function that has failed or is on hold, why.
     paused: Those that wait for a loop to come round again.
     """
@@ -105,7 +67,6 @@ class Transaction:
     stage: int
     functions: tuple[str, ...]
     horizon: int
-    is_own: bool
     owed_from: int | None = None
     runs: list[RunRecord] = field(default_factory=list)
     blocked: dict[str, str] = field(default_factory=dict)
@@ -114,6 +75,11 @@ class Transaction:
     files: dict[str, list[Any]] = field(default_factory=dict)
     corrections: dict[str, Correction] = field(default_factory=dict)  # by table
     notices: list[str] = field(default_factory=list)  # that are true once it has committed
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it also does what the plan was asked to."""
+        return self.horizon == LAST_POSITION
 
     def places(self, state: State) -> list[str]:
         return [place for name in self.functions for place in state.graph.functions[name].places]

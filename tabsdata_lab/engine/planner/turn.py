@@ -1,7 +1,7 @@
 """One function's turn in a transaction.
 
 A turn is a generator. It yields each run, is sent its result, and records that in the ledgers.
-There are three kinds: see `counting.py`, `sources.py` and `newest.py`.
+Its kinds are in `counting.py`, `deliveries.py`, `sources.py` and `newest.py`.
 """
 
 from __future__ import annotations
@@ -13,20 +13,20 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
+from tabsdata_lab.engine.planner import stops
 from tabsdata_lab.engine.planner.agenda import Agenda, changed_triggers, staleness
 from tabsdata_lab.engine.planner.arguments import Arguments
 from tabsdata_lab.engine.planner.ledger import Unavailable
 from tabsdata_lab.engine.planner.outputs import Outputs
-from tabsdata_lab.engine.planner.state import State
+from tabsdata_lab.engine.planner.round import Round
 from tabsdata_lab.engine.planner.steps import Run
-from tabsdata_lab.engine.planner.transaction import Round, Transaction
+from tabsdata_lab.engine.planner.transaction import Transaction
 from tabsdata_lab.exceptions import Conflict, NotFound, did_you_mean
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.parameters import Values, set_values
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage.activation import INACTIVE
 from tabsdata_lab.storage.records import (
-    LAST_POSITION,
     Checkpoint,
     Contribution,
     Seen,
@@ -41,29 +41,24 @@ class Turn(ABC):
     """Attributes:
     last: Its checkpoint as it began. `checkpoint` is the one that it will leave.
     asked: Whether the plan's parameters apply to it even if its data is not new.
-    skipped: Why it, or else its last run, had nothing to do.
-    remark: What to say of its last run.
+    skipped: Why it had nothing to do.
     """
 
-    def __init__(
-        self, function: Function, state: State, round: Round, transaction: Transaction
-    ) -> None:
+    def __init__(self, function: Function, round: Round, transaction: Transaction) -> None:
         self.function, self.name = function, short(function.name)
-        self.state, self.wiring = state, state.wiring
         self.round, self.transaction = round, transaction
+        self.state = state = round.state
+        self.wiring = state.wiring
         self.last = transaction.checkpoints.get(function.name) or state.checkpoint(function.name)
         self.checkpoint = self.last
-        self.agenda = agenda_of(function, state, round)
+        self.agenda = round.agenda(function.name)
         self.outputs = Outputs(function, state, transaction)
         self.accumulates = function.name in self.wiring.accumulators
         self.named = transaction.is_own and function.name in round.named
-        feed = self.agenda.feed
-        through = {
-            t for t in self.wiring.triggers(function.name) if not feed.tables or t in feed.causes
-        }
+        feed, triggers = self.agenda.feed, self.wiring.triggers(function.name)
+        through = feed.causes.intersection(triggers) if feed.tables else triggers
         self.asked = (self.named or not round.asked.isdisjoint(through)) and not round.corrects
         self.skipped: str | None = None
-        self.remark: str | None = None
         self.has_run = False
 
     @abstractmethod
@@ -79,11 +74,13 @@ class Turn(ABC):
             if self.transaction.is_own and name in self.round.renew:
                 self.skipped = "it is up to date"
             elif self.transaction.is_own and self.round.reset and self.function.accumulated:
-                self.notice(f"{self.name} did not start over, as {self.skipped}. Reset it by name.")
+                self.round.notice(
+                    f"{self.name} did not start over, as {self.skipped}. Reset it by name."
+                )
             return
         if self.function.kind == "subscriber" and not self.state.delivers:
             self.stop_or_skip(INACTIVE, "this lab is a copy")
-            self.notice(INACTIVE)
+            self.round.notice(INACTIVE)
             return
         if missing := self._missing_input():
             self.stop_or_skip(missing, missing)
@@ -105,9 +102,8 @@ class Turn(ABC):
     def _is_triggered(self) -> bool:
         name, is_own = self.function.name, self.transaction.is_own
         if self.named:
-            return not (self.round.corrects and self.agenda.positions) and not self.round.is_done(
-                name
-            )
+            is_seeded = self.round.corrects and self.agenda.positions
+            return not (is_seeded or name in self.round.succeeded)
         if is_own and name in self.round.renew and staleness(self.function, self.state):
             return True
         if self.asked and self.values(self.round.given, self.round.at):
@@ -121,9 +117,6 @@ class Turn(ABC):
         if self.named:
             raise Conflict(error)
         self.skipped = reason
-
-    def notice(self, *sentences: str) -> None:
-        self.round.plan.notices += [s for s in sentences if s not in self.round.plan.notices]
 
     def _missing_input(self) -> str | None:
         graph, loops = self.state.graph, self.wiring.loops.get(self.function.name, ())
@@ -150,11 +143,7 @@ class Turn(ABC):
             if not self.accumulates or (table in triggers and head.reset in self.state.resets):
                 reset = head.reset if function.kind != "publisher" or round.reset else 0
             elif not round.confirmed:
-                raise Conflict(
-                    f"{short(table)} has started over since {self.name} last read it, so its new "
-                    f"rows cannot be told from the old. Trigger {self.name} with confirm=True to "
-                    "add them all, or with reset=True to start over too."
-                )
+                raise stops.feed_started_over(self.name, table)
         if reset:
             self.checkpoint = Checkpoint(reset=reset, commit=self.last.commit)
             self.outputs.start_over(reset)
@@ -171,11 +160,12 @@ class Turn(ABC):
             read={head.table: head.number for head in heads},
             given=given,
             at=at,
+            params=self.shown_values(given, at),
             identity=identity(basis, self.values(given, at)),
         )
 
     def run(self, new: Contribution, **given: Any) -> Run:
-        self.has_run, self.skipped, self.remark = True, None, None
+        self.has_run = True
         values = self.values(new.given, new.at)
         step = Run(self.function, self.checkpoint, params=values, shown=new.params, **given)
         step.batch = new.batch if self.function.name in self.wiring.feeds else None
@@ -183,7 +173,9 @@ class Turn(ABC):
         return step
 
     def count(self, new: Contribution) -> None:
+        """Note a contribution in its checkpoint and, if it was delivered, at its destination."""
         last = self.checkpoint
+        self.outputs.delivered(new, may_replace=new.position <= last.position)
         self.checkpoint = replace(last, batch=max(last.batch, new.batch))
         if new.position >= last.position:
             latest: dict[str, Any] = {"position": new.position, "given": new.given, "at": new.at}
@@ -197,7 +189,6 @@ class Turn(ABC):
         result = yield step
         for table, written in result.written.items():
             self.outputs.add_version(table, written, step, entry.position, repeats=is_same)
-        self.remark = result.remark
 
     def inputs_differ(self) -> bool:
         heads = filter(None, map(self.state.head, self.function.upstream_tables))
@@ -232,11 +223,7 @@ class Turn(ABC):
 
     def _build(self) -> Steps:
         """Make the versions that no run has made, as after a retraction."""
-        if not any(self.state.ledger(table).needs_version for table in self.function.outputs):
-            return
-        last = self.agenda.newest()
-        if targets := self.outputs.unbuilt(last.position if last else LAST_POSITION):
-            self.skipped = self.remark = None
+        if targets := self.outputs.unbuilt(lambda: self.agenda.last_position):
             step = Run(self.function, self.checkpoint, "build", targets=targets)
             self.outputs.built((yield step), step)
 
@@ -252,7 +239,9 @@ class Turn(ABC):
             read |= {table: latest.read[table]} if table in latest.read else {}
         latest = replace(latest, read=read, place=latest.place or function.places[0], behind=())
         if self.has_run or not agenda.positions:
-            latest = replace(latest, feed=sorted(self.wiring.declared(function.name).published))
+            feed = sorted(self.wiring.declared(function.name).published)
+            whole = [table for table in function.other_inputs if table not in function.new_inputs]
+            latest = replace(latest, feed=feed, whole=whole)
         is_changed = latest.to_json() != self.last.to_json()
         if self.has_run or is_changed or function.name in self.transaction.files:
             self.transaction.checkpoints[function.name] = latest
@@ -264,17 +253,11 @@ class Turn(ABC):
         accumulated = self.wiring.accumulated(self.function.name)
         for place in self.checkpoint.behind if self.accumulates and not self.round.corrects else ():
             if place in accumulated or self.function.kind == "subscriber":
-                what = short(place) if place in accumulated else "a part of its destination"
+                what = short(place) if place in accumulated else "part of its destination"
                 self.transaction.notices.append(
-                    f"{self.name} did not write {what} all along, so that lacks earlier batches. "
-                    f"To fill them in, replay {self.name}."
+                    f"{self.name} has earlier batches that never reached {what}. To fill them in, "
+                    f"replay {self.name}."
                 )
-
-
-def agenda_of(function: Function, state: State, round: Round) -> Agenda:
-    if function.name not in round.agendas:
-        round.agendas[function.name] = Agenda(function, state, state.checkpoint(function.name))
-    return round.agendas[function.name]
 
 
 def identity(basis: int, values: Values) -> str:

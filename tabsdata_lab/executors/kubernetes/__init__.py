@@ -253,9 +253,10 @@ class FileGateway:
             self._rename(event["read"]["slots"])
         for table, written in event.get("result", {"written": {}})["written"].items():
             columns = tuple(map(tuple, written["columns"]))
-            for claimed in written["parts"]:
+            for claimed in (*written["parts"], *written["returned"]):
                 claimed[0] = self._names[claimed[0]]
-                if self._measure(claimed[0]) != (Part(*claimed), columns):
+                part, found = self._measure(claimed[0])
+                if part != Part(*claimed) or (claimed in written["parts"] and found != columns):
                     raise ProtocolError(
                         f"a part of {table} does not have the digest, size, rows and columns "
                         "that it was said to have"

@@ -1,0 +1,89 @@
+"""The turn of a subscriber that is sent each batch. What it has delivered cannot be taken back."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tabsdata_lab.engine.planner import stops
+from tabsdata_lab.engine.planner.agenda import Reason
+from tabsdata_lab.engine.planner.counting import AFTER_RESET, CountingTurn, Due
+from tabsdata_lab.engine.planner.reports import batches_text
+from tabsdata_lab.engine.planner.turn import Steps
+from tabsdata_lab.storage.records import Contribution
+
+
+class DeliveryTurn(CountingTurn):
+    def work(self, is_triggered: bool) -> Steps:
+        yield from super().work(is_triggered)
+        if numbers := sorted(self.agenda.uncorrected):
+            self.agenda.uncorrected.clear()
+            self.skipped = "it cannot correct what it has sent"
+            self.transaction.notices.append(
+                f"{self.name} cannot correct its destination ({self.function.spec.connector}), which "
+                f"still has the old rows of {batches_text(numbers)}. Correct it there, or remove "
+                f"those rows and replay {self.name} to send them again."
+            )
+
+    def take_out(self, position: int, reason: Reason, old: Contribution | None) -> None:
+        self.agenda.uncorrected |= {old.batch} if old else set()
+
+    def can_redo(self, last: Contribution) -> bool:
+        return self.function.spec.write_mode == "merge"
+
+    def redo_later(self, position: int) -> None:
+        """So that the newest values win. One of unknown mode is sent only the newest again."""
+        later = [] if self.function.appends_to_destination else [*self.agenda.later_than(position)]
+        for entry in later if self.accumulates else later[-1:]:
+            self.agenda.add(entry.position, "follow")
+
+    def contribute(self, due: Due) -> Steps:
+        function, new, is_first = self.function, self.described(due), due.old is None
+        if is_first and new.repeats == AFTER_RESET and self._withholds(new):
+            return
+        if is_first and self.may_have_it_already(new):
+            raise stops.has_new_feed(self.name, self.agenda.feed.published)
+        sent = [new, *(self._sent_with(new) if is_first else ())]
+        positions = [entry.position for entry in sent]
+        taken = {
+            table: [batch for position in positions if (batch := self.batch_of(table, position))]
+            for table in function.new_inputs * bool(sent[1:])
+        }
+        step = self.step(due, new, taken)
+        if is_first and due.position in (attempt := self.checkpoint.attempt)[1:]:
+            step.delivery, self.checkpoint = attempt[0], replace(self.checkpoint, attempt=[])
+        elif is_first or due.reason == "replay":
+            request = self.checkpoint.reset if is_first else self.round.plan.staging
+            step.delivery = function.other_inputs, request, positions
+        # Its state is a sample of its last delivery, which only a snapshot may repeat.
+        if not is_first or all(batch.mode == "append" for batch in due.batches.values()):
+            step.checkpoint = replace(step.checkpoint, state=None)
+        result = yield step
+        for entry in sent:
+            self.count(entry)
+        if is_first:
+            self.checkpoint = replace(self.checkpoint, state=result.state)
+
+    def _withholds(self, new: Contribution) -> bool:
+        """A destination that appends is not sent what a reset has loaded again."""
+        if not (self.function.appends_to_destination and self.agenda.newest()):
+            return False
+        self.count(new)
+        self.skipped = "its destination appends, and may already have the rows that a reset loads"
+        self.transaction.notices.append(
+            f"{self.name} was skipped: {self.skipped}. To send them, replay it with "
+            f"batches=[{new.batch}]."
+        )
+        return True
+
+    def _sent_with(self, new: Contribution) -> list[Contribution]:
+        """The further batches of one delivery: if it gathers them, or format 1 may have sent them so."""
+        agenda, attempt = self.agenda, self.checkpoint.attempt
+        takes_all, found = self.function.gathers_batches and self.transaction.is_own, [new]
+        while agenda.positions and agenda.reasons[position := agenda.positions[0]] == "new":
+            if not (takes_all or (new.position in attempt and position in attempt)):
+                break
+            agenda.pop()
+            batches = filter(None, (self.batch_of(t, position) for t in self.function.new_inputs))
+            number = max([found[-1].batch + 1, *(batch.batch for batch in batches)])
+            found.append(replace(new, position=position, basis=position, batch=number))
+        return found[1:]

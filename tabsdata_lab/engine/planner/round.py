@@ -1,0 +1,104 @@
+"""One pass over a plan's functions: what it was asked to do, and what is due in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tabsdata_lab.engine.planner.agenda import Agenda
+from tabsdata_lab.engine.planner.state import State
+from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage.records import POSITIONS_A_PLAN
+from tabsdata_lab.worker.task import SourceRead
+
+
+class Round:
+    """A backfill has one for each of its values, and any other plan has one.
+
+    Attributes:
+        position: Of the batches that it reads.
+        given: Its parameters, and `at` its clock in microseconds.
+        reset: The id that marks what it starts over, if it does.
+        corrects: Whether it is a replay or a retraction.
+        asked: The tables downstream of the named functions, even if they got no version.
+        succeeded: The functions that have run in it. `edited` have redone a batch with new code.
+    """
+
+    def __init__(
+        self,
+        plan: PlanRecord,
+        state: State,
+        index: int,
+        renew: set[str],
+        reads: dict[str, SourceRead],
+    ) -> None:
+        self.plan, self.state, self.index, self.reads = plan, state, index, reads
+        self.named, self.renew = set(plan.named), renew
+        self.position = plan.id * POSITIONS_A_PLAN + index
+        self.given, self.at = plan.given(index), plan.options["at"]
+        first_attempt = plan.id if plan.kind == "commit" else plan.staging
+        self.reset = first_attempt if plan.reset and not index else 0
+        self.confirmed = plan.options.get("confirm", False)
+        self.corrects = "replay" in plan.options or "retract" in plan.options
+        self.asked: set[str] = set()
+        self.succeeded: set[str] = set()
+        self.edited: set[str] = set()
+        self.agendas: dict[str, Agenda] = {}
+        for agenda in map(self.agenda, plan.named if self.corrects else ()):
+            for position in plan.options.get("retract", [])[1:]:
+                agenda.add(position, "retract")
+            for position in plan.options.get("replay", ()):
+                done = agenda.own.get(position)
+                if not (done and plan.kind == "recover" and done.plan >= plan.staging):
+                    agenda.add(position, "replay")
+
+    def agenda(self, name: str) -> Agenda:
+        if name not in self.agendas:
+            function, state = self.state.graph.functions[name], self.state
+            self.agendas[name] = Agenda(function, state, state.checkpoint(name))
+        return self.agendas[name]
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Their transaction has failed."""
+        for name in names:
+            self.agendas.pop(name, None)
+
+    def next_owed(self, name: str, after: int, is_blocked: bool) -> tuple[int, int] | None:
+        """The position and the plan of a batch that commits by itself, before this plan's own work.
+
+        That is one from an earlier plan, or a delivery that is not the last. A function that is new
+        or has no triggers takes all of its batches in one transaction.
+        """
+        function = self.state.graph.functions[name]
+        if name not in self.state.wiring.feeds or function.gathers_batches:
+            return None
+        delivers = function.kind == "subscriber"
+        if delivers:
+            is_alone = not (self.reset and name in self.named)
+        else:
+            is_alone = (
+                bool(function.spec.triggers and self.state.checkpoint(name).read) and not self.reset
+            )
+        if not is_alone or not (agenda := self.agenda(name)).positions:
+            return None
+        position = agenda.first_after(max(after, agenda.corrects_upto))
+        if position is None:
+            return None
+        plan, is_last = agenda.plans[position], position == agenda.positions[-1] and not is_blocked
+        return None if plan in (0, self.plan.id) and (is_last or not delivers) else (position, plan)
+
+    def reopened_loops(self, names: Iterable[str]) -> set[str]:
+        """Those that have more to do, because their own output has come back to them changed."""
+        found = set()
+        for name in self.state.wiring.loops.keys() & self.agendas.keys() & set(names):
+            before = len(self.agendas[name].positions)
+            self.agendas[name].update()
+            found |= {name} if len(self.agendas[name].positions) > before else set()
+        return found
+
+    def key_of(self, name: str, replayed: int = 0) -> str:
+        """Names a read of a source. A preview keeps those of all of a backfill's values."""
+        keeps_all = self.index and self.plan.kind in ("preview", "commit")
+        return f"{name}@{replayed or self.index}" if replayed or keeps_all else name
+
+    def notice(self, *sentences: str) -> None:
+        self.plan.notices += [s for s in dict.fromkeys(sentences) if s not in self.plan.notices]

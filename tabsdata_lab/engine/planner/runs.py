@@ -1,0 +1,133 @@
+"""The records of a plan's runs, and which of them have changed since they were last saved."""
+
+from __future__ import annotations
+
+from itertools import count, takewhile
+
+from tabsdata_lab.engine.planner.steps import (
+    Failed,
+    Outcome,
+    Reported,
+    Retrying,
+    Started,
+    Succeeded,
+)
+from tabsdata_lab.engine.planner.transaction import Transaction
+from tabsdata_lab.engine.recovery import clear_uncommitted
+from tabsdata_lab.executors.process import OMITTED
+from tabsdata_lab.model.graph import Graph
+from tabsdata_lab.storage.plans import Options, PlanRecord, RunRecord
+from tabsdata_lab.storage.records import now
+
+LOG_START_KEPT, LOG_END_KEPT = 32_000, 128_000  # characters of each run's log
+
+
+class Runs:
+    """Each function starts a round with one waiting run. More are made as it needs them."""
+
+    def __init__(self, plan: PlanRecord, graph: Graph, stages: list[tuple[str, ...]]) -> None:
+        self.all: list[RunRecord] = []
+        self._plan, self._graph, self._stages = plan, graph, stages
+        self._revisions = count(1)
+        self._changed: dict[int, tuple[int, RunRecord]] = {}  # by run number, the latest last
+        plan.options.pop("latest", None)  # of the plan that it continues
+
+    def start_round(self, index: int) -> None:
+        self._round, is_backfill = index, "each" in self._plan.options
+        self._given = self._plan.given(index) if is_backfill else None
+        self.waiting = {
+            name: self._new(name, number, None)
+            for number, stage in enumerate(self._stages)
+            for name in stage
+        }
+        self._latest: dict[tuple[str, int | None], tuple[int, int]] = {
+            (name, None): (run.number, 0) for name, run in self.waiting.items()
+        }
+        if is_backfill:
+            self._plan.options |= Options(round=index, latest=list(self._latest.values()))
+
+    def _new(self, name: str, stage: int, owed_from: int | None) -> RunRecord:
+        function, stage = self._graph.functions[name], stage + self._round * len(self._stages)
+        run = RunRecord(
+            self._plan.id,
+            len(self.all) + 1,
+            name,
+            function.kind,
+            function.version,
+            stage,
+            owed_from,
+        )
+        run.params = self._given
+        self.all.append(run)
+        self.touch(run)
+        return run
+
+    def next_of(self, name: str, transaction: Transaction) -> RunRecord:
+        run = self.waiting.pop(name, None) if transaction.is_own else None
+        run = run or self._new(name, transaction.stage, transaction.owed_from)
+        transaction.runs.append(run)
+        _, earlier = self._latest.get((name, run.owed_from), (0, 0))
+        self._latest[name, run.owed_from] = run.number, earlier + 1
+        if earlier or "latest" in self._plan.options:
+            self._plan.options["latest"] = list(self._latest.values())
+        return run
+
+    def record(self, outcome: Outcome) -> None:
+        step, run = outcome.step, outcome.step.run
+        self.touch(run)
+        match outcome:
+            case Started():
+                run.attempts, run.started_at = outcome.attempt, run.started_at or outcome.at
+                run.status, run.reason, run.progress = "running", None, {"phase": "starting"}
+                run.stopped_at = None
+            case Reported():
+                run.progress = outcome.progress or run.progress
+                run.log = _bounded(run.log + outcome.log)
+            case Retrying():
+                run.error, run.reason = outcome.error, outcome.note
+                run.log = _bounded(f"{run.log}{outcome.note}\n")
+                run.progress = {"phase": "waiting to retry"}
+            case Succeeded():
+                run.stopped_at, run.error = outcome.at, None
+                run.environment = outcome.result.environment
+            case Failed():
+                run.stopped_at, run.error = outcome.at, outcome.error
+                if step.advice and run.error:
+                    run.error = f"{run.error.rstrip()}\n{step.advice}"
+                if step.function.kind == "publisher":
+                    run.arguments = step.source.slots if step.source else None
+                elif all(argument.is_stored for argument in step.arguments):
+                    run.arguments = [argument.slot() for argument in step.arguments]
+
+    def set(self, run: RunRecord, status: str, reason: str | None) -> None:
+        run.status, run.reason = status, reason
+        self.touch(run)
+
+    def hold(self, name: str, reason: str) -> None:
+        if run := self.waiting.pop(name, None):
+            self.set(run, "on_hold", reason)
+
+    def stop(self, status: str, reason: str) -> None:
+        """Give that to those that have not finished."""
+        for run in self.all:
+            if run.status == "running":
+                run.stopped_at = now()
+            if run.status in ("waiting", "running"):
+                self.set(run, status, reason)
+        for run in clear_uncommitted(self.all):
+            self.touch(run)
+
+    def touch(self, run: RunRecord) -> None:
+        self._changed.pop(run.number, None)
+        self._changed[run.number] = next(self._revisions), run
+
+    def changed_since(self, revision: int) -> tuple[int, list[RunRecord]]:
+        """The present revision, and those runs."""
+        newer = list(takewhile(lambda each: each[0] > revision, reversed(self._changed.values())))
+        return newer[0][0] if newer else revision, [run for _, run in reversed(newer)]
+
+
+def _bounded(log: str) -> str:
+    if len(log) <= LOG_START_KEPT + len(OMITTED) + LOG_END_KEPT:
+        return log
+    return log[:LOG_START_KEPT] + OMITTED + log[-LOG_END_KEPT:]

@@ -1,0 +1,82 @@
+"""What the lab says where it cannot tell what is meant. Each names the ways to settle it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.model.names import short
+from tabsdata_lab.model.specs import Function
+from tabsdata_lab.model.wiring import ways_out
+
+_BACKFILL = "For a backfill, make the value a parameter, and trigger with params= or each=."
+
+
+def counts_again(function: Function, table: str, feed: Iterable[str]) -> Conflict:
+    return Conflict(
+        f"{short(table)} has no new batch, and {short(function.name)} would count its rows again. "
+        + ways_out(function, feed, f"{short(table)}@NEW")
+    )
+
+
+def appends_files_again(name: str, table: str) -> Conflict:
+    return Conflict(
+        f"{table} has all of its files each time, and {name} would append the earlier ones again. "
+        f"Make {table} an append table, which loads each file once, and read {table}@NEW. To keep "
+        f"each snapshot, give trigger_by={table!r}."
+    )
+
+
+def has_new_feed(name: str, feed: Iterable[str]) -> Conflict:
+    return Conflict(
+        f"{name} has not counted {' and '.join(sorted(map(short, feed)))} before, and may have some "
+        f"of those rows from its earlier feed. Trigger {name} with confirm=True to add them, or "
+        "with reset=True to start over."
+    )
+
+
+def feed_started_over(name: str, table: str) -> Conflict:
+    return Conflict(
+        f"{short(table)} has started over since {name} last read it, so its new rows cannot be told "
+        f"from the old. Trigger {name} with confirm=True to add them all, or with reset=True to "
+        "start over too."
+    )
+
+
+def has_gathered_batches(table: str) -> Conflict:
+    return Conflict(
+        f"{short(table)} holds several batches from one run, which are to be counted one by one. "
+        "Trigger its writer, which works them out apart."
+    )
+
+
+def shares_no_key(table: str, batch: int, edited: str) -> Conflict:
+    return Conflict(
+        f"After the edit, batch {batch} of {short(table)} shares no key with its earlier rows, which "
+        f"is as likely a backfill as a correction. {_BACKFILL} To replace those rows, replay "
+        f"{edited} with batches=[{batch}]."
+    )
+
+
+def correction_or_batch(name: str, batch: int, *, is_edited: bool) -> Conflict:
+    cause = "was edited" if is_edited else "has run with these parameters before"
+    return Conflict(
+        f"{name} {cause}, and its rows differ from those of batch {batch}, so they may be a "
+        f"correction or a new batch. For a correction, replay it with batches=[{batch}]. For a new "
+        "batch, trigger with confirm=True." + f" {_BACKFILL}" * is_edited
+    )
+
+
+def repeats_next_batch(table: str, batch: int, following: int, plan: int) -> Conflict:
+    return Conflict(
+        f"Batch {batch} of {short(table)} has rows that are also in batch {following}, which may be "
+        f"its correction. If so, cancel plan {plan} to drop it. To add it all the same, recover "
+        "with confirm=True."
+    )
+
+
+def source_has_later_batch(name: str, batch: int, later: int) -> Conflict:
+    return Conflict(
+        f"The source of {name} now holds batch {later}, which a replay of batch {batch} would store "
+        "twice. Put that batch's own file there first."
+    )
