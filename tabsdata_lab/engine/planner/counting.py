@@ -106,7 +106,9 @@ class CountingTurn(Turn):
             raise Unavailable(f"batch {old.batch} of {short(min(agenda.feed.causes))}")
 
     def batch_of(self, table: str, position: int) -> Contribution | None:
-        return self.state.ledger(table).get(position) if self.state.head(table) else None
+        """Where format 1 counted several as one, the last of them that still has rows."""
+        found = self.agenda.batches(table, position) if self.state.head(table) else []
+        return max(found, key=lambda e: (e.rows is not None, e.position), default=None)
 
     def _lookups_for(self, due: Due, owed_from: int) -> dict[str, int] | None:
         """Unless it was asked to be redone, a batch gets the lookups of its own time."""

@@ -551,6 +551,7 @@ class History:
             "position": _position(self._ledgers.get(place)),
             "batch": max((ledger.batch for ledger in ledgers), default=0),
             "feed": [] if _is_source(function) else sorted(feed),
+            "whole": [table for table in function.other_inputs if table not in function.new_inputs],
             "content": memory.get("fingerprint") and [memory["fingerprint"]],
             "address": _has_cursor(function, memory) and function.spec.connector,
         }
