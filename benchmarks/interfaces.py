@@ -215,7 +215,7 @@ def measure(small):
         counts = {"added": 0, "removed": 0, "changed": old.height // 100}
         yield from compare(f"A diff of {size}", actions, repeat, always(counts))
 
-        yield from batches(lab, served, magic, 3 if small else 60)
+        yield from batches(lab, served, magic, 3 if small else 31)
 
         register_graph(lab, fan(10 if small else 487), seed)
         functions = lab.functions().height
