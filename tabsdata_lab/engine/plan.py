@@ -224,9 +224,11 @@ def plan_view(plan: PlanRecord, runs: list[RunRecord], all_runs: bool) -> View:
     progress = _progress(plan, {run.function: (run, latest.get(run.number, 1)) for run in shown})
     runs = runs if all_runs else shown
     # A function that ran only on what it was owed needs no second row to say so.
-    owed = {run.function for run in runs if run.owed_from is not None}
+    owed = {(run.function, run.stage) for run in runs if run.owed_from is not None}
     runs = [
-        run for run in runs if run.owed_from or run.status != "skipped" or run.function not in owed
+        run
+        for run in runs
+        if run.owed_from or run.status != "skipped" or (run.function, run.stage) not in owed
     ]
     ordered = sorted(runs, key=lambda run: (run.stage, run.owed_from or plan.id, run.number))
     groups: dict[tuple[int, int | None], list[RunRecord]] = {}
