@@ -48,10 +48,14 @@ def held(lab):
 
 
 def test_twenty_clients_lose_no_commit(lab):
+    @td.publisher(Api(), appended("t"))
+    def load(raw, user=-1, turn=0):
+        return raw  # the same rows, which each pair of values makes a batch of its own
+
     put(1)
     teams = [f"team{n}" for n in range(4)]
     for team in teams:
-        lab.register(passing("pub", Api(), appended("t"), "load"), team)
+        lab.register(load, team)
         lab.register(td.sql_transformer("SELECT count(*) AS n FROM t", "total"), team)
         lab.trigger(f"{team}/load")
 
@@ -61,7 +65,7 @@ def test_twenty_clients_lose_no_commit(lab):
         lab.users.grant(f"user{number}", ["read", "trigger"], team)
         with td.connect(url, token) as served:
             while not plans or time.monotonic() < deadline:
-                plans.append(served.trigger("load").id)
+                plans.append(served.trigger("load", params={"user": number, "turn": len(plans)}).id)
                 rows, total = served.sql("SELECT count(*), max(n) FROM t, total").row(0)
                 assert rows == total > seen and len(ids(served, "t")) >= rows
                 seen = rows
