@@ -344,3 +344,32 @@ def test_a_reset_that_stopped_short_says_so(lab):
     publish(lab, 1)
     lab.register(loading(Api("d/a.csv"), "t", lambda raw: None))
     assert "keep did not start over" in publish(lab, 2, reset=True).notices[0]
+
+
+def test_a_new_reader_gets_none_of_the_snapshots_from_before_its_table_appended(lab):
+    lab.register(loading("d/*.csv", "t"))
+    for day in (1, 2):
+        put(day, path=f"d/{day}.csv")
+        lab.trigger("load")
+    lab.register(loading("d/*.csv", appended("t")))
+    lab.register(passing("tr", "t@NEW", appended("log"), "keep"))
+    put(3, path="d/3.csv")
+    lab.trigger("load")
+    assert ids(lab, "t") == ids(lab, "log") == [1, 2, 3]
+
+
+def test_an_edit_reaches_the_batch_of_earlier_parameters_that_are_given_again(lab):
+    def load(times):
+        return td.publisher("in.csv", "t", "load")(
+            lambda raw, n=1: pl.DataFrame({"id": [n * times]})
+        )
+
+    put(0)
+    lab.register(load(1))
+    lab.register(passing("tr", "t", "clean", "clean"))
+    lab.register(passing("tr", "clean", appended("log"), "keep"))
+    for n in (3, 2, 3):
+        lab.trigger("load", params={"n": n})
+    lab.register(load(10))
+    lab.trigger("load", params={"n": 3})
+    assert [ids(lab, table) for table in ("t", "clean", "log")] == [[30], [30], [30, 2]]

@@ -139,7 +139,7 @@ class Agenda:
         if seen:
             return ledger.changed_since(seen.number)
         if table in self.function.new_inputs:
-            return list(ledger.since(0))
+            return self._state.batches_in(table)
         # A new reader of a whole table starts with this plan. A rewired one goes on where it was.
         pinned, last = self._state.pinned.get(table), self.newest()
         recent = ledger.changed_since(pinned.number if pinned else 0)
@@ -166,7 +166,10 @@ class Agenda:
         ]
         if change.change == "edit":  # it reaches an accumulator's newest contribution only
             is_whole = self.function.accumulates and table not in self.function.new_inputs
-            affected = [entry for entry in affected[-1:] if entry is last or not is_whole]
+            is_shown = change.position == self._state.ledger(table).shown
+            affected = [
+                entry for entry in affected[-1:] if entry is last or is_shown or not is_whole
+            ]
         for entry in affected:
             is_same_batch = change.position in (entry.position, entry.basis)
             if self.function.kind == "subscriber" and self.function.spec.write_mode != "merge":

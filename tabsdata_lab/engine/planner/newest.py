@@ -107,7 +107,7 @@ class NewestTurn(Turn):
                     e for e in ledger.changed_since(seen.number) if e.added > seen.number
                 ]
             else:
-                taken[table] = list(ledger.since(0))
+                taken[table] = self.state.batches_in(table)
         if taken and not any(taken.values()) and (mine := self.agenda.newest()):
             return Arguments.between(
                 self.function, self.state, mine.first or mine.position, mine.position

@@ -60,6 +60,9 @@ class Outputs:
             if position and not ledger.unbuilt and not (last and last.position >= position):
                 return (Rows.of(built), None) if built else (None,)
             return tuple(ledger.table(new=position, mode=output.mode))
+        if built and built.position == position < self._positions[table] and not ledger.unbuilt:
+            self._positions[table] = position  # HEAD shows the rows of earlier parameters
+            return (None,)
         if last is None or last.position <= position:
             return (None,) * bool(position)
         if built and {position, *ledger.unbuilt}.isdisjoint([last.position, built.position]):

@@ -12,7 +12,7 @@ from tabsdata_lab.engine.planner.ledger import Ledger, StoredContributions
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.references import Tag, Time
 from tabsdata_lab.storage.folder import part_path
-from tabsdata_lab.storage.records import Checkpoint, Part, Version
+from tabsdata_lab.storage.records import Checkpoint, Contribution, Part, Version
 from tabsdata_lab.worker.task import SourceRead
 
 NO_CHECKPOINT = Checkpoint()
@@ -76,6 +76,15 @@ class State:
             version = partial(self.version, place)
             self.ledgers[place] = Ledger(place, stored, self.heads.get(place), version)
         return self.ledgers[place]
+
+    def batches_in(self, table: str) -> list[Contribution]:
+        """For a new reader of `@NEW`. If it accumulates now, what it had replaced before is left out."""
+        entries = list(self.ledger(table).since(0))
+        writer = self.graph.functions.get(self.graph.writers.get(table, ""))
+        if not (writer and writer.outputs[table].accumulates):
+            return entries
+        replaced = [i for i, e in enumerate(entries) if e.mode == "replace" and e.rows is not None]
+        return entries[max(replaced, default=0) :]
 
     def commit(self, places: Iterable[str], plan: int, number: int, at: datetime | None) -> None:
         """With no time, it is a preview's, whose parts stay staged."""
