@@ -26,8 +26,9 @@ def check_not_repeated(
     for table, rows in tables:
         if table in last and not context.confirmed and _repeats(rows, last[table]):
             raise Conflict(
-                f"The rows for {table} repeat those of the last delivery, and if_table_exists was "
-                "left out, so they would be appended again. Nothing was written. Give "
+                f"The rows for {table} include at least half of the last delivery's rows, and "
+                "if_table_exists was left out, so they would be appended again. Nothing was "
+                "written. Give "
                 'if_table_exists="replace", or "merge" with a key, or "append" if the repeat is '
                 "meant. To append it this once, recover with confirm=True."
             )

@@ -193,9 +193,10 @@ class Param:
                 return as_text(self.parse(text))
         except (ValueError, KeyError, ArithmeticError):
             pass
+        article = "an" if self.type == "int" else "a"
         raise TabsdataError(
-            f"The parameter {self.name} takes a {self.type}, as its default is, and was given "
-            f"{value!r:.80}. Give one such as {example}."
+            f"The parameter {self.name} takes {article} {self.type}, like its default, and was "
+            f"given {value!r:.80}. Give one such as {example}."
         )
 
     def at(self, moment: datetime) -> str:

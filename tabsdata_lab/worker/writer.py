@@ -50,7 +50,9 @@ def write_table(
     is_new_partition = not output.behaviour.has_unique_key and target.rows[1:] == (None,)
     if is_new_partition and (gone := sum(r.end - r.start for r in ranges) - made.rows):
         rows = f"{gone:,} row{'s' * (gone != 1)}"
-        remarks.append(f"it replaced {rows} of {table}, which a restore brings back")
+        number = ranges[0].version.number  # 0 for rows that no commit has yet
+        undo = f". To undo this, restore {table}@{number}" if number else ""
+        remarks.append(f"it replaced {rows} of {table}{undo}")
     return replace(written, parts=tuple(_compact(made.parts, stager)), columns=made.columns)
 
 

@@ -131,7 +131,7 @@ def test_bad_input_is_refused_at_once_and_starts_no_plan(loads):
         ({"each": {"n": []}}, "at least one"),
         ({"each": [1]}, "each is a dict"),
         ({"params": {"n": range(10**12)}}, "one value at a time"),
-        ({"params": {"n": "x"}}, "takes a int|takes an int"),
+        ({"params": {"n": "x"}}, "takes an int"),
         ({"params": {"m": 1}}, "the parameter 'm'"),
     ]:
         for start in (loads.trigger, loads.preview):
