@@ -65,7 +65,9 @@ class RunContext:
 
     # Given to a source.
     feeds_append: bool = False  # whether a repeated row would be stored twice
-    loaded_before: Sequence[LoadedFile] = ()
+    # Given paths and digests, its earlier loads in order. Among them are the last of each path,
+    # and all of each digest, with the loads that corrected those.
+    loaded_before: Callable[[list[str], list[str]], Sequence[LoadedFile]] = lambda *wanted: ()
     has_new_params: bool = False  # no batch has these values yet, so a plain path is read anyway
     # The files of an earlier batch. A replay reads just these, as they are now. After an edit,
     # they are read only if no file is new, and they are all there and unchanged.
@@ -79,6 +81,7 @@ class RunContext:
 
     # Filled in by a file source.
     loaded_now: list[LoadedFile] = field(default_factory=list)
+    known_now: list[LoadedFile] = field(default_factory=list)  # loads with a new path or stamp
     read_now: list[LoadedFile] = field(default_factory=list)  # each file read, in order
     was_reread: bool = False  # they are those of `reread`
     is_incremental: bool = False  # they were chosen as new: under a wildcard, or by their time

@@ -129,7 +129,10 @@ def _take_over(
         read.plan = plan.id
     for name in earlier.holds:
         read, checkpoint = staged.reads[name], state.checkpoint(name)
-        if read.files and (files := unloaded(read, loaded_files(db, checkpoint))) != read.files:
+        if (
+            read.files
+            and (files := unloaded(read, loaded_files(db, checkpoint, read))) != read.files
+        ):
             keep_only(read, files)
     earlier.open, earlier.pending, earlier.holds = False, {}, []
     earlier.note = f"{'committed' if plan.kind == 'commit' else 'continued'} by plan {plan.id}"

@@ -27,6 +27,7 @@ from tabsdata_lab.storage.folder import SCRATCH, Folder, staging_path
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 from tabsdata_lab.storage.records import Checkpoint, Contribution, lock_name, now
 from tabsdata_lab.storage.store import Store
+from tabsdata_lab.worker.task import SourceRead
 
 _NUMBER = re.compile("[1-9][0-9]*")
 _OUTCOME = ("status", "open", "pending", "holds", "note", "error", "stopped_at")
@@ -161,7 +162,7 @@ def _drop_superseded(
             (read.fingerprint or read.rows_digest, [f[0] for f in read.files], read.given)
         )
         batch = (name, content if any(read.content) else f"plan {read.plan}")
-        loaded = loaded_files(db, checkpoint) if read.files else set()
+        loaded = loaded_files(db, checkpoint, read)
         # An older plan was recovered in between, and this one still has the newest data.
         newest = (
             plan.status == "failed"
@@ -178,8 +179,12 @@ def _drop_superseded(
     return batches
 
 
-def loaded_files(db: sa.Connection, checkpoint: Checkpoint) -> set[tuple[str, str]]:
-    return {(path, digest) for path, digest, *_ in checkpoints.files_loaded(db, checkpoint)}
+def loaded_files(
+    db: sa.Connection, checkpoint: Checkpoint, read: SourceRead
+) -> set[tuple[str, str]]:
+    """The loads that have a path or a digest of the read's files."""
+    paths, digests = ({file[index] for file in read.files} for index in (0, 1))
+    return {file[:2] for file in checkpoints.find_files(db, checkpoint, paths, digests)}
 
 
 def notices_at_end(

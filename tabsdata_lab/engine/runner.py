@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import queue
 import sys
@@ -36,7 +37,7 @@ from tabsdata_lab.storage.folder import staging_path
 from tabsdata_lab.storage.plans import PlanRecord
 from tabsdata_lab.storage.records import now
 from tabsdata_lab.storage.store import Store
-from tabsdata_lab.worker.task import Result, SourceRead, Task
+from tabsdata_lab.worker.task import MOST_LOOKED_UP, Result, SourceRead, Task
 
 FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.5, 60.0
 
@@ -129,17 +130,13 @@ class Runner:
         delivery = step.delivery
         if not isinstance(delivery, str):
             delivery = hashlib.sha256(repr((store.lab_id, delivery)).encode()).hexdigest()[:32]
-        loaded = []
-        if checkpoint.files and step.source is None and step.action != "build":
-            with store.catalog.read() as db:
-                loaded = checkpoints.files_loaded(db, checkpoint)
         return Task(
             spec=function.spec,
             payload=self._inputs.code.payload(function.name),
             arguments=step.arguments,
             targets=step.targets,
             state=checkpoint.state,
-            loaded_before=loaded,
+            has_loaded=bool(checkpoint.files),
             source=step.source,
             reading=step.reading,
             action=step.action,
@@ -181,6 +178,8 @@ class Runner:
                 attempt.deadline = time.monotonic() + spec.timeout
             case "log":
                 self._outcomes.append(Reported(step, log=attempt.log.feed(event["text"])))
+            case "asks" if event["about"] == "loads":
+                event["reply"](self._loads(step, event["text"]))
             case "asks":
                 event["reply"](self._secrets.answer(event))
             case "read":
@@ -191,6 +190,20 @@ class Runner:
             case "failed":
                 self._end(attempt)
                 self._retry_or_fail(attempt, event["reason"], event["traceback"], event["final"])
+
+    def _loads(self, step: Run, request: str) -> dict[str, Any]:
+        """Loads of the step's own source: all for an empty request, or of its paths and digests."""
+        try:
+            lists = json.loads(request or "[[], []]")
+            paths, digests = ([_escaped(name) for name in names] for names in lists)
+        except (AttributeError, RecursionError, TypeError, ValueError):
+            return {"error": "The request for loaded files is malformed.", "missing": False}
+        with self._runtime.store.catalog.read() as db:
+            if 0 < len(paths) + len(digests) <= MOST_LOOKED_UP:
+                files = checkpoints.find_files(db, step.checkpoint, paths, digests)
+            else:
+                files = checkpoints.files_loaded(db, step.checkpoint)
+        return {"value": json.dumps(files)}
 
     def _end(self, attempt: _Attempt) -> None:
         self._running.discard(attempt)
@@ -231,16 +244,16 @@ class Runner:
             self._end(attempt)
 
 
-def _escape_surrogates(event: Event) -> None:
+def _escaped(text: str) -> str:
     """Half a surrogate pair, as in the name of a badly encoded file, fits in no catalog."""
+    return text.encode(errors="backslashreplace").decode()
 
-    def escaped(text: str) -> str:
-        return text.encode(errors="backslashreplace").decode()
 
+def _escape_surrogates(event: Event) -> None:
     outcome, status = event.get("read") or event.get("result") or {}, event.get("status") or {}
     for texts in (event, outcome, status) if event["kind"] != "asks" else (status,):
         for name, value in texts.items():
             if type(value) is str and not value.isascii():
-                texts[name] = escaped(value)
+                texts[name] = _escaped(value)
     if outcome:
-        outcome["notices"] = list(map(escaped, outcome["notices"]))
+        outcome["notices"] = list(map(_escaped, outcome["notices"]))

@@ -12,7 +12,8 @@ from tabsdata_lab.worker.task import Task
 #   progress    "status": the run's phase and its plugin's figures (later events carry it too)
 #   log         "text": what the run has printed since the last one
 #   asks        "about" a secret or a connection, named by "text"; or "revealed", with the value as
-#               "text". The worker waits until "reply", which the executor adds, is given the answer
+#               "text"; or its source's "loads" of the paths and digests in "text".
+#               The worker waits until "reply", which the executor adds, is given the answer
 #   read        "read": a `SourceRead`, as JSON
 #   succeeded   "result": a `Result`, as JSON
 #   failed      "reason", "traceback", and "final" if a retry cannot help

@@ -15,6 +15,7 @@ import time
 from collections import deque
 from typing import Any, Literal
 
+from tabsdata_lab.connectors.plugin import RETRACTED
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.executors import Event
 from tabsdata_lab.storage.records import Part
@@ -136,7 +137,7 @@ def _content(message: Message, task: Task) -> Event:
             return {}
         case "log":
             return {"text": _text(message["text"], _LONGEST_TEXT)}
-        case "asks" if message["about"] in ("secret", "connection", "revealed"):
+        case "asks" if message["about"] in ("secret", "connection", "revealed", "loads"):
             return {"about": message["about"], "text": _text(message["text"], _LONGEST_TEXT)}
         case "read":
             return {"read": _read(message["read"])}
@@ -166,6 +167,10 @@ def _read(read: dict[str, Any]) -> dict[str, Any]:
         "state": _state(read["state"]),
         "fingerprint": None if read["fingerprint"] is None else _text(read["fingerprint"]),
         "files": [[_text(a), _text(b), _text(c)] for a, b, c in _list(read["files"])],
+        "known": [
+            [_text(path), _text(digest), _text(stamp), _batch(batch)]
+            for path, digest, stamp, batch in _list(read.get("known", []))
+        ],
         "notices": _notices(read["notices"]),
         "skips_when_empty": read["skips_when_empty"] is True,
         "read_now": [[_text(path), _text(digest)] for path, digest in _list(read["read_now"])],
@@ -252,6 +257,12 @@ def _path(value: Any) -> str:
 
 def _count(value: Any) -> int:
     if type(value) is not int or not 0 <= value < 1 << 63:
+        raise ValueError
+    return value
+
+
+def _batch(value: Any) -> int:
+    if type(value) is not int or not RETRACTED <= value < 1 << 31:
         raise ValueError
     return value
 

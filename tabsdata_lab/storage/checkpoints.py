@@ -17,13 +17,28 @@ import sqlalchemy as sa
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage.catalog import insert
 from tabsdata_lab.storage.records import Checkpoint
-from tabsdata_lab.storage.schema import checkpoints, loaded_files
+from tabsdata_lab.storage.schema import checkpoints, loaded_files, path_prefix
 from tabsdata_lab.storage.versions import LATEST
 
 File = tuple[str, str, str, int]  # path, digest, stamp and batch
 
 _row, _file = checkpoints.c, loaded_files.c
 _AT_ONCE = 128
+
+_LOADS = sa.select(_file.position, _file.path, _file.digest, _file.stamp, _file.batch).where(
+    _file.list == sa.bindparam("list")
+)
+_PATH = sa.bindparam("path", type_=_file.path.type)
+_OF_PATH = _LOADS.where(
+    path_prefix(_file.path) == path_prefix(_PATH),
+    _file.path.between(_PATH, _PATH),  # with `=`, SQLite folds the line above into a constant
+    _file.position < sa.bindparam("end"),
+)
+_LAST_OF_PATH = _OF_PATH.order_by(_file.position.desc()).limit(1)
+_CORRECTIONS = _OF_PATH.where(
+    _file.position > sa.bindparam("after"), _file.batch == sa.bindparam("batch")
+)
+_OF_DIGEST = _LOADS.where(_file.digest == sa.bindparam("digest"))
 
 
 @lru_cache
@@ -87,12 +102,26 @@ def forget_table(db: sa.Connection, table: str) -> None:
 def files_loaded(db: sa.Connection, checkpoint: Checkpoint) -> list[File]:
     if not checkpoint.files:
         return []
-    query = (
-        sa.select(_file.path, _file.digest, _file.stamp, _file.batch)
-        .where(_file.list == checkpoint.file_list, _file.position < checkpoint.files)
-        .order_by(_file.position)
-    )
-    return [(path, digest, stamp, batch or 0) for path, digest, stamp, batch in db.execute(query)]
+    query = _LOADS.where(_file.position < checkpoint.files).order_by(_file.position)
+    return _as_files(db.execute(query, {"list": checkpoint.file_list}))
+
+
+def find_files(
+    db: sa.Connection, checkpoint: Checkpoint, paths: Iterable[str], digests: Iterable[str]
+) -> list[File]:
+    """In order: the last load of each path, and each load of a digest, with its corrections."""
+    own = {"list": checkpoint.file_list, "end": checkpoint.files}
+    found = {row for path in paths for row in db.execute(_LAST_OF_PATH, own | {"path": path})}
+    for digest in digests:
+        for row in db.execute(_OF_DIGEST, own | {"digest": digest}).all():
+            if row.position < checkpoint.files:
+                which = {"path": row.path, "after": row.position, "batch": row.batch}
+                found.update([row], db.execute(_CORRECTIONS, own | which))
+    return _as_files(sorted(found))
+
+
+def _as_files(rows: Iterable[Any]) -> list[File]:
+    return [(path, digest, stamp, batch or 0) for _, path, digest, stamp, batch in rows]
 
 
 def add_files(db: sa.Connection, checkpoint: Checkpoint, files: Sequence[File]) -> Checkpoint:

@@ -170,6 +170,21 @@ loaded_files = _table(
     stamp=Text,
     batch=Int,
 )
+
+
+def path_prefix(path: Any) -> Any:
+    """What is indexed of a path, since PostgreSQL limits the size of an index's entries."""
+    return sa.func.substr(path, sa.literal_column("1"), sa.literal_column("500"))
+
+
+sa.Index("loaded_files_by_digest", loaded_files.c.list, loaded_files.c.digest)
+sa.Index(
+    "loaded_files_by_path",
+    loaded_files.c.list,
+    path_prefix(loaded_files.c.path),
+    loaded_files.c.position,
+)
+
 # A row holds from the commit `since` up to the commit `until`, so a restore can bring it back.
 contributions = _table(
     "contributions",

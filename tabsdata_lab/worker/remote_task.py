@@ -60,7 +60,7 @@ class RemoteTask(Task):
             return f"\n{_UNDECLARED}"
         return ""
 
-    # A local run records a loaded file by its path relative to the function's folder. These two
+    # A local run records a loaded file by its path relative to the function's folder. These
     # convert from and to that form, so that a change of executor loads no file a second time.
 
     def with_absolute_paths(self, source: Any, files: Iterable[LoadedFile]) -> list[LoadedFile]:
@@ -69,8 +69,11 @@ class RemoteTask(Task):
         return [file._replace(path=Path(self.folder, file.path).as_posix()) for file in files]
 
     def with_relative_paths(self, source: Any, files: Iterable[LoadedFile]) -> list[LoadedFile]:
+        return [file._replace(path=self.relative_path(source, file.path)) for file in files]
+
+    def relative_path(self, source: Any, path: str) -> str:
         within = f"{Path(self.folder).as_posix().rstrip('/')}/" if _is_local(source) else ""
-        return [file._replace(path=file.path.removeprefix(within)) for file in files]
+        return path.removeprefix(within)
 
     @property
     def _alternatives(self) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +29,16 @@ from tabsdata_lab.worker import comparison, incremental_state
 from tabsdata_lab.worker.parameters import bound_values
 from tabsdata_lab.worker.remote_task import RemoteTask
 from tabsdata_lab.worker.staging import Stager
-from tabsdata_lab.worker.task import Argument, Reading, Result, Rows, SourceRead, Task, frames_of
+from tabsdata_lab.worker.task import (
+    MOST_LOOKED_UP,
+    Argument,
+    Reading,
+    Result,
+    Rows,
+    SourceRead,
+    Task,
+    frames_of,
+)
 from tabsdata_lab.worker.writer import as_stored, write_table
 
 if TYPE_CHECKING:
@@ -91,6 +102,7 @@ class _Run:
         self.pipe = pipe
         self.stager = Stager(task)
         self.notices: list[str] = []
+        self._all_loads: list[LoadedFile] = []
         self.reading = task.reading or Reading()
         self.params, self.keywords = bound_values(task, code)
 
@@ -159,10 +171,8 @@ class _Run:
 
     def _context(self, notices: list[str]) -> RunContext:
         task = self.task
-        loaded = [LoadedFile(*file) for file in task.loaded_before]
         reread = [LoadedFile(*file) for file in self.reading.reread]
         if self.remote:
-            loaded = self.remote.with_absolute_paths(self.code.connector, loaded)
             reread = self.remote.with_absolute_paths(self.code.connector, reread)
         return RunContext(
             task.plan,  # type: ignore[arg-type]
@@ -177,13 +187,29 @@ class _Run:
             notice=notices.append,
             delivery=task.delivery,
             feeds_append=any(output.behaviour.only_adds_rows for output in self.spec.outputs),
-            loaded_before=loaded,
+            loaded_before=self._loaded_before,
             has_new_params=self.reading.has_new_params,
             reread=reread,
             replays=self.reading.replays,
             last_address=self.reading.address,
             last_delivery=incremental_state.decode(task.state) if not self.spec.outputs else None,
         )
+
+    def _loaded_before(self, paths: Sequence[str], digests: Sequence[str]) -> list[LoadedFile]:
+        count, source = len(paths) + len(digests), self.code.connector
+        if not (count and self.task.has_loaded):
+            return []
+        if self._all_loads:
+            return self._all_loads
+        if self.remote:
+            paths = [self.remote.relative_path(source, path) for path in paths]
+        request = json.dumps([paths, digests]) if count <= MOST_LOOKED_UP else ""
+        loads = [LoadedFile(*file) for file in json.loads(self.pipe.ask("loads", request))]
+        if self.remote:
+            loads = self.remote.with_absolute_paths(source, loads)
+        if not request:
+            self._all_loads = loads
+        return loads
 
     def _publish(self) -> Result:
         source, before = self.code.connector, self.task.state
@@ -219,10 +245,11 @@ class _Run:
         context, working_dir = self._context(notices), self.stager.working_dir()
         slots = self.stager.keep_source(source._run(working_dir, context), Path(working_dir))
         state = incremental_state.encode(source.initial_values)
-        loaded, files = context.loaded_now, context.read_now
+        loaded, files, known = context.loaded_now, context.read_now, context.known_now
         if self.remote:
             loaded = self.remote.with_relative_paths(source, loaded)
             files = self.remote.with_relative_paths(source, files)
+            known = self.remote.with_relative_paths(source, known)
         from_files = context.fingerprint is not None
         read = SourceRead(
             slots,
@@ -236,6 +263,7 @@ class _Run:
             was_reread=context.was_reread,
             origin=context.origin,
             address=context.address,
+            known=list(map(list, known)),
         )
         is_known = read.is_incremental or read.repeats(self.reading.last)
         if read.paths() and not is_known and (self.reading.digests_rows or not from_files):

@@ -20,6 +20,7 @@ from tabsdata_lab.tableframe.frame import TableFrame, concat, scan, wrap
 Slot = Any
 
 _MOST_PRELOADED, _LARGEST_PRELOADED = 128, 256 << 10
+MOST_LOOKED_UP = 32  # for more files than this, a source is given all of its loads
 
 
 def files_of(slot: Slot) -> list[str]:
@@ -161,6 +162,7 @@ class SourceRead:
     was_reread: bool = False
     origin: str = ""
     address: str | None = None
+    known: list[Any] = field(default_factory=list)  # earlier loads, with a new path or stamp
 
     # Added by the planner.
     connector_digest: str = ""
@@ -236,7 +238,7 @@ class Task:
     targets: dict[str, Target]
 
     state: Any
-    loaded_before: list[tuple[str, str, str, int]]
+    has_loaded: bool  # whether its source has a history of files to ask about
     source: SourceRead | None  # given when the source must not be read again
     reading: Reading | None
     action: Action

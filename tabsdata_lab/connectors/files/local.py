@@ -84,8 +84,9 @@ class LocalFileSource(_LocalPaths, FileSource):
 
     def _identity(self, path: str) -> str:
         # Relative to the function's folder if it lies within, so that a project can move.
-        place, here = Path(os.path.abspath(_locate(path))), Path.cwd()  # noqa: PTH100 (keeps links)
-        return (place.relative_to(here) if place.is_relative_to(here) else place).as_posix()
+        # In text, since pathlib is slow for the thousands of files that a wildcard may match.
+        place = os.path.abspath(os.path.expanduser(_spelling(path)))  # noqa: PTH100, PTH111
+        return place.removeprefix(os.path.join(os.getcwd(), "")).replace(os.sep, "/")  # noqa: PTH109, PTH118
 
     def _has_changed(self, entry: Entry) -> bool:
         now = _entry(entry.path)

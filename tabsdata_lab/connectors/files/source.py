@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,12 @@ from tabsdata_lab.connectors.files.loader import (
     keep_types,
     load_slot,
 )
-from tabsdata_lab.connectors.files.paths import FilePaths, PathArgument, has_wildcard
+from tabsdata_lab.connectors.files.paths import (
+    FilePaths,
+    PathArgument,
+    has_wildcard,
+    wildcard_pattern,
+)
 from tabsdata_lab.connectors.files.staging import InputFile, Staging
 from tabsdata_lab.connectors.plugin import RETRACTED, LoadedFile, RunContext, SourcePlugin
 from tabsdata_lab.exceptions import Conflict, SourceConfigurationError, SourceError
@@ -102,7 +107,10 @@ class FileSource(FilePaths, SourcePlugin):
         self._since = starting_time(given)
 
     def chunk(self, working_dir: str) -> list[Any]:
-        history = _LoadHistory(self._context, self._since, self._identity)
+        has_params = any(self._with_values(path) != path for path in self._paths)
+        # With parameters, equal files in two places are two batches.
+        paths = [] if has_params else self._paths
+        history = _LoadHistory(self._context, self._since, self._identity, paths)
         slots, staged, staging = self._read_with_retries(history, working_dir)
         staged = self._keep_types(staged, staging)
         self._report([path for slot in staged for path in slot], staging)
@@ -145,7 +153,7 @@ class FileSource(FilePaths, SourcePlugin):
         context = self._context
         context.was_reread = context.replays and bool(context.reread)
         if context.was_reread:
-            slots, missing = self._fetch_batch(working_dir)
+            slots, missing = self._fetch_batch(history, working_dir)
             if missing:
                 raise Conflict(
                     f"The batch was read from {listed(missing)}, which {self._describe()} no "
@@ -154,10 +162,11 @@ class FileSource(FilePaths, SourcePlugin):
                 )
             history.check_not_overwritten(chain.from_iterable(slots))
             return slots
+        history.known.clear()  # of an earlier attempt
         paths = map(self._with_values, self._paths)
         slots = [self._fetch_new(path, history, working_dir) for path in paths]
         if context.reread and history.are_tracked and not any(slots):
-            again, missing = self._fetch_batch(working_dir)
+            again, missing = self._fetch_batch(history, working_dir)
             found = {history.as_loaded(file)[:2] for file in chain.from_iterable(again)}
             if not missing and found == {load[:2] for load in context.reread}:
                 context.was_reread = True
@@ -172,10 +181,12 @@ class FileSource(FilePaths, SourcePlugin):
             problem = "No file matches" if wildcard else "There is no file"
             advice = self._explain_absence(path) + self._hint_at_params(path)
             raise SourceError(f"{problem} {self._label(path)!r}. {advice}")
-        wanted = [entry for entry in entries if history.may_be_new(entry, wildcard)]
+        wanted = history.possibly_new(entries, wildcard)
         return history.new_among(self._fetch_slot(path, entries, wanted, working_dir), wildcard)
 
-    def _fetch_batch(self, working_dir: str) -> tuple[list[list[_FetchedFile]], list[str]]:
+    def _fetch_batch(
+        self, history: _LoadHistory, working_dir: str
+    ) -> tuple[list[list[_FetchedFile]], list[str]]:
         """The files of `reread` in their slots and their first order, and those not found."""
         names = list(dict.fromkeys(load.path for load in self._context.reread))
         paths = list(map(self._with_values, self._paths))
@@ -184,6 +195,7 @@ class FileSource(FilePaths, SourcePlugin):
         slots, found = [], set[str]()
         for path in paths:
             entries = {self._identity(entry.path): entry for entry in self._list(path)}
+            entries = history.by_former_paths(entries)
             wanted = [entries[name] for name in names if name in entries]
             slots.append(self._fetch_slot(path, list(entries.values()), wanted, working_dir))
             found.update(entries)
@@ -236,6 +248,14 @@ class FileSource(FilePaths, SourcePlugin):
         context.read_now = list(map(history.as_loaded, files))
         if history.are_tracked and (context.replays or not context.was_reread):
             context.loaded_now = list(context.read_now)
+        moved = [load for load in history.known if load.path not in history.last]
+        # New stamps alone are not worth a commit.
+        context.known_now = history.known if context.loaded_now else moved
+        if moved:
+            context.notice(
+                f"Not loaded again, since the same name and content were loaded from another "
+                f"folder: {listed([self._label(load.path) for load in moved])}."
+            )
         context.is_incremental = self._since is not None or (
             history.are_tracked and any(map(has_wildcard, self._paths))
         )
@@ -348,36 +368,65 @@ class _LoadHistory:
     """Which files are new to a source, given those that it has loaded.
 
     `identity` gives the name under which a file is remembered, however its path was spelled.
+    A file that was loaded from outside `paths` may have moved, unless there are none.
     """
 
     def __init__(
-        self, context: RunContext, since: datetime | None, identity: Callable[[str], str]
+        self,
+        context: RunContext,
+        since: datetime | None,
+        identity: Callable[[str], str],
+        paths: list[str],
     ) -> None:
-        self._context, self._since, self._identity = context, since, identity
+        self._context, self._since, self._identity = context, since, cache(identity)
+        self._paths = paths
         self.are_tracked = since is not None or context.feeds_append
-        self._earlier: dict[str, list[LoadedFile]] = {}
-        for load in context.loaded_before if self.are_tracked else ():
-            self._earlier.setdefault(load.path, []).append(load)
+        self.last: dict[str, LoadedFile] = {}  # by path, for those that have been looked up
+        self.known: list[LoadedFile] = []  # earlier loads, with the path and stamp they have now
 
-    def may_be_new(self, entry: Entry, wildcard: bool) -> bool:
-        """Whether the listing alone leaves open that the file is new, so that it must be fetched."""
-        if loads := self._of(entry):
-            return all(load.stamp != entry.stamp for load in self._not_new(loads, wildcard))
-        return self._since is None or entry.modified >= self._since.timestamp()
+    def possibly_new(self, entries: list[Entry], wildcard: bool) -> list[Entry]:
+        """Those that the listing alone does not show to be old, so that they must be fetched."""
+        is_read_anyway = self._context.has_new_params and not wildcard
+        if is_read_anyway and self._since is None:
+            return entries
+        self._look_up([self._identity(entry.path) for entry in entries])
+
+        def may_be_new(entry: Entry) -> bool:
+            if last := self._last_of(entry):
+                return is_read_anyway or last.stamp != entry.stamp
+            return self._since is None or entry.modified >= self._since.timestamp()
+
+        return list(filter(may_be_new, entries))
 
     def new_among(self, files: list[_FetchedFile], wildcard: bool) -> list[_FetchedFile]:
-        new = [
-            file
-            for file in files
-            if all(
-                load.digest != file.digest for load in self._not_new(self._of(file.entry), wildcard)
-            )
-        ]
-        if wildcard and self._context.feeds_append:
-            batches = {f.name: loads[-1].batch for f in new if (loads := self._of(f.entry))}
-            if changed := {name: batch for name, batch in batches.items() if batch != RETRACTED}:
-                raise self._changed_after_loading(changed)
-        return new
+        if not self.are_tracked or (self._context.has_new_params and not wildcard):
+            return files
+        new = []
+        for file in files:
+            last = self._last_of(file.entry)
+            if last is None or last.digest != file.digest:
+                new.append(file)
+            elif wildcard and file.entry.settled:
+                self.known.append(last._replace(stamp=file.entry.stamp))
+        if wildcard:
+            self._check_not_changed(new)
+            return self._without_moved(new)
+        # An append table holds every earlier content. Any other table holds only the last.
+        return [f for f in new if not (self._context.feeds_append and self._loads_in_table(f))]
+
+    def by_former_paths(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """The entries, with each file of `reread` that has moved under the path that it had."""
+        gone = [load for load in self._context.reread if load.path not in entries]
+        former = {(_name_of(f.path), f.batch): f.path for f in gone if self._is_outside(f.path)}
+        if not former:
+            return entries
+        self._look_up(list(entries))
+        return {
+            former.pop((_name_of(path), self.last[path].batch), path)
+            if path in self.last
+            else path: entry
+            for path, entry in entries.items()
+        }
 
     def check_not_overwritten(self, files: Iterable[_FetchedFile]) -> None:
         """Refuse to replay a batch from a file that a later batch has overwritten."""
@@ -385,8 +434,8 @@ class _LoadHistory:
         # With parameters, several batches may rightly come from one content.
         for file in () if self._context.params else files:
             first = own.get(self._identity(file.entry.path), self._context.reread[0])
-            for load in _in_table(self._of(file.entry)):
-                if load.digest == file.digest != first.digest and 0 < load.batch != first.batch:
+            for load in self._loads_in_table(file) if file.digest != first.digest else ():
+                if 0 < load.batch != first.batch:
                     raise Conflict(
                         f"{file.name!r} now holds batch {load.batch}, which a replay of another "
                         "batch would store twice. Put that batch's own file there first."
@@ -396,17 +445,63 @@ class _LoadHistory:
         stamp = file.entry.stamp if file.entry.settled else ""
         return LoadedFile(self._identity(file.entry.path), file.digest, stamp)
 
-    def _of(self, entry: Entry) -> list[LoadedFile]:
-        return self._earlier.get(self._identity(entry.path), []) if self._earlier else []
+    def _look_up(self, paths: list[str]) -> None:
+        if self.are_tracked:
+            wanted, loads = set(paths), self._context.loaded_before(paths, [])
+            self.last |= {load.path: load for load in loads if load.path in wanted}
 
-    def _not_new(self, loads: list[LoadedFile], wildcard: bool) -> list[LoadedFile]:
-        """Those of a file's loads whose content is not read again."""
-        if wildcard:
-            return loads[-1:]
-        if self._context.has_new_params:
-            return []
-        # An append table holds every earlier content. Any other table holds only the last.
-        return loads[-1:] + (_in_table(loads) if self._context.feeds_append else [])
+    def _last_of(self, entry: Entry) -> LoadedFile | None:
+        return self.last.get(self._identity(entry.path))
+
+    def _loads_in_table(self, file: _FetchedFile) -> list[LoadedFile]:
+        """Those of this content from this path."""
+        loads = self._context.loaded_before([], [file.digest]) if self.are_tracked else ()
+        own = [load for load in loads if load.path == self._identity(file.entry.path)]
+        return [load for load in _in_table(own) if load.digest == file.digest]
+
+    def _is_outside(self, path: str) -> bool:
+        patterns = (wildcard_pattern(self._identity(own)) for own in self._paths)
+        return bool(self._paths) and not any(pattern.fullmatch(path) for pattern in patterns)
+
+    def _namesakes(self, loads: list[LoadedFile]) -> dict[tuple[str, str], list[LoadedFile]]:
+        """Earlier loads, by name and digest. It has all that are like one of these."""
+        found: dict[tuple[str, str], list[LoadedFile]] = {}
+        digests = list({load.digest for load in loads})
+        for load in self._context.loaded_before([], digests) if self._paths and loads else ():
+            found.setdefault((_name_of(load.path), load.digest), []).append(load)
+        return found
+
+    def _without_moved(self, files: list[_FetchedFile]) -> list[_FetchedFile]:
+        loads = list(map(self.as_loaded, files))
+        namesakes, new = self._namesakes(loads), []
+        for file, load in zip(files, loads, strict=True):
+            same = namesakes.get((_name_of(load.path), load.digest), [])
+            # A load stands for one file, so one that has been found in its new place is taken.
+            taken = {old.batch for old in same if not self._is_outside(old.path)}
+            origin = next((old for old in reversed(same) if old.batch not in taken), None)
+            if origin and load.path not in self.last:
+                same[:] = [old for old in same if old.path != origin.path]
+                self.known.append(load._replace(batch=origin.batch))
+            else:
+                new.append(file)
+        return new
+
+    def _check_not_changed(self, files: list[_FetchedFile]) -> None:
+        if not self._context.feeds_append:
+            return
+        loads = {file.name: last for file in files if (last := self._last_of(file.entry))}
+        namesakes, changed = self._namesakes(list(loads.values())), {}
+        for name, last in loads.items():
+            # A retraction is recorded under the path that the file had before it moved.
+            same = namesakes.get((_name_of(last.path), last.digest), [])
+            paths = {
+                old.path for old in same if old.batch == last.batch and self._is_outside(old.path)
+            }
+            later = same[same.index(last) :] if paths else []
+            if RETRACTED not in (last.batch, *(old.batch for old in later if old.path in paths)):
+                changed[name] = last.batch
+        if changed:
+            raise self._changed_after_loading(changed)
 
     def _changed_after_loading(self, batches: dict[str, int]) -> SourceError:
         numbers, function = sorted(set(batches.values())), short(self._context.function)
@@ -418,6 +513,12 @@ class _LoadHistory:
             f"same rows twice. To correct the rows that were loaded, run {replay}. Otherwise put "
             "the earlier content back, and save new rows under a new name."
         )
+
+
+def _name_of(path: str) -> str:
+    """What stays of a path when its folder moves: its name, and its partition values."""
+    *folders, name = path.split("/")
+    return "/".join([*(folder for folder in folders if "=" in folder), name])
 
 
 def _in_table(loads: list[LoadedFile]) -> list[LoadedFile]:

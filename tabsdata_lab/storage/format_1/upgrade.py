@@ -47,6 +47,8 @@ def upgrade(db: sa.Connection) -> None:
     _add_columns(db, "runs", environment=json, batch=number, params=json)
     _add_columns(db, "plans", options=json)
     _add_columns(db, "loaded_files", batch=number)
+    for index in schema.loaded_files.indexes:
+        index.create(db)
     db.execute(_table("plans", "options").update().values(options={}))
     for table in (schema.stored_values, schema.checkpoints, schema.contributions):
         table.create(db)

@@ -127,7 +127,8 @@ def test_an_unchanged_object_is_not_downloaded_again(s3, monkeypatch):
     source = s3.source("a.csv", initial_last_modified="2000-01-01T00:00:00Z")
     assert read(source) == [1]
     monkeypatch.delattr(bucket, "_download_part")
-    assert run(source, loaded_before=source._context.loaded_now) == [None]
+    loaded = source._context.loaded_now
+    assert run(source, loaded_before=lambda *_: loaded) == [None]
     tomorrow = datetime.now(UTC) + timedelta(days=1)
     assert run(s3.source("*.csv", initial_last_modified=tomorrow)) == [[]]
 

@@ -27,7 +27,9 @@ class Feed:
     def load(self, path, batch=None, **context):
         source = td.LocalFileSource(path)
         context |= {"function": "main/load", "reread": self.batches.get(batch, ())}
-        slots = self.files.run(source, feeds_append=True, loaded_before=self.history, **context)
+        slots = self.files.run(
+            source, feeds_append=True, loaded_before=lambda *_: self.history, **context
+        )
         run = self.files.context
         number = batch if run.was_reread else len(self.batches) + 1
         if run.loaded_now:

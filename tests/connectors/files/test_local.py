@@ -124,7 +124,7 @@ def load(files):
 
     def run(path, since=None):
         source = td.LocalFileSource(path, initial_last_modified=since)
-        [slot] = files.run(source, feeds_append=since is None, loaded_before=list(history))
+        [slot] = files.run(source, feeds_append=since is None, loaded_before=lambda *_: history)
         history.extend(files.context.loaded_now)
         return numbers(slot)
 
