@@ -23,6 +23,10 @@ from tabsdata_lab.worker.task import Slot, Task
 BYTES_PER_PART = 64 << 10
 FEWEST_ALLOWED, MOST_ALLOWED = 4, 64
 LARGE_PART = 32 << 20  # these are never rewritten, and do not count
+# A correction rewrites the parts that it cuts, so a group stops growing at this share of the table,
+# or at this size if that is more.
+SHARES, SMALLEST_LIMIT = 16, 256 << 10
+SPARE = 2  # compaction makes room for so many parts, so that the next commits need none
 
 
 class Stager:
@@ -165,7 +169,9 @@ def group_parts(sizes: Sequence[int]) -> list[range]:
     """
     allowed = min(MOST_ALLOWED, max(FEWEST_ALLOWED, sum(sizes) // BYTES_PER_PART))
     groups = [(range(index, index + 1), size) for index, size in enumerate(sizes)]
-    while sum(size < LARGE_PART for _, size in groups) > allowed:
+    limit = max(SMALLEST_LIMIT, sum(sizes) // SHARES)
+    spare = SPARE if sum(size < LARGE_PART for size in sizes) > allowed else 0
+    while (count := sum(size < LARGE_PART for _, size in groups)) > allowed - spare:
         pairs = [
             (groups[index][1] + groups[index + 1][1], index)
             for index in range(len(groups) - 1)
@@ -174,12 +180,15 @@ def group_parts(sizes: Sequence[int]) -> list[range]:
         if not pairs:
             break
         total, first = min(pairs)
+        if count <= allowed and total > limit:
+            break
         last = first + 1
         while total < LARGE_PART:
-            if first > 0 and groups[first - 1][1] <= total:
+            largest = min(total, limit - total)
+            if first > 0 and groups[first - 1][1] <= largest:
                 first -= 1
                 total += groups[first][1]
-            elif last + 1 < len(groups) and groups[last + 1][1] <= total:
+            elif last + 1 < len(groups) and groups[last + 1][1] <= largest:
                 last += 1
                 total += groups[last][1]
             else:

@@ -291,6 +291,27 @@ def test_many_small_appends_stay_in_few_parts_and_are_rewritten_rarely():
         written += sum(size for size, group in zip(sizes, groups, strict=True) if len(group) > 1)
     assert len(sizes) <= MOST_ALLOWED
     assert written < 5 * sum(sizes)
+    assert max(sizes) <= sum(sizes) / 16
+
+
+def test_a_small_table_is_not_compacted_at_every_commit():
+    sizes, compactions = [], 0
+    for _ in range(150):
+        groups = group_parts(sizes := [*sizes, 2_000])
+        compactions += len(groups) < len(sizes)
+        sizes = [sum(sizes[group.start : group.stop]) for group in groups]
+        assert len(sizes) <= 4
+    assert compactions <= 50
+
+
+def test_a_replaced_partition_names_the_version_to_restore(lab, table):
+    write = table(mode="partition", key="day")
+    write(day=[1, 1], n=[1, 2])
+    write(day=[2], n=[3])
+    plan = write(day=[1], n=[4])
+    assert "it replaced 2 rows of t. To undo this, restore t@2" in plan.runs.row(0)
+    lab.restore("t@2")
+    assert rows(lab) == [(1, 1), (1, 2), (2, 3)]
 
 
 @pytest.mark.parametrize("mode", ["append", "merge"])
