@@ -50,9 +50,8 @@ def write_table(
     is_new_partition = not output.behaviour.has_unique_key and target.rows[1:] == (None,)
     if is_new_partition and (gone := sum(r.end - r.start for r in ranges) - made.rows):
         rows = f"{gone:,} row{'s' * (gone != 1)}"
-        number = ranges[0].version.number  # 0 for rows that no commit has yet
-        undo = f". To undo this, restore {table}@{number}" if number else ""
-        remarks.append(f"it replaced {rows} of {table}{undo}")
+        undo = f"To undo this, restore {table}@{ranges[0].version.number}"
+        remarks.append(f"it replaced {rows} of {table}. {undo}")
     return replace(written, parts=tuple(_compact(made.parts, stager)), columns=made.columns)
 
 
@@ -83,15 +82,26 @@ def _stage(frame: pl.LazyFrame, target: Target, stager: Stager) -> Version:
 def _compared(new: Version, target: Target, stager: Stager) -> Written:
     if target.compared is None:
         return Written((), (), new.parts)
-    earlier, later = _frame(target.compared, stager), stager.scan(new.parts)
-    old, start, end = target.compared.trimmed()
-    is_same = end - start == new.rows and (
-        ([p.digest for p in old.parts] == [p.digest for p in new.parts] and old.rows == new.rows)
-        or comparison.same_rows(earlier, later, any_type=target.skips_same)
+    is_same, on = _is_same(target.compared, new, target.skips_same, stager), target.overlap_on
+    overlaps = on is not None and (
+        is_same or comparison.overlap(_frame(target.compared, stager), stager.scan(new.parts), on)
     )
-    on = target.overlap_on
-    overlaps = on is not None and (is_same or comparison.overlap(earlier, later, on))
     return Written((), (), new.parts, is_same, overlaps)
+
+
+def _is_same(compared: Rows, new: Version, any_type: bool, stager: Stager) -> bool:
+    """By the cheapest evidence that settles it."""
+    old, start, end = compared.trimmed()
+    if end - start != new.rows:
+        return False
+    if old.rows == new.rows:
+        if [part.digest for part in old.parts] == [part.digest for part in new.parts]:
+            return True
+        paths = (list(map(stager.path, version.parts)) for version in (old, new))
+        if new.rows >= comparison.MANY_ROWS and comparison.footers_differ(*paths):
+            return False
+    earlier, later = _frame(compared, stager), stager.scan(new.parts)
+    return comparison.same_rows(earlier, later, new.rows, any_type=any_type)
 
 
 def _version(table: str, parts: Sequence[Part], schema: pl.Schema, key: tuple[str, ...]) -> Version:
@@ -125,11 +135,14 @@ def _whole(rows: Rows, stager: Stager) -> Version:
 def _fold(
     ranges: Sequence[Rows], output: Output, stager: Stager
 ) -> tuple[Version, list[Part], pl.Schema]:
-    """Apply rows in order. Returns the result, its new or changed parts, and the last rows' schema."""
+    """Apply rows in order.
+
+    Returns the result, its new or changed parts, and the schema of the last rows after the first.
+    """
     table, first = short(output.table), ranges[0]
     base = _whole(first, stager)
     changed = [] if first.version.identity else list(base.parts)
-    returned = read_schema(stager.path(base.parts[0])) if changed else pl.Schema()
+    returned = pl.Schema()
     frames = [_frame(rows, stager) for rows in ranges[1:]]
     # Neighbours with the same columns are applied at once, so that many cost little more than one.
     for returned, group in groupby(frames, pl.LazyFrame.collect_schema):
