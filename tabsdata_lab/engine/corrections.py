@@ -69,7 +69,8 @@ class Replay(Request):
         for place in (*function.places, *earlier):
             missing = None if wanted is None else set(wanted) - {e.batch for e in found.values()}
             for entry in contributions.numbered(db, place, missing):
-                if not entry.retracted and (place not in earlier or entry.rows is not None):
+                is_gone = entry.retracted or (entry.rows is None and entry.change == "follow")
+                if not is_gone and (place not in earlier or entry.rows is not None):
                     found.setdefault(entry.position, entry)
         if absent := set(wanted or ()) - {entry.batch for entry in found.values()}:
             raise _no_such_batch(name, absent)
@@ -123,7 +124,8 @@ def _plan(
         for other in sorted(wiring.accumulators - members)
         if not wiring.feeds[other].tables and written & set(graph.functions[other].other_inputs)
     ]
-    _dry_run(db, state, plan)
+    if not all(_has_independent_batches(state, each) for each in graph.among(members)):
+        _dry_run(db, state, plan)
     return plan
 
 
@@ -135,6 +137,8 @@ def _check_sources(
     state: State, function: Function, chosen: list[Contribution], *, is_named: bool
 ) -> None:
     """A source gives only what it has now, which a later batch may have overwritten."""
+    if is_named and len(chosen) == 1 and chosen[0].files and all(p for p, _ in chosen[0].files):
+        return  # its file may have been put back, or corrected
     later: list[Contribution] = []
     for place in function.places:
         later += state.ledger(place).since(chosen[0].position)
@@ -146,11 +150,7 @@ def _check_sources(
     def is_lost(entry: Contribution) -> bool:
         if not entry.files:
             return entry.is_incremental or last_positions[entry.identity] > entry.position
-        # One batch that is named may have had its file put back, or corrected.
-        is_overwritten = any(last_digests[path] != digest for path, digest in entry.files)
-        return not all(path for path, _ in entry.files) or (
-            is_overwritten and not (is_named and len(chosen) == 1)
-        )
+        return any(not path or last_digests[path] != digest for path, digest in entry.files)
 
     if lost := [entry.batch for entry in chosen if is_lost(entry)]:
         readers = sorted(map(short, state.wiring.feeds.keys() & state.graph.read_by(function.name)))
@@ -180,6 +180,17 @@ def _check_inputs(state: State, function: Function, chosen: list[Contribution]) 
             "vacuum has removed them, or they came by another route. Nothing was replayed. Name the "
             "other batches, or replay the function that made those inputs."
         )
+
+
+def _has_independent_batches(state: State, function: Function) -> bool:
+    """Whether correcting one of its contributions takes no other, of its own or of its inputs."""
+    feed = state.wiring.feeds.get(function.name)
+    appends = all(output.behaviour.only_adds_rows for output in function.outputs.values())
+    takes_each_alone = feed and set(feed.tables) <= set(function.new_inputs)
+    is_plain = (
+        not state.wiring.reads_own_output(function.name) and function.spec.write_mode != "merge"
+    )
+    return feed is None or bool(appends and takes_each_alone and is_plain)
 
 
 def _dry_run(db: sa.Connection, state: State, plan: PlanRecord) -> None:

@@ -200,7 +200,13 @@ def _restore(
         if (place in tables or not _has_read(checkpoint, then))
         and checkpoint.to_json() != past.get(place, NO_CHECKPOINT).to_json()
     }
-    ahead = [(each, present[each.places[0]]) for each in subscribers if each.places[0] in rewound]
+    ahead = [
+        (each, present[place])
+        for each in subscribers
+        if (place := each.places[0]) in rewound
+        # One that appends was sent no correction.
+        and not (each.appends_to_destination and contributions.last_commit(db, place) <= target)
+    ]
     for place in rewound.keys() - tables:
         kept = {
             name: getattr(present[place], name) for name in ("position", "batch", "place", "feed")

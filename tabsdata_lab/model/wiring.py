@@ -230,7 +230,8 @@ class Wiring:
                 return (
                     f"{short(name)} would append what comes from all of {table} each time, and "
                     f"{table} accumulates, so old rows would repeat. "
-                    + ways_out(function, [table], f"{table}@NEW")
+                    + f"To get each row once, read {table}@NEW. Or have it merge by a key, or replace. "
+                    f"To keep a snapshot of all of it for each batch, give trigger_by={table!r}."
                 )
         return None
 
@@ -260,6 +261,6 @@ def ways_out(function: Function, feed: Iterable[str], new: str) -> str:
     where = "its destination" if function.kind == "subscriber" else "its table"
     choices = " or ".join(f"trigger_by={table!r}" for table in sorted(map(short, feed)))
     return (
-        f"To count the batches of one table, give {short(function.name)} {choices}. "
-        f"Otherwise read {new} to get each row once, or have {where} merge by a key, or replace."
+        f"To count the batches of one table, and look the others up, give {short(function.name)} "
+        f"{choices}. For a union, read {new}. Or have {where} merge by a key, or replace."
     )

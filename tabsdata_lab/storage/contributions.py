@@ -62,6 +62,10 @@ def changed_since(db: sa.Connection, place: str, as_of: int, version: int) -> li
     return list(db.scalars(_CHANGED, {"name": place, "as_of": as_of, "seen": version}))
 
 
+def last_commit(db: sa.Connection, place: str) -> int:
+    return db.scalar(sa.select(sa.func.max(_row.since)).where(_row.place == place)) or 0
+
+
 def _built(row: Any) -> Contribution:
     position, batch, version, identity, removed, parts, record = row
     if parts:

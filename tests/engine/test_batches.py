@@ -330,3 +330,45 @@ def test_a_delivery_has_one_name_however_often_it_is_tried(lab):
     lab.trigger("send")
     *tries, second, by_name = marks()
     assert (len(tries), len({*tries}), len({*tries, second, by_name})) == (3, 1, 3)
+
+
+@pytest.mark.parametrize("order", [("a", "b"), ("b", "a")])
+@pytest.mark.parametrize("sql", [True, False])
+def test_a_join_waits_for_the_first_batch_of_each_publisher(lab, order, sql):
+    for name, rows in (("a", (1, 2, 3)), ("b", (1, 2))):
+        put(*rows, path=f"{name}.csv")
+        lab.register(passing("pub", f"{name}.csv", name, name))
+    python = td.transformer(["a", "b"], "rest", "rest")(lambda a, b: a.join(b, on="id", how="anti"))
+    lab.register(td.sql_transformer("FROM a ANTI JOIN b USING (id)", "rest") if sql else python)
+    lab.register(passing("sub", "rest", Outbox(), "send"))
+    lab.register(passing("tr", "rest", appended("log"), "keep", trigger_by="a"))
+    for name in order:
+        lab.trigger(name)
+    assert (delivered(), ids(lab, "log")) == ([[3]], [3])
+
+
+def test_a_repeat_does_not_send_a_difference_again(lab):
+    from_file(lab, td.sql_transformer("FROM t EXCEPT FROM t@HEAD^", "fresh"))
+    lab.register(passing("sub", "fresh", Outbox(), "send"))
+    for batch in ([1], [1, 2], [1, 2]):
+        publish(lab, *batch)
+    assert delivered() == [[1], [2]]
+
+
+@pytest.mark.parametrize("edited", ["load", "keep"])
+def test_a_backfill_after_an_edit_redoes_each_of_its_values(lab, edited):
+    def register(**times):
+        by, then = times.get("load", 1), times.get("keep", 1)
+        lab.register(
+            td.publisher("in.csv", "t", "load")(lambda raw, n=0: raw.select(id=pl.lit(n * by)))
+        )
+        lab.register(
+            td.transformer("t", appended("log"), "keep")(lambda t: t.select(pl.all() * then))
+        )
+        lab.trigger("load", each={"n": [1, 2, 3]})
+
+    put(0)
+    register()
+    register(**{edited: 10})
+    assert ids(lab, "log") == [10, 20, 30]
+    assert lab.refresh().runs.is_empty()

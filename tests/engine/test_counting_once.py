@@ -139,7 +139,7 @@ def test_appending_all_of_an_append_table_is_refused(lab, line, way_out):
         return td.sql_transformer(f"FROM {input} WHERE id > 0", "positive")
 
     line.refuses(
-        "trigger_by=.*o@NEW.*merge.*replace",
+        "o@NEW.*merge.*replace.*trigger_by=",
         daily(appended("o")),
         positive("o"),
         line.keep("positive"),

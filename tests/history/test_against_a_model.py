@@ -101,7 +101,7 @@ class History:
             plan = error.plan
             reasons = plan.runs.filter(status="failed")["reason"]
             assert reasons.len(), plan.error
-            if "To count the batches of one table" in plan.error:
+            if "trigger_by=" in plan.error:
                 raise UnclearFeed from None
             assert all("switched off" in reason for reason in reasons), plan.error
         print(plan)

@@ -23,7 +23,8 @@ _STRENGTH = get_args(Reason)
 class Agenda:
     """Attributes:
     positions: Those that are due, in order. `reasons` has why, and `plans` who made them so.
-    uncorrected: The numbers of batches that have changed since its destination got them.
+    uncorrected: The numbers of batches that have changed since its destination got them,
+        each with whether it still has rows.
     """
 
     def __init__(self, function: Function, state: State, checkpoint: Checkpoint) -> None:
@@ -35,7 +36,7 @@ class Agenda:
         self.positions: list[int] = []
         self.reasons: dict[int, Reason] = {}
         self.plans: dict[int, int] = {}
-        self.uncorrected: set[int] = set()
+        self.uncorrected: dict[int, bool] = {}
         self._heard: dict[str, int] = {}  # how much of each table's log
         self._started_after: dict[str, int] = {}  # which of its versions
         if function.new_inputs and self.feed.tables and (last := self.newest()) and last.first:
@@ -175,7 +176,8 @@ class Agenda:
             if self.function.kind == "subscriber" and self.function.spec.write_mode != "merge":
                 # One of unknown mode is sent the newest data again, as after any new version.
                 resent = not self.function.accumulates and entry is last and change.rows is not None
-                self.uncorrected |= {entry.batch} if is_same_batch and not resent else set()
+                if is_same_batch and not resent:
+                    self.uncorrected[entry.batch] = change.rows is not None
             else:
                 carried = change.change == "edit" or (is_same_batch and change.change == "replay")
                 self.add(entry.position, change.change if carried else "follow", change.plan)  # type: ignore[arg-type]

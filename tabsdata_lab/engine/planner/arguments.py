@@ -91,6 +91,10 @@ class Arguments:
         )
         backs = [point.back for point in reference.points if isinstance(point, Head)]
         found = list(islice(batches, max(backs, default=0) + 1))[::-1]
+        if is_feed and not found and not item.optional:  # see `CountingTurn._had_no_rows`
+            found = [*islice((e for e in ledger.since(upto) if e.rows is not None), 1)]
+            if not found and head and reference.is_head:
+                return [(Rows.of(head),)]
         if len(backs) < len(reference.points):
             is_newest = found and not ledger.unbuilt and self._is_shown(table, found[-1])
             then = head if is_newest else found and self.state.version(table, found[-1].version)

@@ -98,6 +98,9 @@ class CountingTurn(Turn):
         batches = {table: entry for table, entry in causes.items() if entry.rows is not None}
         if reason == "retract" or (causes and not batches):
             self.take_out(position, reason, old)
+        elif batches and (missing := self._had_no_rows(basis)):
+            self.skipped = f"{short(missing)} had no version at that batch"
+            self.take_out(position, reason, old)
         elif batches or not agenda.feed.tables:
             due = Due(position, basis, reason, old, batches, position < agenda.last_position)
             yield from self.contribute(replace(due, lookups=self._lookups_for(due, owed_from)))
@@ -109,6 +112,21 @@ class CountingTurn(Turn):
         """Where format 1 counted several as one, the last of them that still has rows."""
         found = self.agenda.batches(table, position) if self.state.head(table) else []
         return max(found, key=lambda e: (e.rows is not None, e.position), default=None)
+
+    def _had_no_rows(self, basis: int) -> str | None:
+        """An input that it cannot do without, and whose first batch came later.
+
+        Where it reads `@NEW`, it is given that first batch instead, as it would lose its rows.
+        """
+        feed = self.agenda.feed
+        for item in (
+            () if self.function.new_inputs or len(feed.causes) < 2 else self.function.spec.inputs
+        ):
+            if item.table in feed.causes and not item.optional:
+                ledger = self.state.ledger(item.table)
+                if ledger.latest(basis) is None:
+                    return item.table
+        return None
 
     def _lookups_for(self, due: Due, owed_from: int) -> dict[str, int] | None:
         """Unless it was asked to be redone, a batch gets the lookups of its own time."""
@@ -183,7 +201,9 @@ class CountingTurn(Turn):
         number = old.batch if old else self._number_for(due)
         new = self.blank(due.position, number, given, at, due.basis)
         published = {table for entry in upstream for table in entry.published}
+        # Its first rows, and those for new parameters, are new to all that count its feed.
         is_own_batch = due.basis != due.position or feed.published.isdisjoint(published)
+        is_own_batch = is_own_batch or not self.agenda.own.latest(due.position - 1)
         whole = feed.causes.intersection(self.function.other_inputs) - {*self.function.new_inputs}
         stale = [table for table in whole - due.batches.keys() if self.state.head(table)]
         lookups = {t: n for t in self.agenda.lookups if (n := (due.lookups or {}).get(t))}
@@ -291,15 +311,26 @@ class CountingTurn(Turn):
                 yield from self.contribute(due)
                 return
         else:
-            last = agenda.newest_upto(basis)
+            last, same = agenda.newest_upto(basis), agenda.at(basis)
+            if self.asked and same and same.params.keys() & self.round.given:
+                last = same  # the plan names its parameters again
         if self.is_edited(last) and self.can_redo(last):
             yield from self._redo(last, [entry.position for entry in shown.values()])
         elif self.accumulates:
             who = "its destination" if function.kind == "subscriber" else "it"
             self.skipped = f"{who} already has batch {last.batch}"
+            self.skipped += ". A replay sends it again" * (
+                self.named and function.kind == "subscriber"
+            )
+        elif self.is_needless_repeat():
+            self.skipped = "its inputs are a repeat"
         elif function.name not in self.round.succeeded or self.inputs_differ():
             yield from self.repeat(last, Arguments(agenda, self.state, last.position, basis))
-        self.checkpoint = replace(self.checkpoint, code=function.digest)
+        if last.position == agenda.newest_upto(basis).position:
+            self.checkpoint = replace(self.checkpoint, code=function.digest)
+
+    def is_needless_repeat(self) -> bool:
+        return False
 
     def can_redo(self, last: Contribution) -> bool:
         """What it made of a whole table is no one batch's, once it reads `@NEW` in another mode."""

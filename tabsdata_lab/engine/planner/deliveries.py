@@ -7,7 +7,6 @@ from dataclasses import replace
 from tabsdata_lab.engine.planner import stops
 from tabsdata_lab.engine.planner.agenda import Reason
 from tabsdata_lab.engine.planner.counting import AFTER_RESET, CountingTurn, Due
-from tabsdata_lab.engine.planner.reports import batches_text
 from tabsdata_lab.engine.planner.turn import Steps
 from tabsdata_lab.storage.records import Contribution
 
@@ -15,17 +14,20 @@ from tabsdata_lab.storage.records import Contribution
 class DeliveryTurn(CountingTurn):
     def work(self, is_triggered: bool) -> Steps:
         yield from super().work(is_triggered)
-        if numbers := sorted(self.agenda.uncorrected):
-            self.agenda.uncorrected.clear()
+        if self.agenda.uncorrected:
             self.skipped = "it cannot correct what it has sent"
-            self.transaction.notices.append(
-                f"{self.name} cannot correct its destination ({self.function.spec.connector}), which "
-                f"still has the old rows of {batches_text(numbers)}. Correct it there, or remove "
-                f"those rows and replay {self.name} to send them again."
-            )
+            self.transaction.uncorrected[self.function.name] = dict(self.agenda.uncorrected)
+            self.agenda.uncorrected.clear()
 
     def take_out(self, position: int, reason: Reason, old: Contribution | None) -> None:
-        self.agenda.uncorrected |= {old.batch} if old else set()
+        self.agenda.uncorrected |= {old.batch: False} if old else {}
+
+    def is_needless_repeat(self) -> bool:
+        """One of unknown mode is sent a repeat again, unless that is a difference from `HEAD^`."""
+        feeders = self.state.graph.among(self.wiring.feeders([self.function.name]))
+        looks_back = any(not i.reference.is_head for each in feeders for i in each.spec.inputs)
+        is_same = self.checkpoint.code == self.function.digest and not self.inputs_differ()
+        return looks_back and is_same and not self.named
 
     def can_redo(self, last: Contribution) -> bool:
         return self.function.spec.write_mode == "merge"
@@ -55,13 +57,21 @@ class DeliveryTurn(CountingTurn):
             request = self.checkpoint.reset if is_first else self.round.plan.staging
             step.delivery = function.other_inputs, request, positions
         # Its state is a sample of its last delivery, which only a snapshot may repeat.
-        if not is_first or all(batch.mode == "append" for batch in due.batches.values()):
+        if not is_first or self._is_believed(due.basis):
             step.checkpoint = replace(step.checkpoint, state=None)
         result = yield step
         for entry in sent:
             self.count(entry)
         if is_first:
             self.checkpoint = replace(self.checkpoint, state=result.state)
+
+    def _is_believed(self, position: int) -> bool:
+        """Whether the batch came from a cursor, or is what was appended to a table."""
+        found = (self.batch_of(table, position) for table in self.agenda.feed.published)
+        appended = [self.batch_of(table, position) for table in self.function.new_inputs]
+        return any(batch and batch.is_incremental for batch in found) or any(
+            batch and batch.mode == "append" for batch in appended
+        )
 
     def _withholds(self, new: Contribution) -> bool:
         """A destination that appends is not sent what a reset has loaded again."""

@@ -15,7 +15,11 @@ from typing import NamedTuple
 from tabsdata_lab.engine.planner.counting import CountingTurn
 from tabsdata_lab.engine.planner.deliveries import DeliveryTurn
 from tabsdata_lab.engine.planner.newest import NewestTurn
-from tabsdata_lab.engine.planner.reports import correction_notices, references_read
+from tabsdata_lab.engine.planner.reports import (
+    correction_notices,
+    references_read,
+    uncorrected_notice,
+)
 from tabsdata_lab.engine.planner.round import Round
 from tabsdata_lab.engine.planner.runs import Runs
 from tabsdata_lab.engine.planner.sources import SourceTurn
@@ -63,6 +67,7 @@ class Planner:
         self._steps: deque[Run | Commit | NextValue] = deque()
         self._recomputed: set[str] = set()  # tables that a worker made in this plan
         self._corrections: dict[str, Correction] = {}  # by table
+        self._uncorrected: dict[str, dict[int, bool]] = {}  # by subscriber
         self._turns: dict[str, tuple[Turn, Steps]] = {}  # those that have begun, by function
         self._waiting: dict[str, set[str]] = {}
         self._followers: dict[str, list[str]] = {}
@@ -155,6 +160,8 @@ class Planner:
             self.state.checkpoints[name] = replace(checkpoint, commit=commit.number)
         for table, correction in transaction.corrections.items():
             self._corrections[table] = correction + self._corrections.get(table)
+        for name, batches in transaction.uncorrected.items():
+            self._uncorrected.setdefault(name, {}).update(batches)
         self._is_repeat &= not changes.contributions
         self.round.notice(*transaction.notices)
         if transaction.is_own:
@@ -174,9 +181,11 @@ class Planner:
     def end(self, status: str, reason: str) -> None:
         """Nothing more will run or commit. `reason` is for the runs that have not finished."""
         plan, state = self.plan, self.state
+        for name, batches in self._uncorrected.items():
+            self.round.notice(uncorrected_notice(state.graph.functions[name], batches))
         if self._corrections and (status == "previewed" or plan.kind != "preview"):
             undo = None if status == "previewed" else state.history.restore_point(state.pin)
-            self.round.notice(*correction_notices(self._corrections, undo))
+            self.round.notice(*correction_notices(self._corrections, state.graph, undo))
         if status not in ("committed", "previewed"):
             self._runs.stop("canceled" if status == "canceled" else "on_hold", reason)
             return

@@ -11,6 +11,7 @@ from tabsdata_lab.engine.planner.transaction import Correction
 from tabsdata_lab.exceptions import did_you_mean
 from tabsdata_lab.model.graph import Graph, unwritten_inputs
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 
 MOST_FAILURES_SHOWN = 3
@@ -44,25 +45,42 @@ def batches_text(numbers: Iterable[int]) -> str:
     return f"batches {', '.join(ranges[:MOST_BATCHES_SHOWN])} and {last}"
 
 
-def correction_notices(corrections: dict[str, Correction], undo: str | None) -> list[str]:
+def correction_notices(
+    corrections: dict[str, Correction], graph: Graph, undo: str | None
+) -> list[str]:
     """`undo` is what to restore, and None for a preview."""
     notices = []
     for table, change in corrections.items():
-        name, went, came = short(change.function), rows_text(change.went), f"{change.came:,}"
-        if not change.batches:
-            done = f"{'started' if undo else 'would start'} {short(table)} over: it lost {went}."
-        else:
+        went, came = rows_text(change.went), f"{change.came:,}"
+        if change.batches:
             where = f"{batches_text(change.batches)} of {short(table)}"
-            done = f"{'changed' if undo else 'would change'} {where}: {went} went and {came} came."
+            done = f"changed {where}: {went} went and {came} came."
+            planned = f"would change {where}: {went} would go and {came} would come."
+        else:
+            done = f"started {short(table)} over: it lost {went}."
+            planned = f"would start {short(table)} over, and it would lose {went}."
         if change.batches or change.went:
-            notices.append(f"{name} {done}")
-    if notices:
-        edited = sorted({change.edited for change in corrections.values() if change.edited})
-        notices[-1] += f" To redo the earlier batches too, replay {' and '.join(edited)}." * bool(
-            edited
+            notices.append(f"{short(change.function)} {done if undo else planned}")
+    for name in sorted({change.edited for change in corrections.values() if change.edited}):
+        which = (
+            "those that its source still has"
+            if graph.function(name).kind == "publisher"
+            else "them"
         )
-        notices[-1] += f" To undo this, restore {undo}." * bool(undo)
+        notices[-1] += f" Earlier batches keep the earlier code. To redo {which}, replay {name}."
+    if notices and undo:
+        notices[-1] += f" To undo this, restore {undo}."
     return notices
+
+
+def uncorrected_notice(subscriber: Function, has_rows: dict[int, bool]) -> str:
+    name, again = short(subscriber.name), sorted(filter(has_rows.get, has_rows))
+    numbers = f"batches={again}" if len(again) <= MOST_BATCHES_SHOWN else batches_text(again)
+    return (
+        f"{name} cannot correct its destination ({subscriber.spec.connector}), which still has the "
+        f"old rows of {batches_text(has_rows)}. Remove them there"
+        + (f", and then replay {name} with {numbers}." if again else ".")
+    )
 
 
 def unwritten_near(graph: Graph, members: Iterable[str]) -> list[str]:

@@ -57,7 +57,7 @@ class SourceTurn(CountingTurn):
             yield from self._replace(last, read, "edit", must_repeat=True)
         else:
             yield from self._new_batch(read, last)
-            if read and is_edited:
+            if read and self.last.code not in (None, function.digest):
                 self._note_edit_is_not_applied(read)
 
     def _staged_read(self) -> SourceRead | None:
@@ -226,6 +226,7 @@ class SourceTurn(CountingTurn):
             skips and (result.is_repeat or result.written) and not self.state.made.keys() & targets
         ):
             step.skipped = f"it has the same rows as batch {number}"
+            step.skipped += ". A replay sends them again" * (function.kind == "subscriber")
         self._advance(read, result, number, is_late)
 
     def _last_rows(self, table: str) -> Contribution | None:
@@ -361,9 +362,7 @@ class SourceTurn(CountingTurn):
             entry = replace(new, position=own.position, batch=own.batch, published=(table,))
             self.record(table, entry, reason, result.written.get(table), step)
         self.count(new)
-        self._advance(
-            read, result, old.batch, reason == "replay" and old.position < self.last.position
-        )
+        self._advance(read, result, old.batch, old.position < self.last.position)
 
     def _position_in(self, table: str, old: Contribution, reason: Reason) -> int:
         """A table for which that read brought nothing new has its rows from an earlier one."""

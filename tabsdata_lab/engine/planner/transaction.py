@@ -74,6 +74,7 @@ class Transaction:
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
     files: dict[str, list[Any]] = field(default_factory=dict)
     corrections: dict[str, Correction] = field(default_factory=dict)  # by table
+    uncorrected: dict[str, dict[int, bool]] = field(default_factory=dict)  # as in `Agenda`
     notices: list[str] = field(default_factory=list)  # that are true once it has committed
 
     @property

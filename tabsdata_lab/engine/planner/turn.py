@@ -218,7 +218,7 @@ class Turn(ABC):
     def is_edited(self, entry: Contribution) -> bool:
         """An edit redoes the newest contribution, and any whose parameters are given again."""
         digest = self.function.digest
-        is_asked_for = self.asked and self.round.given and entry.position < self.checkpoint.position
+        is_asked_for = self.asked and entry.params.keys() & self.round.given
         return entry.code != digest and bool(is_asked_for or self.checkpoint.code != digest)
 
     def _build(self) -> Steps:
