@@ -174,9 +174,16 @@ def _scope(db: sa.Connection, graph: Graph, tables: Sequence[str]) -> tuple[set[
     chosen.update(
         db.scalars(sa.select(schema.tables.c.name).where(schema.tables.c.writer.in_(deleted)))
     )
-    readers = [name for table in chosen for name in graph.readers.get(table, ())]
-    functions = graph.dependents([*graph.writers_of(chosen), *readers])
-    return functions, chosen.union(*(graph.functions[name].outputs for name in functions))
+    # So does a table that has no writer now, and that was made from one of these.
+    unwritten = checkpoints.of_places(db, graph.tables - graph.writers.keys())
+    while True:
+        readers = [name for table in chosen for name in graph.readers.get(table, ())]
+        functions = graph.dependents([*graph.writers_of(chosen), *readers])
+        chosen = chosen.union(*(graph.functions[name].outputs for name in functions))
+        more = {t for t, last in unwritten.items() if chosen & last.read.keys()} - chosen
+        if not more:
+            return functions, chosen
+        chosen |= more
 
 
 def _restore(
@@ -208,9 +215,7 @@ def _restore(
         and not (each.appends_to_destination and contributions.last_commit(db, place) <= target)
     ]
     for place in rewound.keys() - tables:
-        kept = {
-            name: getattr(present[place], name) for name in ("position", "batch", "place", "feed")
-        }
+        kept = {name: getattr(present[place], name) for name in ("position", "batch", "feed")}
         rewound[place] = replace(rewound[place], **kept)
     owed_before = recovery.owed_work(db, graph, functions)
     commit, _ = versions.new_commit(db, plan.id)

@@ -115,7 +115,9 @@ class Needed:
         for entry in (*before, *later[:1]):
             if entry.mode != "append" or table in function.outputs:  # HEAD has those of an append
                 with suppress(Unavailable):
-                    for rows in filter(None, ledger.table(entry.position)):
+                    for rows in filter(
+                        None, ledger.table(state.graph.output(table), entry.position)
+                    ):
                         self.digests.update(part.digest for part in rows.version.parts)
                         self.versions[table].add(
                             rows.version.number if rows.version.identity else 0

@@ -9,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from tabsdata_lab.exceptions import NotFound, did_you_mean
 from tabsdata_lab.model.names import DEFAULT_COLLECTION, qualify, short
-from tabsdata_lab.model.specs import Function
+from tabsdata_lab.model.specs import Function, Output
 from tabsdata_lab.model.wiring import Wiring, reachable
 
 
@@ -30,6 +30,14 @@ class Graph:
         """The function with a full name, or with a bare name that only one collection has."""
         next_step = "Register it first; `functions` lists those that exist."
         return self.functions[find("function", name, self.functions.keys(), next_step)]
+
+    def output(self, table: str) -> Output:
+        """As its writer declares it. One with no writer counts as replacing."""
+        return (
+            self.functions[self.writers[table]].outputs[table]
+            if table in self.writers
+            else Output(table)
+        )
 
     def among(self, names: Iterable[str]) -> list[Function]:
         """Those of these functions that are registered."""

@@ -41,6 +41,11 @@ class Output:
         return WRITE_MODES[self.mode]
 
     @property
+    def merge_key(self) -> tuple[str, ...]:
+        """Its key, where that decides which rows a batch replaces."""
+        return self.key if self.behaviour.needs_key else ()
+
+    @property
     def accumulates(self) -> bool:
         return self.behaviour.accumulates
 

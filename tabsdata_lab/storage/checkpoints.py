@@ -73,10 +73,12 @@ def load(
         if known:
             position, _, place = max(known)
             latest = stored[place]
-            behind = tuple(p for p in own if p not in stored or stored[p].position < position)
-            if behind or latest.place not in own:
-                place = latest.place if latest.place in set(own) - set(behind) else place
-                latest = replace(latest, place=place, behind=behind)
+            if own[1:]:
+                behind = tuple(p for p in own if p not in stored or stored[p].position < position)
+                # One that was left out for a while has yet to hear of the changes since.
+                seen = (pair for p in own if p in stored for pair in stored[p].read.items())
+                oldest = dict(sorted(seen, key=lambda pair: -pair[1].number))
+                latest = replace(latest, read={t: oldest[t] for t in latest.read}, behind=behind)
             found[name] = latest
     return found
 

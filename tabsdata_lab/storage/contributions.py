@@ -73,7 +73,7 @@ def _built(row: Any) -> Contribution:
     if "content" in record:
         record["content"] = Content(*record["content"])
     record["files"] = tuple(map(tuple, record.get("files", ())))
-    record["published"] = tuple(record.get("published", ()))
+    record |= {name: tuple(record[name]) for name in ("published", "key") if name in record}
     return Contribution(
         position, batch, version=version, identity=identity, removed=removed, **record
     )

@@ -93,6 +93,8 @@ class Contribution:
     parts: tuple[Part, ...] = ()  # those rows, unless they are a range of an append table
     removed: bool = False  # a vacuum has taken those parts
     mode: str = "replace"  # the table's, at the time
+    key: tuple[str, ...] = ()  # that it was merged by
+    is_cumulative: bool = False  # it replaces, with rows that build on those before
     base: int = 0  # the version that had just the contributions before it, or 0
 
     version: int = 0  # of the table, in which it last changed
@@ -141,8 +143,7 @@ class Checkpoint:
 
     code: str | None = None  # the digest of the code that ran; None before the first run
     read: dict[str, Seen] = field(default_factory=dict)
-    place: str = ""  # the one of its places whose contributions stand for all
-    position: int = 0  # the highest of those contributions
+    position: int = 0  # the highest of its contributions
     batch: int = 0  # and their highest number
     feed: list[str] = field(default_factory=list)  # the published tables that it counted
     whole: list[str] = field(default_factory=list)  # the tables that it did not read by `@NEW`

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Literal, get_args
 
-from tabsdata_lab.engine.planner.ledger import Ledger
+from tabsdata_lab.engine.planner.ledger import Ledger, Ledgers
 from tabsdata_lab.engine.planner.state import State
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.references import Head
@@ -48,8 +48,9 @@ class Agenda:
         self.update()
 
     @property
-    def own(self) -> Ledger:
-        return self._state.ledger(self._checkpoint.place or self.function.places[0])
+    def own(self) -> Ledger | Ledgers:
+        ledgers = list(map(self._state.ledger, self.function.places))
+        return Ledgers(ledgers) if ledgers[1:] else ledgers[0]
 
     def add(self, position: int, reason: Reason, plan: int = 0) -> None:
         if position not in self.reasons:
@@ -186,12 +187,12 @@ class Agenda:
         """Its own contributions that were given this batch of a table."""
         references = [item.reference for item in self.function.spec.inputs if item.table == table]
         points = [point for each in references if each.form != "new" for point in each.points]
-        writer = self._state.graph.functions.get(self._state.graph.writers.get(table, ""))
         end = LAST_POSITION
         if references and not points:
             end = position + 1
-        elif all(isinstance(point, Head) for point in points) and not (
-            writer and writer.outputs[table].accumulates
+        elif (
+            all(isinstance(point, Head) for point in points)
+            and not self._state.graph.output(table).accumulates
         ):
             back = max((point.back for point in points if isinstance(point, Head)), default=0)
             later = self._state.ledger(table).since(position + 1)

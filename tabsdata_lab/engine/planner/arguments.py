@@ -55,7 +55,7 @@ class Arguments:
     def _argument(self, item: Input) -> Argument:
         table, state, function = item.table, self.state, self.agenda.function
         head, writer = state.head(table), state.graph.writers.get(table)
-        output = state.graph.functions[writer].outputs[table] if writer else Output(table)
+        output = self.state.graph.output(table)
         if table in function.outputs or table in state.wiring.loops.get(function.name, ()):
             is_old = self.reset and head and head.reset != self.reset and writer != function.name
             versions = self._by_batch(item, 0 if is_old else self.position - 1)
@@ -74,7 +74,7 @@ class Arguments:
         table, ledger = item.table, self.state.ledger(item.table)
         batches = self.new[table] if table in self.new else self.agenda.batches(table, self.basis)
         found: list[Rows] = []
-        for rows in (ledger.rows_of(each) for each in batches if each.rows is not None):
+        for rows in (ledger.rows_as_brought(each) for each in batches if each.rows is not None):
             joined = found[-1].joined(rows) if found else None
             found[len(found) - bool(joined) :] = [joined or rows]
         return tuple(found) or ((Rows.of(head, head.rows),) if head else ())
@@ -118,7 +118,11 @@ class Arguments:
         wants_own = self.lookups is not None and entry.mode == "replace" and entry.parts
         if ledger.built and not (ledger.unbuilt or wants_own) and self._is_shown(table, entry):
             return (Rows.of(ledger.built),)
-        return tuple(self._dated(rows) for rows in ledger.table(entry.position) if rows)
+        return tuple(
+            self._dated(rows)
+            for rows in ledger.table(self.state.graph.output(table), entry.position)
+            if rows
+        )
 
     def _dated(self, rows: Rows) -> Rows:
         """SQL shows when each version of a range was committed."""

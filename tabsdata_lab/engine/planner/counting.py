@@ -81,10 +81,12 @@ class CountingTurn(Turn):
             try:
                 yield from self.work_out(position, reason, owed_from)
             except Unavailable as what:
-                if reason != "edit" or position >= self.agenda.last_position:
+                is_old_edit = reason == "edit" and position < self.agenda.last_position
+                if not (is_old_edit or (reason == "new" and self.round.confirmed)):
                     raise
+                self.skipped = f"it went on without {what}"
                 self.round.notice(
-                    f"{self.name} keeps an earlier batch as it was, for lack of {what}."
+                    f"{self.name} has left out the batches that can no longer be had."
                 )
             if self.function.name in self.wiring.loops and self._has_more():
                 self.transaction.paused.add(self.function.name)  # its next run reads what follows
@@ -159,18 +161,22 @@ class CountingTurn(Turn):
         new = self.described(due)
         must_repeat = due.old is None and self.may_have_it_already(new)  # only its rows can tell
         step = self.step(due, new, {})
-        step.targets = self.targets(dict.fromkeys(self.function.outputs, due.position), due.reason)
+        step.targets = self.targets(self.positions_of(due), due.reason)
         for table, target in step.targets.items() if must_repeat else ():
             last = self.state.ledger(table).latest()
             step.targets[table] = self.outputs.compared(target, last, skips_same=True)
         result = yield step
-        if must_repeat and not all(each.is_same for each in result.written.values()):
+        if must_repeat and not self.outputs.are_same(step, result):
             raise stops.has_new_feed(self.name, self.agenda.feed.published)
         for table in step.targets:
             self.record(
                 table, new, due.reason, None if must_repeat else result.written.get(table), step
             )
         self.count(new)
+
+    def positions_of(self, due: Due) -> dict[str, int]:
+        """Where each table gets its rows."""
+        return dict.fromkeys(self.function.outputs, due.position)
 
     def step(self, due: Due, new: Contribution, taken: dict[str, list[Contribution]]) -> Run:
         """`taken` has the batches of an `@NEW` input, where those are several."""
@@ -203,7 +209,7 @@ class CountingTurn(Turn):
         published = {table for entry in upstream for table in entry.published}
         # Its first rows, and those for new parameters, are new to all that count its feed.
         is_own_batch = due.basis != due.position or feed.published.isdisjoint(published)
-        is_own_batch = is_own_batch or not self.agenda.own.latest(due.position - 1)
+        is_own_batch = is_own_batch or not any(map(self.state.head, self.function.outputs))
         whole = feed.causes.intersection(self.function.other_inputs) - {*self.function.new_inputs}
         stale = [table for table in whole - due.batches.keys() if self.state.head(table)]
         lookups = {t: n for t in self.agenda.lookups if (n := (due.lookups or {}).get(t))}
@@ -263,7 +269,11 @@ class CountingTurn(Turn):
         targets = {}
         for table, position in positions.items():
             old = self.state.ledger(table).get(position)
-            if old and old.retracted:
+            if (
+                old
+                and old.retracted
+                and not (reason == "replay" and self.round.revives(self.function))
+            ):
                 continue
             target = self.outputs.target(table, position, 0 if self._has_more() else upto)
             if reason == "edit":

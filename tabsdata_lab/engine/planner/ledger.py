@@ -10,10 +10,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from heapq import merge
+from itertools import groupby
+from operator import attrgetter
 from typing import Protocol
 
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.specs import Output
 from tabsdata_lab.model.write_modes import WRITE_MODES
 from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Part, Version
 from tabsdata_lab.worker.task import Rows
@@ -175,8 +178,8 @@ class Ledger:
             if WRITE_MODES[entry.mode].only_adds_rows:
                 self._entries[position] = replace(entry, parts=())
         self.built, self.unbuilt = version, {}
-        self._ends: dict[int, int] = {}
-        self._more_ends = self._walk_ends()
+        self._ranges: dict[int, Rows | None] = {}
+        self._more_ranges = self._walk_ranges()
         vars(self).pop("_last_change_before", None)
 
     def mark_committed(
@@ -197,26 +200,42 @@ class Ledger:
             return Rows.of_parts(self.place, entry.version, entry.parts)
         if self.built and entry.mode == "replace" and self.built.position == entry.position:
             return Rows.of(self.built)
-        if self.built and (end := self._end(entry.position)) is not None:
-            return Rows.of(self.built, end - (entry.rows or 0), end)
+        if upto := self._range_upto(entry):
+            return upto._replace(start=upto.end - (entry.rows or 0))
         raise Unavailable(f"batch {entry.batch} of {short(self.place)}")
 
-    def table(self, upto: int = LAST_POSITION, new: int = 0, mode: str = "") -> list[Rows | None]:
-        """Rows that, applied in order, make the table as of a position. At the position `new`, None
-        stands for those that a run is about to write in this `mode`."""
-        lowest_change = min([*self.unbuilt, new or LAST_POSITION])
-        others = (e for e in self.back(upto) if e.position != new and e.rows is not None)
-        coming = [Contribution(new, 0, 0, "", mode=mode)] if new else []
+    def rows_as_brought(self, entry: Contribution) -> Rows:
+        """Without the columns and the wider types that later batches have brought to an append
+        table, as long as the version that it made is kept."""
+        rows = self.rows_of(entry)
+        if entry.parts or rows.version.number <= entry.version:
+            return rows
+        then = self._version(entry.version)
+        if not then or then.removed or then.position != entry.position:
+            return rows
+        is_same = then.columns == rows.version.columns
+        return rows if is_same else Rows.of(then, then.rows - (entry.rows or 0))
+
+    def table(
+        self, output: Output, upto: int = LAST_POSITION, new: Contribution | None = None
+    ) -> list[Rows | None]:
+        """Rows that make the table as of a position, when they are applied in order by the write
+        mode of `output`. None stands for those of the `new` contribution, which a run is to write."""
+        at = new.position if new else LAST_POSITION
+        lowest_change = min([*self.unbuilt, at])
+        others = (e for e in self.back(upto) if e.position != at and e.rows is not None)
         found: list[Rows | None] = []
-        for entry in merge(coming, others, key=lambda entry: -entry.position):
+        for entry in merge([new] if new else [], others, key=lambda entry: -entry.position):
             whole = self._snapshot(entry) if entry.position < lowest_change else None
-            rows = whole or (None if entry.position == new else self.rows_of(entry))
+            rows = whole or (None if entry is new else self.rows_of(entry))
             if rows and found and (later := found[-1]) and (joined := rows.joined(later)):
                 found[-1] = joined
             else:
                 found.append(rows)
             if whole or not WRITE_MODES[entry.mode].accumulates:
                 break
+            if entry is not new and (entry.mode, entry.key) != (output.mode, output.merge_key):
+                raise Unavailable(f"batch {entry.batch} of {short(self.place)} in its present mode")
         return found[::-1]
 
     def _as_built(self, entries: Iterator[Contribution]) -> Iterator[Contribution]:
@@ -236,8 +255,7 @@ class Ledger:
             if base and not base.removed and base.position == entry.position:
                 return Rows.of(base)
             if following and following.rows is not None:
-                end = self._end(entry.position)
-                return None if end is None else Rows.of(self.built, 0, end)
+                return self._range_upto(entry)
         return Rows.of(self.built) if entry.mode != "replace" else None
 
     @cached_property
@@ -248,20 +266,54 @@ class Ledger:
             last = max(last, (self.unbuilt.get(entry.position) or entry).version)
         return found
 
-    def _end(self, position: int) -> int | None:
-        """Where a contribution's rows end in `built`, if only appends have come after it."""
-        while next(reversed(self._ends), LAST_POSITION) > position:
-            if (found := next(self._more_ends, None)) is None:
+    def _range_upto(self, entry: Contribution) -> Rows | None:
+        """The rows of a version up to the end of a contribution, if only appends followed it there."""
+        while (
+            entry.mode in ("append", "replace")
+            and next(reversed(self._ranges), LAST_POSITION) > entry.position
+        ):
+            if (found := next(self._more_ranges, None)) is None:
                 break
-            self._ends[found[0]] = found[1]
-        return self._ends.get(position)
+            self._ranges[found[0]] = found[1]
+        return self._ranges.get(entry.position)
 
-    def _walk_ends(self) -> Iterator[tuple[int, int]]:
-        end, follows_append = self.built.rows if self.built else 0, False
+    def _walk_ranges(self) -> Iterator[tuple[int, Rows | None]]:
+        rows, later = Rows.of(self.built) if self.built else None, None
         for entry in self._as_built(self.back()):
-            appends = WRITE_MODES[entry.mode].only_adds_rows
-            if appends or (follows_append and entry.rows == end and entry.mode == "replace"):
-                yield entry.position, end
-            if not appends:
-                return
-            end, follows_append = end - (entry.rows or 0), True
+            appends, follows_append = (each and each.mode == "append" for each in (entry, later))
+            if appends and later and not follows_append:  # its mode changed after this one
+                base = self._version(later.base) if self._has_true_base(later) else None
+                rows = Rows.of(base) if base and not base.removed else None
+            is_start = (
+                follows_append and entry.mode == "replace" and rows and rows.end == entry.rows
+            )
+            yield entry.position, rows if appends or is_start else None
+            rows = rows._replace(end=rows.end - (entry.rows or 0)) if rows and appends else None
+            later = entry
+
+
+class Ledgers:
+    """Those of a function's places, read as one. A batch may have brought nothing to some of them."""
+
+    def __init__(self, ledgers: list[Ledger]) -> None:
+        self._ledgers = ledgers
+
+    def get(self, position: int) -> Contribution | None:
+        found = filter(None, (ledger.get(position) for ledger in self._ledgers))
+        return min(found, key=self._precedence, default=None)
+
+    def back(self, upto: int = LAST_POSITION) -> Iterator[Contribution]:
+        return self._merged([ledger.back(upto) for ledger in self._ledgers], reverse=True)
+
+    def since(self, position: int) -> Iterator[Contribution]:
+        return self._merged([ledger.since(position) for ledger in self._ledgers], reverse=False)
+
+    def _merged(self, each: list[Iterator[Contribution]], reverse: bool) -> Iterator[Contribution]:
+        position = attrgetter("position")
+        for _, same in groupby(merge(*each, key=position, reverse=reverse), position):
+            yield min(same, key=self._precedence)
+
+    @staticmethod
+    def _precedence(entry: Contribution) -> tuple[bool, bool, int]:
+        """The one that a change upstream has most to do with."""
+        return entry.retracted, entry.rows is None, sum(entry.read.values())

@@ -108,8 +108,12 @@ class NewestTurn(Turn):
                 ]
             else:
                 taken[table] = self.state.batches_in(table)
+        if self.round.confirmed:
+            taken = {table: [e for e in each if not e.removed] for table, each in taken.items()}
         if taken and not any(taken.values()) and (mine := self.agenda.newest()):
-            return Arguments.between(
+            taken = Arguments.between(
                 self.function, self.state, mine.first or mine.position, mine.position
             )
+        if not any(entry.rows is not None for each in taken.values() for entry in each):
+            taken = {t: list(filter(None, [self.state.ledger(t).latest()])) for t in taken}
         return taken

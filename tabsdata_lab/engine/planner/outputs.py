@@ -54,12 +54,15 @@ class Outputs:
 
     def _rows(self, table: str, position: int, upto: int) -> tuple[Rows | None, ...]:
         output, ledger = self._function.outputs[table], self._state.ledger(table)
-        built, last = ledger.built, ledger.latest(LAST_POSITION if output.accumulates else upto)
+        built, newest = ledger.built, next(ledger.back(), None)
+        if position and not ledger.unbuilt and not (newest and newest.position >= position):
+            self._positions[table] = position
+            return (Rows.of(built), None) if built and output.accumulates else (None,)
+        last = ledger.latest(LAST_POSITION if output.accumulates else upto)
         self._positions[table] = max(position, last.position if last else 0)
         if output.accumulates:
-            if position and not ledger.unbuilt and not (last and last.position >= position):
-                return (Rows.of(built), None) if built else (None,)
-            return tuple(ledger.table(new=position, mode=output.mode))
+            new = Contribution(position, 0, 0, "", mode=self._mode_at(table, position))
+            return tuple(ledger.table(output, new=new if position else None))
         if built and built.position == position < self._positions[table] and not ledger.unbuilt:
             self._positions[table] = position  # HEAD shows the rows of earlier parameters
             return (None,)
@@ -70,6 +73,28 @@ class Outputs:
             self._positions[table] = built.position
             return (Rows.of(built),)
         return (ledger.rows_of(last),)
+
+    def _mode_at(self, table: str, position: int) -> str:
+        """A batch from a time when the table replaced goes on hiding those before it."""
+        ledger, mode = self._state.ledger(table), self._function.outputs[table].mode
+        old = ledger.get(position)
+        if (
+            mode == "replace"
+            or not old
+            or old.rows is None
+            or old.mode != "replace"
+            or old.is_cumulative
+        ):
+            return mode
+        before = ledger.latest(position - 1)
+        return "replace" if before and before.mode == "replace" else mode
+
+    def are_same(self, step: Run, result: Result) -> bool:
+        """Whether each table got the rows that they were compared with."""
+        return all(
+            result.written[table].is_same if table in result.written else not target.compared
+            for table, target in step.targets.items()
+        )
 
     def record(
         self,
@@ -84,7 +109,10 @@ class Outputs:
         ledger, number = self._state.ledger(table), self._state.next_number(table)
         old = ledger.get(new.position)
         before = old if old and old.rows is not None else None
-        new = replace(new, mode=self._function.outputs[table].mode, version=number)
+        output = self._function.outputs[table]
+        is_cumulative = table in self.accumulated and not output.accumulates
+        new = replace(new, mode=self._mode_at(table, new.position), key=output.merge_key)
+        new = replace(new, version=number, is_cumulative=is_cumulative, retracted=False)
         new = replace(new, change="follow" if change == "new" else change) if old else new
         new = replace(new, base=ledger.base_for(new.position))
         if written is None:

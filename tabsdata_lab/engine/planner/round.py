@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from tabsdata_lab.engine.planner.agenda import Agenda
 from tabsdata_lab.engine.planner.state import State
+from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage.plans import PlanRecord
 from tabsdata_lab.storage.records import POSITIONS_A_PLAN
 from tabsdata_lab.worker.task import SourceRead
@@ -94,6 +95,11 @@ class Round:
             self.agendas[name].update()
             found |= {name} if len(self.agendas[name].positions) > before else set()
         return found
+
+    def revives(self, function: Function) -> bool:
+        """A batch that was canceled or retracted after its feed comes back if it is named."""
+        has_feed = self.state.wiring.declared(function.name).tables
+        return bool(has_feed and function.name in self.named and self.plan.options.get("batches"))
 
     def key_of(self, name: str, replayed: int = 0) -> str:
         """Names a read of a source. A preview keeps those of all of a backfill's values."""

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 from tabsdata_lab.connectors.plugin import RETRACTED
 from tabsdata_lab.engine.planner import stops
 from tabsdata_lab.engine.planner.agenda import Reason
 from tabsdata_lab.engine.planner.arguments import Arguments
-from tabsdata_lab.engine.planner.counting import AFTER_RESET, SAME_FILES, CountingTurn
+from tabsdata_lab.engine.planner.counting import AFTER_RESET, SAME_FILES, CountingTurn, Due
 from tabsdata_lab.engine.planner.staged_results import without_files
 from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.turn import Steps
 from tabsdata_lab.model.names import short
 from tabsdata_lab.storage.records import Content, Contribution
-from tabsdata_lab.worker.task import Reading, Result, SourceRead
+from tabsdata_lab.worker.task import Reading, Result, SourceRead, Written
 
+_RECENT = 8  # batches for which a table may have got None, and its last rows still be compared
 _DIGEST_KEPT = 16  # characters of a file's digest, in format 1
 
 
@@ -75,8 +76,7 @@ class SourceTurn(CountingTurn):
         self, given: dict[str, str], at: int, newest: Contribution | None
     ) -> Contribution | None:
         """The last one with these parameters. Each table has its own, since only some may change."""
-        found = filter(None, (self.last_with(0, given, at, p) for p in self.function.places))
-        last = max(found, key=lambda entry: (entry.position, entry.rows is not None), default=None)
+        last = self.last_with(0, given, at)
         return last or (None if self.function.spec.params else newest)  # from when it had a feed
 
     def _how_to_read(self, last: Contribution | None) -> Reading:
@@ -217,7 +217,7 @@ class SourceTurn(CountingTurn):
                     self.outputs.add_version(table, written, step, old.position, repeats=True)
             elif written or is_noted:
                 is_new = True
-                self.record(table, replace(new, published=(table,)), "new", written, step)
+                self.record(table, new, "new", written, step)
         number = last.batch if last and not is_new else new.batch
         step.batch = number if step.batch and (is_new or result.is_repeat) else None
         if is_new:
@@ -235,7 +235,8 @@ class SourceTurn(CountingTurn):
         if not self.function.spec.params and not (
             last and (last.rows is not None or last.retracted)
         ):
-            return self.state.ledger(table).latest()
+            recent = islice(self.state.ledger(table).back(), _RECENT)
+            return next((entry for entry in recent if entry.rows is not None), None)
         return last
 
     def _next_rows(self, table: str) -> Contribution | None:
@@ -321,7 +322,10 @@ class SourceTurn(CountingTurn):
                 files = self.transaction.files.setdefault(self.function.name, [])
                 files += [(path, digest, "", RETRACTED) for path, digest in entries[0].files]
             return
-        old, self._key = entries[0], self.round.key_of(self.function.name, position)
+        old, self._key = (
+            self.agenda.at(position) or entries[0],
+            self.round.key_of(self.function.name, position),
+        )
         self._new = replace(
             self.blank(position, old.batch, old.given, old.at, 0), params=old.params
         )
@@ -337,11 +341,19 @@ class SourceTurn(CountingTurn):
             self.skipped = f"its destination already has batch {old.batch}"
             self.checkpoint = replace(self.checkpoint, code=function.digest)
             return
-        positions = {t: at for t in function.outputs if (at := self._position_in(t, old, reason))}
+        # A table for which that read brought nothing new has its rows from an earlier batch.
+        unchanged = {t: e for t in function.outputs if (e := self._unchanged_since(t, old))}
+        positions = dict.fromkeys(function.outputs, old.position)
+        if reason == "edit":
+            positions |= {table: earlier.position for table, earlier in unchanged.items()}
         self.shows = max(positions.values(), default=0) if reason == "edit" else 0
         targets = self.targets(positions, reason)
         if must_repeat:
             targets = {t: replace(target, overlap_on=None) for t, target in targets.items()}
+        for table in unchanged.keys() & targets if reason == "replay" else ():
+            targets[table] = self.outputs.compared(
+                targets[table], unchanged[table], skips_same=True
+            )
         self._new = replace(self._new, position=old.position, batch=old.batch)
         self._reading = replace(self._reading, last=Content(), drops_same=False)
         step = self._step(read, targets=targets)
@@ -349,7 +361,7 @@ class SourceTurn(CountingTurn):
         assert step.source is not None
         read = step.source
         self.round.notice(*read.notices)
-        if must_repeat and not all(each.is_same for each in result.written.values()):
+        if must_repeat and not self.outputs.are_same(step, result):
             raise stops.correction_or_batch(self.name, old.batch, is_edited=self.is_edited(old))
         later = [e for e in self.agenda.later_than(old.position) if e.identity == old.identity]
         taken = next((entry for entry in later if read.repeats(entry.content)), None)
@@ -358,20 +370,34 @@ class SourceTurn(CountingTurn):
         new = replace(self._described(self._new, read, result, old), repeats=old.repeats)
         new = replace(new, is_incremental=old.is_incremental)
         for table in targets:
+            written = result.written.get(table)
+            is_same = read.content.matches(old.content) or (written and written.is_same)
+            if reason == "replay" and table in unchanged and is_same:
+                continue
             own = self.state.ledger(table).get(positions[table]) or new
-            entry = replace(new, position=own.position, batch=own.batch, published=(table,))
-            self.record(table, entry, reason, result.written.get(table), step)
+            entry = replace(new, position=own.position, batch=own.batch)
+            self.record(table, entry, reason, written, step)
         self.count(new)
         self._advance(read, result, old.batch, old.position < self.last.position)
 
-    def _position_in(self, table: str, old: Contribution, reason: Reason) -> int:
-        """A table for which that read brought nothing new has its rows from an earlier one."""
+    def _unchanged_since(self, table: str, batch: Contribution) -> Contribution | None:
         ledger = self.state.ledger(table)
-        if ledger.get(old.position) or (earlier := ledger.latest(old.position)) is None:
-            return old.position
-        if self.last.files and len(self.function.spec.files) == 1 and not old.content.rows:
-            return old.position  # each read is of other files, so the table has only missed it
-        return earlier.position if reason == "edit" and earlier.identity == old.identity else 0
+        is_from_own_files = self.last.files and batch.files and not batch.content.rows
+        if ledger.get(batch.position) or is_from_own_files:
+            return None
+        earlier = ledger.last_with(batch.identity) if batch.given else ledger.latest(batch.position)
+        return earlier if earlier and earlier.position < batch.position else None
+
+    def positions_of(self, due: Due) -> dict[str, int]:
+        tables = self.function.outputs
+        return {
+            t: due.position for t in tables if not (due.old and self._unchanged_since(t, due.old))
+        }
+
+    def record(
+        self, table: str, new: Contribution, reason: Reason, written: Written | None, step: Run
+    ) -> None:
+        super().record(table, replace(new, published=(table,)), reason, written, step)
 
 
 def _files_of(entry: Contribution) -> tuple[tuple[str, str, str, int], ...]:

@@ -80,8 +80,7 @@ class State:
     def batches_in(self, table: str) -> list[Contribution]:
         """For a new reader of `@NEW`. If it accumulates now, what it had replaced before is left out."""
         entries = list(self.ledger(table).since(0))
-        writer = self.graph.functions.get(self.graph.writers.get(table, ""))
-        if not (writer and writer.outputs[table].accumulates):
+        if not self.graph.output(table).accumulates:
             return entries
         replaced = [i for i, e in enumerate(entries) if e.mode == "replace" and e.rows is not None]
         return entries[max(replaced, default=0) :]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.exceptions import Conflict, NotFound
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.model.wiring import ways_out
@@ -40,6 +40,17 @@ def feed_started_over(name: str, table: str) -> Conflict:
         f"{short(table)} has started over since {name} last read it, so its new rows cannot be told "
         f"from the old. Trigger {name} with confirm=True to add them all, or with reset=True to "
         "start over too."
+    )
+
+
+def lacks_rows(name: str, what: str, *, counts: bool) -> NotFound:
+    ways = (
+        "Replay all batches of the function that made it. If it is new to this function, trigger "
+        "with confirm=True to go on without it."
+    )
+    return NotFound(
+        f"{name} needs {what}, which a vacuum has removed or the lab never kept. "
+        + (ways if counts else "Change what it reads. For `@NEW`, confirm=True goes on without it.")
     )
 
 

@@ -21,7 +21,7 @@ from tabsdata_lab.engine.planner.outputs import Outputs
 from tabsdata_lab.engine.planner.round import Round
 from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.transaction import Transaction
-from tabsdata_lab.exceptions import Conflict, NotFound, did_you_mean
+from tabsdata_lab.exceptions import Conflict, did_you_mean
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.parameters import Values, set_values
 from tabsdata_lab.model.specs import Function
@@ -92,11 +92,7 @@ class Turn(ABC):
             yield from self.work(is_triggered)
             yield from self._build()
         except Unavailable as what:
-            step = "Replay the function that made it, or cancel the plan that this is owed from."
-            raise NotFound(
-                f"{self.name} needs {what}, which a vacuum has removed or the lab never kept. "
-                + (step if name in self.wiring.feeds else "Change what it reads.")
-            ) from None
+            raise stops.lacks_rows(self.name, str(what), counts=name in self.wiring.feeds) from None
         self._save()
 
     def _is_triggered(self) -> bool:
@@ -203,17 +199,20 @@ class Turn(ABC):
 
     def last_with(self, basis: int, given: Values, at: int, place: str = "") -> Contribution | None:
         """Its last contribution with these values, whether they were set or are today's defaults."""
-        ledger = self.state.ledger(place) if place else self.agenda.own
+        ledgers = list(map(self.state.ledger, [place] if place else self.function.places))
         own, wanted = self.values(given, at), self.shown_values(given, at)
         usual = self.state.defaults.get(self.function.name, {}).items()
         forms = {identity(basis, v) for v in (own, wanted, dict(own.items() - usual))}
-        found = [next(ledger.back(), None), *map(ledger.last_with, forms)]
+        found = [next(ledger.back(), None) for ledger in ledgers]
+        found += [ledger.last_with(form) for ledger in ledgers for form in forms]
         same = [
             entry
             for entry in found
             if entry and entry.basis == basis and self.shown_values(entry.given, entry.at) == wanted
         ]
-        return max(same, key=lambda entry: entry.position, default=None)
+        return max(
+            same, key=lambda e: (e.position, not e.retracted, e.rows is not None), default=None
+        )
 
     def is_edited(self, entry: Contribution) -> bool:
         """An edit redoes the newest contribution, and any whose parameters are given again."""
@@ -237,7 +236,7 @@ class Turn(ABC):
         for table in agenda.feed.tables if agenda.positions else ():
             read.pop(table, None)
             read |= {table: latest.read[table]} if table in latest.read else {}
-        latest = replace(latest, read=read, place=latest.place or function.places[0], behind=())
+        latest = replace(latest, read=read, behind=())
         if self.has_run or not agenda.positions:
             feed = sorted(self.wiring.declared(function.name).published)
             whole = [table for table in function.other_inputs if table not in function.new_inputs]

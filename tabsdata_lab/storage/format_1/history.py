@@ -14,7 +14,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from tabsdata_lab.model.names import short
-from tabsdata_lab.model.specs import Function
+from tabsdata_lab.model.specs import Function, Output
 from tabsdata_lab.storage.records import LAST_POSITION, POSITIONS_A_PLAN
 
 Json = dict[str, Any]
@@ -275,7 +275,7 @@ class History:
             for table, entry in shown.items()
         }
         for place in function.places:
-            self.checkpoints[place].setdefault(0, {"read": read, "place": function.places[0]})
+            self.checkpoints[place].setdefault(0, {"read": read})
 
     def _places(self, function: Function, memory: Json) -> list[str]:
         """Without the tables that have been dropped since."""
@@ -480,7 +480,7 @@ class History:
 
         for record in records:
             old = earlier.get(record["position"])
-            record = _numbered(record, old, top) | _rows(made, base, top, output.mode)
+            record = _numbered(record, old, top) | _rows(made, base, top, output)
             record["repeats"] = "(reset)" if starts_over and head else ""
             if old and old.made and made.parts and old.made.parts == made.parts:
                 record |= {name: old.record.get(name) for name in ("version", "added", "change")}
@@ -547,7 +547,6 @@ class History:
         }
         checkpoint |= {
             "read": {table: self._seen(table, memory) for table in memory.get("read", ())},
-            "place": place,
             "position": _position(self._ledgers.get(place)),
             "batch": max((ledger.batch for ledger in ledgers), default=0),
             "feed": [] if _is_source(function) else sorted(feed),
@@ -679,13 +678,16 @@ def _numbered(record: Json, old: Entry | None, below: Entry | None) -> Json:
     return record | {"batch": old.record["batch"] if old else number}
 
 
-def _rows(made: Version, base: Version | None, below: Entry | None, mode: str) -> Json:
+def _rows(made: Version, base: Version | None, below: Entry | None, output: Output) -> Json:
     """What a merge was given is not stored, unless the table began with it."""
     before = next((entry.made for entry in _down(below) if entry.made), None)
+    mode = output.mode
     is_whole = mode == "replace" or (mode == "merge" and not base)
     parts = made.parts if is_whole else []
     return {
         "mode": mode,
+        "key": output.merge_key,
+        "is_cumulative": mode == "replace" and bool(made.base),
         "version": made.number,
         "added": made.number,
         "base": made.base
