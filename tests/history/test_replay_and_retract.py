@@ -360,3 +360,105 @@ def test_bad_requests_are_refused_and_start_no_plan(lab, files):
         with pytest.raises(td.TabsdataError, match=problem):
             method(*arguments)
     assert (lab.plans().height, held(lab, "h")) == (3, [1, 2, 3])
+
+
+class TestSeveralTables:
+    """A batch may bring rows to only some of a function's tables."""
+
+    @pytest.fixture
+    def both(self, lab):
+        lab.register(passing("pub", "in.csv", appended("o"), "load"))
+        both = td.transformer("o@NEW", [appended("a"), appended("b")], name="copy")
+        lab.register(both := both(lambda frame: (frame, frame)))
+        for day in (1, 2, 3):
+            load(lab, day)
+        return both
+
+    def test_a_retraction_upstream_reaches_the_table_that_still_has_the_batch(self, lab, both):
+        lab.retract("a", 1)
+        lab.retract("b", 2)
+        lab.retract("o", 1)
+        lab.retract("o", 2)
+        assert held(lab, "a") == held(lab, "b") == [3]
+
+    def test_a_table_that_is_written_again_hears_of_a_retraction_meanwhile(self, lab, both):
+        lab.register(passing("tr", "o@NEW", appended("a"), "copy"))
+        lab.retract("o", 1)
+        lab.register(both)
+        load(lab, 4)
+        assert held(lab, "a") == held(lab, "b") == [2, 3, 4]
+
+    def test_a_restore_takes_back_a_table_that_has_no_writer_just_now(self, lab, both):
+        lab.delete("copy")
+        lab.restore("o@1")
+        lab.register(both)
+        load(lab, 2)
+        assert held(lab, "a") == held(lab, "b") == [1, 2]
+
+    def test_a_replay_finds_batches_that_brought_nothing_to_the_first_table(self, lab):
+        @td.publisher("in.csv", [appended("bad"), appended("good")], name="load")
+        def split(frame):
+            return frame.filter(pl.col("id") < 0), frame.filter(pl.col("id") > 0)
+
+        lab.register(split)
+        for day in (1, 2, 3):
+            load(lab, day)
+        put(-3, 33)
+        lab.replay("load", [3])
+        lab.trigger("load")
+        assert (held(lab, "bad"), held(lab, "good")) == ([-3], [1, 2, 33])
+
+
+class TestChangedTables:
+    def test_snapshots_are_not_added_up_when_their_table_begins_to_append(self, lab):
+        lab.register(passing("pub", "in.csv", "o", "load"))
+        lab.register(passing("tr", "o", "h", "keep"))
+        load(lab, 1)
+        load(lab, 1, 2)
+        lab.register(passing("tr", "o", appended("h"), "keep"))
+        lab.trigger("keep")
+        assert held(lab, "h") == [1, 2]
+
+    @pytest.mark.parametrize("table", [appended("h"), td.Table("h", "merge", key=["id", "n"])])
+    def test_batches_of_another_mode_or_key_are_replayed_before_a_correction(self, lab, table):
+        lab.register(passing("pub", "in.csv", "o", "load"))
+        lab.register(passing("tr", "o", TABLES["merge"], "keep"))
+        for day, id in enumerate([9, 1, 1, 2]):
+            if day == 3:
+                lab.register(passing("tr", "o", table, "keep"))
+            write("in.csv", id=[id], n=[day])
+            lab.trigger("load")
+        with pytest.raises(td.TabsdataError, match="changed its write mode or key"):
+            lab.retract("h", 1)
+        assert held(lab, "h") == [1, 2, 9]
+        lab.replay("keep")
+        lab.retract("h", 1)
+        assert held(lab, "h") == [1, 1, 2]
+
+    def test_a_replayed_batch_lacks_the_columns_of_later_ones(self, lab):
+        lab.register(passing("pub", "in.csv", appended("o"), "load"))
+        complete = td.transformer("o@NEW", appended("h"), name="keep")
+        lab.register(complete(lambda frame: frame.drop_nulls().select("id")))
+        load(lab, 1)
+        write("in.csv", id=[2], later=[5])
+        lab.trigger("load")
+        lab.replay("keep")
+        assert held(lab, "h") == [1, 2]
+
+    def test_a_new_reader_goes_on_without_vacuumed_batches_once_confirmed(self, lab):
+        lab.register(passing("pub", "in.csv", "o", "load"))
+        for day in (1, 2, 3):
+            load(lab, day)
+        lab.vacuum(keep_last=1)
+        lab.register(passing("tr", "o@NEW", appended("h"), "keep"))
+        stopped(lab.trigger, "keep", naming=["batch 1 of o", "confirm=True"])
+        lab.trigger("keep", confirm=True)
+        assert held(lab, "h") == [3]
+
+    def test_an_edit_that_returns_nothing_does_not_erase_a_batch_unasked(self, lab):
+        make = td.transformer([], appended("h"), name="make")
+        lab.register(make(lambda: pl.DataFrame({"id": [1, 2]})))
+        lab.trigger("make")
+        lab.register(make(lambda: None))
+        stopped(lab.trigger, "make", naming=["was edited"])
+        assert held(lab, "h") == [1, 2]

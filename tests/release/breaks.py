@@ -20,6 +20,16 @@ class Break:
 
 BREAKS = [
     Break("Upgrade a server together with its clients"),
+    Break("Name its feed with `trigger_by=`"),
+    Break("To keep unchanged snapshots, add a parameter"),
+    Break("Name a version or a tag to read another"),
+    Break("Use `replay` to apply it to stored rows"),
+    Break("Recover or cancel failed plans before you upgrade"),
+    Break("Unite two subscribers that share one"),
+    Break('Write `if_table_exists="append"` if that is meant'),
+    Break("Trigger with `confirm=True` to go on"),
+    Break("Rename the argument if that is not meant"),
+    Break("An open preview must be previewed again"),
     Break("run your registering cells once"),
     Break("Do as the refusal says"),
     Break("Filter with `sql` to fetch less"),

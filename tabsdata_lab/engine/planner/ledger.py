@@ -38,6 +38,10 @@ class Unavailable(NotFound):
     """Rows that a run needs can no longer be had."""
 
 
+class WrittenOtherwise(Unavailable):
+    """They were written by another mode or key than the table has now."""
+
+
 class Ledger:
     """Attributes:
     built: The version that has its contributions, but for those in `unbuilt`.
@@ -235,7 +239,7 @@ class Ledger:
             if whole or not WRITE_MODES[entry.mode].accumulates:
                 break
             if entry is not new and (entry.mode, entry.key) != (output.mode, output.merge_key):
-                raise Unavailable(f"batch {entry.batch} of {short(self.place)} in its present mode")
+                raise WrittenOtherwise(f"batch {entry.batch} of {short(self.place)}")
         return found[::-1]
 
     def _as_built(self, entries: Iterator[Contribution]) -> Iterator[Contribution]:

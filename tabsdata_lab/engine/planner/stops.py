@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tabsdata_lab.engine.planner.ledger import Unavailable, WrittenOtherwise
 from tabsdata_lab.exceptions import Conflict, NotFound
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Function
@@ -43,7 +44,12 @@ def feed_started_over(name: str, table: str) -> Conflict:
     )
 
 
-def lacks_rows(name: str, what: str, *, counts: bool) -> NotFound:
+def lacks_rows(name: str, what: Unavailable, *, counts: bool) -> NotFound:
+    if isinstance(what, WrittenOtherwise):
+        return NotFound(
+            f"{name} has changed its write mode or key since {what}, so the table cannot be put "
+            f"together from its batches. Replay all batches of {name} first."
+        )
     ways = (
         "Replay all batches of the function that made it. If it is new to this function, trigger "
         "with confirm=True to go on without it."

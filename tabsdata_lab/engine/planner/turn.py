@@ -92,7 +92,7 @@ class Turn(ABC):
             yield from self.work(is_triggered)
             yield from self._build()
         except Unavailable as what:
-            raise stops.lacks_rows(self.name, str(what), counts=name in self.wiring.feeds) from None
+            raise stops.lacks_rows(self.name, what, counts=name in self.wiring.feeds) from None
         self._save()
 
     def _is_triggered(self) -> bool:
