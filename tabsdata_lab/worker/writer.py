@@ -50,8 +50,9 @@ def write_table(
     is_new_partition = not output.behaviour.has_unique_key and target.rows[1:] == (None,)
     if is_new_partition and (gone := sum(r.end - r.start for r in ranges) - made.rows):
         rows = f"{gone:,} row{'s' * (gone != 1)}"
-        undo = f"To undo this, restore {table}@{ranges[0].version.number}"
-        remarks.append(f"it replaced {rows} of {table}. {undo}")
+        base = ranges[0].version  # with no identity, it is a contribution and not a version
+        undo = f". To undo this, restore {table}@{base.number}" if base.identity else ""
+        remarks.append(f"it replaced {rows} of {table}{undo}")
     return replace(written, parts=tuple(_compact(made.parts, stager)), columns=made.columns)
 
 
