@@ -291,6 +291,8 @@ class SourceTurn(CountingTurn):
         # A read from before it began to append has its files listed, but not as loaded.
         is_unlisted = function.appends_to_table and not (read.files or read.was_reread)
         loaded = [[*file, ""] for file in read.read_now] if is_unlisted else read.files
+        if read.known and read.plan == self.round.plan.id:  # an older read's may be out of date
+            self.transaction.files.setdefault(function.name, []).extend(map(tuple, read.known))
         if loaded and read.committed is None:
             files = self.transaction.files.setdefault(function.name, [])
             files += [(*file[:3], batch) for file in loaded]
