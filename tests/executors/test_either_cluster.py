@@ -42,6 +42,19 @@ def test_a_pipeline_appends_queries_and_exports(on_cluster, places):
     lab.verify()
 
 
+def test_a_moved_file_is_remembered_under_its_new_path(on_cluster, places):
+    lab, bucket = on_cluster(), places.bucket
+    for folder in ("in", "moved"):
+        bucket.put(f"{folder}/a.csv", 1)
+        bucket.put(f"{folder}/{folder}.csv", len(folder))
+        source = bucket.source(f"{folder}/*.csv")
+        lab.register(td.publisher(source, appended("seen"), "load")(td.concat))
+        lab.trigger("load")
+    assert sorted(ids(lab, "seen")) == [1, 2, 5]
+    bucket.put("moved/a.csv", 3)
+    assert "changed after loading" in failure_of(lab, "load")
+
+
 def test_a_preview_commits_the_very_values_and_types(on_cluster):
     rows = pl.DataFrame(
         {
