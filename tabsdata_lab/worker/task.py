@@ -65,7 +65,7 @@ class Rows(NamedTuple):
 
     def joined(self, following: Rows) -> Rows | None:
         is_next = following.version is self.version and following.start == self.end
-        return self._replace(end=following.end) if is_next else None
+        return Rows(self.version, self.start, following.end) if is_next else None
 
     def trimmed(self) -> Rows:
         """The same rows, without the parts that lie outside them."""

@@ -84,9 +84,10 @@ class Agenda:
 
     def is_own(self, entry: Contribution) -> bool:
         """False for one from a time when it also ran on the batches of what is now a lookup."""
-        name, wiring = self.function.name, self._state.wiring
-        lookups = wiring.declared(name).published - self.feed.published
-        return not (self.feed.tables and entry.published and lookups.issuperset(entry.published))
+        if not (self.feed.tables and entry.published):
+            return True
+        lookups = self._state.wiring.declared(self.function.name).published - self.feed.published
+        return not lookups.issuperset(entry.published)
 
     def newest(self) -> Contribution | None:
         return next(filter(self.is_own, self.own.back()), None)

@@ -205,7 +205,7 @@ class Ledger:
         if self.built and entry.mode == "replace" and self.built.position == entry.position:
             return Rows.of(self.built)
         if upto := self._range_upto(entry):
-            return upto._replace(start=upto.end - (entry.rows or 0))
+            return Rows(upto.version, upto.end - (entry.rows or 0), upto.end)
         raise Unavailable(f"batch {entry.batch} of {short(self.place)}")
 
     def rows_as_brought(self, entry: Contribution) -> Rows:
@@ -282,9 +282,10 @@ class Ledger:
         return self._ranges.get(entry.position)
 
     def _walk_ranges(self) -> Iterator[tuple[int, Rows | None]]:
-        rows, later = Rows.of(self.built) if self.built else None, None
+        rows = Rows.of(self.built) if self.built else None
+        later: Contribution | None = None
         for entry in self._as_built(self.back()):
-            appends, follows_append = (each and each.mode == "append" for each in (entry, later))
+            appends, follows_append = entry.mode == "append", later and later.mode == "append"
             if appends and later and not follows_append:  # its mode changed after this one
                 base = self._version(later.base) if self._has_true_base(later) else None
                 rows = Rows.of(base) if base and not base.removed else None
@@ -292,7 +293,7 @@ class Ledger:
                 follows_append and entry.mode == "replace" and rows and rows.end == entry.rows
             )
             yield entry.position, rows if appends or is_start else None
-            rows = rows._replace(end=rows.end - (entry.rows or 0)) if rows and appends else None
+            rows = Rows(rows.version, 0, rows.end - (entry.rows or 0)) if rows and appends else None
             later = entry
 
 
