@@ -95,7 +95,7 @@ def stored():
     ],
 )
 def test_a_default_append_stops_at_a_repeat_of_the_last_delivery(deliveries):
-    with pytest.raises(Conflict, match=r'"replace".*"merge".*"append".*@NEW'):
+    with pytest.raises(Conflict, match=r'"replace".*"merge".*"append".*confirm=True'):
         deliver(td.SQLiteDestination("out.db", "t", schema_strategy="update"), *deliveries)
     assert len(stored()) == len(deliveries[0]["id"] if "id" in deliveries[0] else deliveries[0])
 
