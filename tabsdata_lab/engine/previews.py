@@ -120,7 +120,8 @@ def _diff(
         if plan.open:
             raise
         raise _gone(plan, table, made["new"]) from None
-    after = VersionFiles(short(table), made["new"], files, tuple(part.rows for part in parts))
+    _, rows, indexes = folder.files(parts)
+    after = VersionFiles(short(table), made["new"], files, rows, indexes=indexes)
     key = made["key"] if old is None or old.key == tuple(made["key"]) else ()
     return diff_versions(before, after, key or None, unique=bool(key))
 

@@ -222,8 +222,10 @@ def _result(result: dict[str, Any], task: Task) -> dict[str, Any]:
 
 def _parts(parts: Any, is_needed: bool) -> list[list[Any]]:
     return [
-        [_path(path), _text(digest), _count(rows), _count(size)]
-        for path, digest, rows, size in _list(parts, least=is_needed)
+        [_path(path), _text(digest), -_count(-rows), _count(size), True]
+        if is_index is True
+        else [_path(path), _text(digest), _count(rows), _count(size), False]
+        for path, digest, rows, size, is_index in _list(parts, least=is_needed)
     ]
 
 

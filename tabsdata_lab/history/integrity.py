@@ -35,12 +35,10 @@ def verify(store: Store) -> Verified:
     users: dict[int, list[str]] = {}
     for row in listed:
         name = f"{short(row.table)}@{row.number}"
-        if (
-            not parts.keys() >= set(row.parts)
-            or sum(parts[id].rows for id in row.parts) != row.rows
-        ):
+        ids = list(map(abs, row.parts))
+        if not parts.keys() >= set(ids) or sum(parts[id].rows for id in ids) != row.rows:
             problems.append(f"The catalog's list of parts for {name} does not add up.")
-        for id in parts.keys() & row.parts:
+        for id in parts.keys() & ids:
             users.setdefault(id, []).append(name)
 
     def damage(id: int) -> str | None:

@@ -63,7 +63,7 @@ def readable(store: Store, version: Version) -> VersionFiles:
 
 
 def schema_of(store: Store, version: Version) -> pl.Schema:
-    smallest = min(version.parts, key=lambda part: part.size)
+    smallest = min(version.parts, key=lambda part: (part.is_index, part.size))
     return read_schema(readable(store, replace(version, parts=(smallest,))).paths[0])
 
 

@@ -205,7 +205,7 @@ def _remove_batches(db: sa.Connection, graph: Graph, needed: Needed) -> dict[str
     numbers: dict[str, set[int]] = defaultdict(set)
     for row in live:
         numbers[row.table].add(row.number)
-    digests = needed.digests.union(parts[id].digest for row in live for id in row.parts)
+    digests = needed.digests.union(parts[abs(id)].digest for row in live for id in row.parts)
     lost = contributions.remove_parts(db, numbers, digests)
     heads, feeds = versions.heads(db, lost), graph.wiring.feeds
     for table, head in heads.items():  # a table that replaces has its last batch in HEAD

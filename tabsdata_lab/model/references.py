@@ -16,6 +16,11 @@ MAX_OFFSET = 1_000_000
 
 _RELATIVE = re.compile(r"(HEAD|INITIAL)(?:(\^*)|~([0-9]{1,18}))")
 _NUMBER = re.compile(r"[0-9]{1,18}")
+_NAMED_FORMS: dict[str, Literal["new", "changes", "history"]] = {
+    "NEW": "new",
+    "CHANGES": "changes",
+    "HISTORY": "history",
+}
 _FORMS = (
     "Write HEAD, HEAD^, HEAD~2, INITIAL, a version number, a tag or an ISO time; "
     "join two with '..' or several with ','."
@@ -77,7 +82,7 @@ class Reference:
 
     table: str
     collection: str | None = None
-    form: Literal["one", "list", "range", "new"] = "one"
+    form: Literal["one", "list", "range", "new", "changes", "history"] = "one"
     points: tuple[Point, ...] = (Head(),)
 
     @property
@@ -95,8 +100,8 @@ class Reference:
 
     @property
     def versions(self) -> str:
-        if self.form == "new":
-            return "NEW"
+        if self.form in _NAMED_FORMS.values():
+            return self.form.upper()
         return (".." if self.form == "range" else ",").join(map(str, self.points))
 
     def within(self, collection: str) -> Reference:
@@ -124,8 +129,8 @@ def _parse(text: str) -> Reference:
         check_name("table", table)
         if not at:
             return Reference(table, collection)
-        if versions == "NEW":
-            return Reference(table, collection, "new")
+        if versions in _NAMED_FORMS:
+            return Reference(table, collection, _NAMED_FORMS[versions])
         if ".." in versions:
             return Reference(table, collection, "range", _ends(versions))
         points = tuple(map(parse_point, versions.split(",")))

@@ -83,6 +83,7 @@ class Spec:
     params: tuple[Param, ...] = ()
     places: tuple[str, ...] = ()  # an id for each table or file that its destination writes
     names_triggers: bool = False  # whether `trigger_by=` was given
+    gives_changes: bool = False  # whether its source gives a change feed
 
     @property
     def runs_python(self) -> bool:

@@ -82,7 +82,7 @@ def _built(row: Any) -> Contribution:
 def _stored(place: str, since: int, entry: Contribution) -> dict[str, Any]:
     fields = dict(vars(entry))
     row = {name: fields.pop(name) for name in _COLUMNS}
-    row["parts"] = [part[1:] for part in fields.pop("parts")]
+    row["parts"] = [part[1 : 4 + part.is_index] for part in fields.pop("parts")]
     row["record"] = {name: value for name, value in fields.items() if value != _DEFAULTS[name]}
     return row | {"place": place, "since": since, "until": LATEST}
 

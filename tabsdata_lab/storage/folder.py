@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,8 +17,9 @@ from stat import S_ISREG
 from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.model.names import short
 from tabsdata_lab.storage.parquet import digest_of, make_durable
+from tabsdata_lab.storage.patches import Files
 from tabsdata_lab.storage.records import Part, Version
-from tabsdata_lab.tableframe.frame import TableFrame, scan
+from tabsdata_lab.tableframe.frame import TableFrame
 
 CATALOG = "catalog.db"
 SETTINGS = "lab.json"
@@ -120,7 +121,8 @@ def _has_digest(path: str, digest: str, modified: int) -> bool:
 
 @dataclass(frozen=True)
 class VersionFiles:
-    """At least one Parquet file, all with the same schema, whose rows in order are the version's.
+    """A version's files. Without `indexes`, their rows in order are the version's. The first has
+    its schema.
 
     Files are named by content, so two versions that list the same name hold the same rows there.
     """
@@ -130,15 +132,19 @@ class VersionFiles:
     paths: tuple[str, ...]
     part_rows: tuple[int, ...]
     committed_at: datetime | None = None  # None until its plan commits
-    skip: int = 0  # leading rows of the first file that are left out, for `@NEW`
+    skip: int = 0  # leading rows that are left out, for `@NEW`
+    indexes: tuple[int, ...] = ()  # which of the files are those of patches
+
+    @property
+    def files(self) -> Files:
+        return Files(self.paths, self.part_rows, self.indexes)
 
     @property
     def rows(self) -> int:
         return sum(self.part_rows) - self.skip
 
     def frame(self) -> TableFrame:
-        whole = scan(self.paths)
-        return whole.slice(self.skip) if self.skip else whole  # type: ignore[return-value]
+        return self.files.frame(self.skip)
 
     def __str__(self) -> str:
         return f"{self.table}@{self.number}"
@@ -203,14 +209,12 @@ class Folder:
 
     def stored(self, version: Version, skip: int = 0) -> VersionFiles:
         """A version as its readers need it, less its first `skip` rows."""
-        return VersionFiles(
-            short(version.table),
-            version.number,
-            tuple(self.locate(part.path) for part in version.parts),
-            tuple(part.rows for part in version.parts),
-            version.committed_at,
-            skip,
-        )
+        paths, rows, indexes = self.files(version.parts)
+        name, at = short(version.table), version.committed_at
+        return VersionFiles(name, version.number, paths, rows, at, skip, indexes)
+
+    def files(self, parts: Sequence[Part]) -> Files:
+        return Files.of(parts, self.locate)
 
     def fetch(self, paths: Iterable[str]) -> None:
         """Have these files at the paths that `locate` gives. Raises Damage."""

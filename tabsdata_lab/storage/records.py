@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -35,12 +36,18 @@ def lock_name(plan: int, started_at: datetime) -> str:
 
 
 class Part(NamedTuple):
-    """One immutable Parquet file."""
+    """One immutable Parquet file: of rows or, in a patch, an index. See `patches`."""
 
     path: str  # relative to the lab, with '/'
     digest: str
-    rows: int
+    rows: int  # that it adds to its version, which for an index is zero or less
     size: int
+    is_index: bool = False
+
+
+def patched_files(parts: Sequence[Part]) -> int:
+    """How many of a version's files make rows only together: all up to its last index."""
+    return max((n for n, part in enumerate(parts, 1) if part.is_index), default=0)
 
 
 @dataclass(frozen=True)

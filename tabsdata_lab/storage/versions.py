@@ -78,7 +78,7 @@ def numbered(db: sa.Connection, table: str, numbers: Iterable[int]) -> dict[int,
 
 
 def _build(db: sa.Connection, rows: list[Any]) -> list[Version]:
-    ids = {part for row in rows for part in row.parts}
+    ids = {abs(part) for row in rows for part in row.parts}
     by_id = {
         id: Part(part_path(digest), digest, count, size)
         for id, digest, count, size in rows_for(db, _PARTS, ids)
@@ -88,7 +88,7 @@ def _build(db: sa.Connection, rows: list[Any]) -> list[Version]:
         Version(
             row.table,
             row.number,
-            tuple(by_id[part] for part in row.parts),
+            tuple(by_id[n] if n > 0 else by_id[-n]._replace(is_index=True) for n in row.parts),
             columns[row.schema],
             row.rows,
             **{**row.origin, "key": tuple(row.origin["key"])},
@@ -158,7 +158,7 @@ def add_versions(
             "rows": version.rows,
             "size": sum(part.size for part in version.parts),
             "schema": digest,
-            "parts": [ids[part.digest] for part in version.parts],
+            "parts": _listed(version.parts, ids),
             "removed": False,
             "copy_of": version.copy_of,
             "origin": {name: getattr(version, name) for name in _ORIGIN},
@@ -166,6 +166,11 @@ def add_versions(
         for version, digest in zip(made, digests, strict=True)
     ]
     insert(db, versions, rows)
+
+
+def _listed(files: Iterable[Part], ids: dict[str, int]) -> list[int]:
+    """An index's id is negative, so that a program that takes it for rows finds no such part."""
+    return [-ids[part.digest] if part.is_index else ids[part.digest] for part in files]
 
 
 @lru_cache(maxsize=1024)
@@ -201,7 +206,7 @@ def used_part_ids(db: sa.Connection) -> set[int]:
     listed = db.scalars(sa.select(contributions.c.parts).where(~contributions.c.removed))
     kept = rows_for(db, _PART_IDS, {digest for each in listed for digest, *_ in each})
     in_versions = db.scalars(sa.select(versions.c.parts).where(~versions.c.removed))
-    return {row.id for row in kept}.union(*in_versions)
+    return {row.id for row in kept}.union(abs(id) for each in in_versions for id in each)
 
 
 def all_parts(db: sa.Connection) -> dict[int, Any]:

@@ -26,6 +26,11 @@ from tabsdata_lab.tableframe.udf.function import UDF
 
 Piece = str | pl.LazyFrame  # the path of a Parquet file, or rows that are not in one yet
 
+SCAN_OPTIONS: dict[str, Any] = {
+    "glob": False,
+    "hive_partitioning": False,
+    "credential_provider": None,
+}
 _STACKING = ("vertical", "vertical_relaxed", "diagonal", "diagonal_relaxed")
 
 
@@ -264,9 +269,7 @@ def scan(paths: Sequence[str], *, preload: bool = False) -> TableFrame:
     `preload` reads their bytes into memory now, which is quicker for small files.
     """
     sources = [Path(path).read_bytes() for path in paths] if preload else list(paths)
-    frame = wrap(
-        pl.scan_parquet(sources, glob=False, hive_partitioning=False, credential_provider=None)
-    )
+    frame = wrap(pl.scan_parquet(sources, **SCAN_OPTIONS))
     frame._pieces = tuple(paths)
     return frame
 

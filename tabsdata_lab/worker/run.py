@@ -131,10 +131,11 @@ class _Run:
         """With each version as one range of rows. SQL takes only one that ends with its files."""
 
         def resolved(rows: tuple[Rows, ...]) -> tuple[Rows, ...]:
-            if len(rows) > 1:
-                return (as_stored(rows, argument.output, self.stager),)
+            if rows and not argument.is_whole(rows):
+                head = argument.head.columns if argument.head else None
+                return (as_stored(rows, argument.output, head, self.stager),)
             if rows and self.spec.sql and rows[0].slot()["count"] is not None:
-                return (as_stored(rows, None, self.stager),)
+                return (as_stored(rows, None, None, self.stager),)
             return rows
 
         return replace(argument, versions=tuple(map(resolved, argument.versions)))

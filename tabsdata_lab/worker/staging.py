@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 import polars as pl
 
+from tabsdata_lab.storage import patches
 from tabsdata_lab.storage.folder import SCRATCH, Folder, stamp_digest
 from tabsdata_lab.storage.parquet import count_rows, digest_of, is_ours, read_schema, write_parquet
 from tabsdata_lab.storage.records import Part
@@ -42,8 +43,11 @@ class Stager:
     def path(self, part: Part) -> str:
         return self.folder.locate(part.path)
 
-    def scan(self, parts: Iterable[Part]) -> TableFrame:
-        return scan([self.path(part) for part in parts])
+    def files(self, parts: Sequence[Part]) -> patches.Files:
+        return self.folder.files(parts)
+
+    def scan(self, parts: Sequence[Part]) -> TableFrame:
+        return self.files(parts).frame()
 
     def working_dir(self) -> str:
         """A folder for the plugin. The coordinator removes it, however the attempt ends."""
@@ -75,6 +79,11 @@ class Stager:
     def write(self, frame: pl.LazyFrame, width: int | None = None) -> Part:
         path = self._new_file()
         return self._describe(path, write_parquet(frame, self.folder.locate(path), width))
+
+    def write_index(self, ranges: pl.DataFrame, rows_before: int) -> Part:
+        path = self._new_file()
+        added = patches.write_index(ranges, rows_before, self.folder.locate(path))
+        return self._describe(path, added)._replace(is_index=True)
 
     def _is_new_and_small(self, piece: Piece) -> bool:
         is_new = isinstance(piece, str) and piece not in self._known
@@ -158,7 +167,7 @@ def _frames(pieces: list[Piece]) -> list[pl.LazyFrame]:
 
 def without_empty(parts: Sequence[Part]) -> list[Part]:
     """A version with no rows keeps one empty part, which holds its schema."""
-    return [part for part in parts if part.rows] or [parts[0]]
+    return [part for part in parts if part.rows or part.is_index] or [parts[0]]
 
 
 def group_parts(sizes: Sequence[int]) -> list[range]:

@@ -12,11 +12,12 @@ from typing import Any, Literal, NamedTuple
 from tabsdata_lab.model.specs import Input, Output, Spec
 from tabsdata_lab.query.limits import Limits
 from tabsdata_lab.storage.folder import Folder
-from tabsdata_lab.storage.records import Columns, Content, Part, Version
+from tabsdata_lab.storage.patches import Files
+from tabsdata_lab.storage.records import Columns, Content, Part, Version, patched_files
 from tabsdata_lab.tableframe.frame import TableFrame, concat, scan, wrap
 
 # None, a list of slots, or {"files": [paths in the lab]}, with "skip" and "count" for a range of
-# their rows, and "mixed" where the files' schemas differ.
+# their rows, "mixed" where the files' schemas differ, and "rows" and "indexes" where it has patches.
 Slot = Any
 
 _MOST_PRELOADED, _LARGEST_PRELOADED = 128, 256 << 10
@@ -45,6 +46,8 @@ def _frames_of(slot: Slot, folder: Folder, scan: Callable[[list[str]], TableFram
     if slot.get("mixed"):
         return concat([scan([path]) for path in paths])
     skip, count = slot.get("skip", 0), slot.get("count")
+    if "indexes" in slot:
+        return Files(tuple(paths), tuple(slot["rows"]), tuple(slot["indexes"])).frame(skip, count)
     return wrap(scan(paths).slice(skip, count)) if skip or count is not None else scan(paths)
 
 
@@ -70,11 +73,15 @@ class Rows(NamedTuple):
     def trimmed(self) -> Rows:
         """The same rows, without the parts that lie outside them."""
         parts, start, end = list(self.version.parts), self.start, self.end
-        while len(parts) > 1 and start >= parts[0].rows and (start or not parts[0].rows):
+        if (patched := patched_files(parts)) < len(parts):
+            first = sum(part.rows for part in parts[:patched])
+            if patched and start >= first:
+                parts, start, end, patched = parts[patched:], start - first, end - first, 0
+        while not patched and parts[1:] and start >= parts[0].rows and (start or not parts[0].rows):
             first = parts.pop(0).rows
             start, end = start - first, end - first
         rows = sum(part.rows for part in parts)
-        while len(parts) > 1 and end <= rows - parts[-1].rows:
+        while len(parts) > max(patched, 1) and end <= rows - parts[-1].rows:
             rows -= parts.pop().rows
         if len(parts) == len(self.version.parts):
             return self
@@ -83,7 +90,9 @@ class Rows(NamedTuple):
     def slot(self) -> Slot:
         version, start, end = self.trimmed()
         count = None if end == version.rows else end - start
-        return {"files": [part.path for part in version.parts], "skip": start, "count": count}
+        paths, rows, indexes = map(list, Files.of(version.parts, str))
+        patches = {"rows": rows, "indexes": indexes} if indexes else {}
+        return {"files": paths, "skip": start, "count": count, **patches}
 
 
 @dataclass(frozen=True)
@@ -101,7 +110,12 @@ class Argument:
 
     @property
     def is_stored(self) -> bool:
-        return all(len(rows) < 2 for rows in self.versions)
+        return all(map(self.is_whole, filter(None, self.versions)))
+
+    def is_whole(self, rows: tuple[Rows, ...]) -> bool:
+        """Whether these need not be applied. A merge's first batch may be a change feed."""
+        merges = self.output is not None and self.output.behaviour.updates_rows
+        return len(rows) == 1 and bool(rows[0].version.identity or not merges)
 
     def ranges(self) -> list[Rows]:
         return [rows.trimmed() for each in self.versions for rows in each]
@@ -257,6 +271,7 @@ class Task:
     import_path: list[str] = field(repr=False)
     params: dict[str, str] = field(default_factory=dict)  # those that the plan sets, as text
     confirmed: bool = False
+    merges_changes: bool = False  # a change feed reaches it, so what it merges must have `_change`
     limits: Limits | None = None  # for a developer's SQL, where no executor bounds it
 
     def versions(self) -> list[Version]:

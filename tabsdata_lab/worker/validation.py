@@ -120,7 +120,7 @@ def check_key(table: str, key: tuple[str, ...], rows: pl.LazyFrame, *, unique: b
             f"{_listed(schema.names())}. Return that column, or change the key."
         )
     null = pl.any_horizontal(pl.nth([schema.names().index(name) for name in key]).is_null())
-    keys, real = _key_columns(rows, key)
+    keys, real = key_columns(rows, key)
     distinct = (pl.struct(pl.all()) if key[1:] else pl.first()).n_unique()
     totals = keys.select(
         nulls=pl.any_horizontal(pl.all().is_null()).sum(), repeats=pl.len() - distinct
@@ -142,8 +142,8 @@ def check_key(table: str, key: tuple[str, ...], rows: pl.LazyFrame, *, unique: b
 def check_key_is_new(
     table: str, key: tuple[str, ...], rows: pl.LazyFrame, earlier: pl.LazyFrame
 ) -> None:
-    keys, real = _key_columns(rows, key)
-    clashes = _key_columns(earlier, key)[0].join(keys, on=list(real), how="semi")
+    keys, real = key_columns(rows, key)
+    clashes = key_columns(earlier, key)[0].join(keys, on=list(real), how="semi")
     if found := clashes.select(pl.len()).collect().item():
         raise CheckFailed(
             f"The key of {table} ({', '.join(key)}) is not unique: it already has {found:,} of "
@@ -152,7 +152,7 @@ def check_key_is_new(
         )
 
 
-def _key_columns(rows: pl.LazyFrame, key: tuple[str, ...]) -> tuple[pl.LazyFrame, dict[str, str]]:
+def key_columns(rows: pl.LazyFrame, key: tuple[str, ...]) -> tuple[pl.LazyFrame, dict[str, str]]:
     """The key under names that polars cannot take for patterns, and how to name them back."""
     names, real = rows.collect_schema().names(), {f"k{n}": name for n, name in enumerate(key)}
     return rows.select(pl.nth(names.index(name)).alias(k) for k, name in real.items()), real

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import polars as pl
@@ -14,10 +15,12 @@ from tabsdata_lab.exceptions import ResultError
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output
 from tabsdata_lab.storage.parquet import read_schema
-from tabsdata_lab.storage.records import Part, Version
+from tabsdata_lab.storage.records import Columns, Part, Version, patched_files
+from tabsdata_lab.tableframe.changes import CHANGE, Changes, as_changes
 from tabsdata_lab.tableframe.frame import concat, wrap
 from tabsdata_lab.tableframe.schemas import unite_schemas
 from tabsdata_lab.worker import comparison, validation
+from tabsdata_lab.worker.merge import Combined, compact_patches, merge, partition
 from tabsdata_lab.worker.staging import Stager, group_parts, without_empty
 from tabsdata_lab.worker.task import Rows, Target, Written
 
@@ -43,22 +46,24 @@ def write_table(
     if not target.rows:
         return written
     ranges = [rows or Rows.of(new) for rows in target.rows if rows or new]  # type: ignore[arg-type]
-    made, changed, schema = _fold(ranges, output, stager)
+    made, changed, schema, gone = _fold(ranges, output, target.previous, stager)
     notices += validation.schema_changes(target, made.columns, schema if new else pl.Schema())
     if checks and made.columns and output.accumulates:
         validation.run_checks(table, checks, stager.scan(made.parts), stager.scan(changed))
-    is_new_partition = not output.behaviour.has_unique_key and target.rows[1:] == (None,)
-    if is_new_partition and (gone := sum(r.end - r.start for r in ranges) - made.rows):
+    if gone and target.rows[1:] == (None,):
         rows = f"{gone:,} row{'s' * (gone != 1)}"
+        verb = "deleted" if output.behaviour.updates_rows else "replaced"
         base = ranges[0].version  # with no identity, it is a contribution and not a version
         undo = f". To undo this, restore {table}@{base.number}" if base.identity else ""
-        remarks.append(f"it replaced {rows} of {table}{undo}")
+        remarks.append(f"it {verb} {rows} of {table}{undo}")
     return replace(written, parts=tuple(_compact(made.parts, stager)), columns=made.columns)
 
 
-def as_stored(ranges: Sequence[Rows], output: Output | None, stager: Stager) -> Rows:
-    """The rows that these amount to, as whole parts."""
-    made = _fold(ranges, output, stager)[0] if output else _whole(ranges[0], stager)
+def as_stored(
+    ranges: Sequence[Rows], output: Output | None, head: Columns | None, stager: Stager
+) -> Rows:
+    """The rows that these amount to, as whole parts. `head` has the table's present columns."""
+    made = _fold(ranges, output, head, stager)[0] if output else _whole(ranges[0], stager)
     return Rows.of(replace(ranges[-1].version, parts=made.parts, rows=made.rows))
 
 
@@ -73,11 +78,19 @@ def _stage(frame: pl.LazyFrame, target: Target, stager: Stager) -> Version:
     parts = stager.store(frame, schema, aligned=True)
     validation.check_survived(table, schema, stager.path(parts[0]))
     if output.key:
-        unique = output.behaviour.has_unique_key
-        validation.check_key(table, output.key, stager.scan(parts), unique=unique)
+        rows, unique = stager.scan(parts), output.behaviour.has_unique_key
+        if changes := _changes_in(rows, output, target.previous):
+            validation.check_key(table, output.key, changes.old, unique=False)
+        validation.check_key(table, output.key, changes.new if changes else rows, unique=unique)
     if not output.accumulates:
         parts = _compact(parts, stager)
     return _version(output.table, parts, schema, output.key)
+
+
+def _changes_in(rows: pl.LazyFrame, output: Output, stored: Columns | None) -> Changes | None:
+    """A table that has a `_change` of its own keeps it as data."""
+    obeys = output.behaviour.updates_rows and CHANGE not in dict(stored or ())
+    return as_changes(rows, short(output.table)) if obeys else None
 
 
 def _compared(new: Version, target: Target, stager: Stager) -> Written:
@@ -99,7 +112,8 @@ def _is_same(compared: Rows, new: Version, any_type: bool, stager: Stager) -> bo
         if [part.digest for part in old.parts] == [part.digest for part in new.parts]:
             return True
         paths = (list(map(stager.path, version.parts)) for version in (old, new))
-        if new.rows >= comparison.MANY_ROWS and comparison.footers_differ(*paths):
+        has_footers = new.rows >= comparison.MANY_ROWS and not patched_files(old.parts)
+        if has_footers and comparison.footers_differ(*paths):
             return False
     earlier, later = _frame(compared, stager), stager.scan(new.parts)
     return comparison.same_rows(earlier, later, new.rows, any_type=any_type)
@@ -115,6 +129,8 @@ def _frame(rows: Rows, stager: Stager) -> pl.LazyFrame:
     version, start, end = rows.trimmed()
     if (start, end) == (0, version.rows):
         return stager.scan(version.parts)
+    if patched_files(version.parts):
+        return stager.files(version.parts).frame(start, end - start)
     frames = []
     for part in version.parts:
         frame = stager.scan([part])
@@ -134,22 +150,28 @@ def _whole(rows: Rows, stager: Stager) -> Version:
 
 
 def _fold(
-    ranges: Sequence[Rows], output: Output, stager: Stager
-) -> tuple[Version, list[Part], pl.Schema]:
+    ranges: Sequence[Rows], output: Output, head: Columns | None, stager: Stager
+) -> tuple[Version, list[Part], pl.Schema, int]:
     """Apply rows in order.
 
-    Returns the result, its new or changed parts, and the schema of the last rows after the first.
+    Returns the result, and its new or changed parts. Of the last rows after the first, it returns
+    the schema, and how many rows they removed.
     """
     table, first = short(output.table), ranges[0]
     base = _whole(first, stager)
-    changed = [] if first.version.identity else list(base.parts)
-    returned = pl.Schema()
+    is_batch = not first.version.identity
+    if is_batch and (changes := _changes_in(stager.scan(base.parts), output, head)):
+        schema = changes.new.collect_schema()
+        base = _version(output.table, stager.store(changes.new, schema), schema, output.key)
+    changed = list(base.parts) if is_batch else []
+    returned, gone = pl.Schema(), 0
     frames = [_frame(rows, stager) for rows in ranges[1:]]
-    # Neighbours with the same columns are applied at once, so that many cost little more than one.
-    for returned, group in groupby(frames, pl.LazyFrame.collect_schema):
-        frame = _united(list(group), output) if returned else pl.LazyFrame()
+    for frame in _grouped(frames, output):
         if base.rows:
             frame = _in_stored_case(frame, base, output.key)
+        removed = None
+        if changes := _changes_in(frame, output, base.columns + (head or ())):
+            removed, frame = changes
         stored, returned = read_schema(stager.path(base.parts[0])), frame.collect_schema()
         # Types cannot clash where one side has no rows.
         if not base.columns or (not base.rows and not _fits(stored, returned)):
@@ -157,14 +179,26 @@ def _fold(
             base = _version(output.table, changed, returned, output.key)
             continue
         if not _fits(stored, returned) and not frame.select(pl.len()).collect().item():
-            frame, returned = pl.LazyFrame(), pl.Schema()
+            frame = pl.LazyFrame() if removed is None else stored.to_frame().lazy()
+            returned = frame.collect_schema()
         with _about(table):
             schema = unite_schemas(stored, returned)
         validation.check_no_rename(output, base, returned)
-        parts, new = COMBINE[output.mode](frame, base, schema, output.key, stager)
+        combine = partial(merge, removed=removed) if removed is not None else COMBINE[output.mode]
+        base = _with_schema(base, schema, stager)
+        parts, new, gone = combine(frame, base, schema, output.key, stager)
         base = _version(output.table, parts, schema, output.key)
         changed = parts if changed else new
-    return base, changed or list(base.parts), returned
+    return base, changed or list(base.parts), returned, gone
+
+
+def _grouped(frames: list[pl.LazyFrame], output: Output) -> Iterator[pl.LazyFrame]:
+    """Neighbours with the same columns are applied at once, so that many cost little more than one."""
+    for schema, group in groupby(frames, pl.LazyFrame.collect_schema):
+        if CHANGE in schema and output.behaviour.updates_rows:
+            yield from group
+        else:
+            yield _united(list(group), output) if schema else pl.LazyFrame()
 
 
 def _united(frames: list[pl.LazyFrame], output: Output) -> pl.LazyFrame:
@@ -210,102 +244,36 @@ def _about(table: str) -> Iterator[None]:
         raise ResultError(f"The new rows do not fit {table}. {error}") from None
 
 
-def _base_parts(base: Version, schema: pl.Schema, stager: Stager) -> list[Part]:
+def _with_schema(base: Version, schema: pl.Schema, stager: Stager) -> Version:
     """All parts of a version have its schema, so a new or wider column rewrites the base."""
     if validation.columns_of(schema) == base.columns:
-        return list(base.parts)
-    return stager.store(stager.scan(base.parts), schema)
+        return base
+    return _version(base.table, stager.store(stager.scan(base.parts), schema), schema, base.key)
 
 
 def _append(
     frame: pl.LazyFrame, base: Version, schema: pl.Schema, key: tuple[str, ...], stager: Stager
-) -> tuple[list[Part], list[Part]]:
+) -> Combined:
     table = short(base.table)
     batch = stager.store(frame if frame.collect_schema() else pl.LazyFrame(schema=schema), schema)
-    earlier = _base_parts(base, schema, stager)
-    parts = without_empty(earlier + batch)
+    parts = without_empty([*base.parts, *batch])
     if key and base.key == key:
         new_rows = stager.scan(batch)
         validation.check_key(table, key, new_rows)
-        validation.check_key_is_new(table, key, new_rows, stager.scan(earlier))
+        validation.check_key_is_new(table, key, new_rows, stager.scan(base.parts))
     else:
         validation.check_key(table, key, stager.scan(parts))
-    return parts, batch
+    return Combined(parts, batch)
 
 
-def _merge(
-    frame: pl.LazyFrame, base: Version, schema: pl.Schema, key: tuple[str, ...], stager: Stager
-) -> tuple[list[Part], list[Part]]:
-    """Update rows where they stand and add the others at the end. Untouched parts are shared."""
-    table, given = short(base.table), frame.collect_schema().names()
-    parts = _base_parts(base, schema, stager)
-    if not given:
-        return parts, parts
-    batch: pl.LazyFrame = stager.scan(
-        stager.store(frame, pl.Schema({name: schema[name] for name in given}))
-    )
-    earlier = stager.scan(parts)
-    if base.key != key:
-        validation.check_key(table, key, earlier)
-
-    # polars takes a name such as `*` or `^a$` for a pattern, so columns go by position here.
-    plain = {name: f"c{position}" for position, name in enumerate(schema)}
-    on, values = [plain[name] for name in key], [plain[n] for n in given if n not in key]
-    batch, keys = (
-        batch.rename({name: plain[name] for name in given}),
-        earlier.rename(plain).select(on),
-    )
-
-    touched = _parts_with(batch.select(on), keys, parts)
-    updates = batch.with_columns(matched=True)
-    updated = [
-        pl.when("matched").then(f"{name}_new").otherwise(name).alias(name) for name in values
-    ]
-    real = {position: name for name, position in plain.items()}
-    changed = []
-    for index in touched if values else ():
-        old = stager.scan([parts[index]]).rename(plain)
-        joined = old.join(updates, on=on, how="left", suffix="_new", maintain_order="left")
-        parts[index] = stager.write(joined.with_columns(updated).select(list(real)).rename(real))
-        changed.append(parts[index])
-    fresh = batch.join(keys, on=on, how="anti", maintain_order="left")
-    added = stager.store(fresh.rename({plain[name]: name for name in given}), schema)
-    return without_empty(parts + added), changed + added
-
-
-def _partition(
-    frame: pl.LazyFrame, base: Version, schema: pl.Schema, key: tuple[str, ...], stager: Stager
-) -> tuple[list[Part], list[Part]]:
-    """Drop the rows with the returned keys, and add the returned ones at the end."""
-    parts = _base_parts(base, schema, stager)
-    if not frame.collect_schema():
-        return parts, parts
-    batch = stager.store(frame, schema)
-    plain = {name: f"c{position}" for position, name in enumerate(schema)}
-    real, on = {new: name for name, new in plain.items()}, [plain[name] for name in key]
-    keys = stager.scan(batch).rename(plain).select(on).unique().collect().lazy()
-    for index in _parts_with(keys, stager.scan(parts).rename(plain).select(on), parts):
-        old = stager.scan([parts[index]]).rename(plain)
-        kept = old.join(keys, on=on, how="anti", maintain_order="left")
-        parts[index] = stager.write(kept.rename(real))
-    return without_empty(parts + batch), batch
-
-
-def _parts_with(wanted: pl.LazyFrame, keys: pl.LazyFrame, parts: list[Part]) -> list[int]:
-    """The index of each part that has one of the wanted keys. `keys` are those of all the parts."""
-    on = wanted.collect_schema().names()
-    matches = keys.with_row_index("row").join(wanted, on=on, how="semi")
-    ends = pl.Series([part.rows for part in parts]).cum_sum()
-    rows = matches.select("row").collect()["row"].cast(pl.Int64)
-    return sorted(ends.search_sorted(rows, side="right").unique())
-
-
-# For each write mode that accumulates: (rows, base version, new schema, key, stager) ->
-# (all parts, those with new or changed rows). The first rows are stored as they are.
-COMBINE = {"append": _append, "merge": _merge, "partition": _partition}
+# For each write mode that accumulates: (rows, base version, new schema, key, stager) -> Combined.
+# The first rows are stored as they are.
+COMBINE = {"append": _append, "merge": merge, "partition": partition}
 
 
 def _compact(parts: Sequence[Part], stager: Stager) -> list[Part]:
+    if patched_files(parts):
+        return compact_patches(parts, stager)
     return [
         parts[group.start]
         if len(group) == 1

@@ -45,6 +45,7 @@ from tabsdata_lab.executors.kubernetes.transport import (
     with_retries,
 )
 from tabsdata_lab.executors.remote import RETRY_ADVICE, ActiveRuns, NonRetryableError, RemoteRun
+from tabsdata_lab.storage import patches
 from tabsdata_lab.storage.folder import SCRATCH, Folder
 from tabsdata_lab.storage.mirror import Mirror, in_parallel
 from tabsdata_lab.storage.parquet import count_rows, digest_of, read_schema
@@ -256,7 +257,8 @@ class FileGateway:
             for claimed in (*written["parts"], *written["returned"]):
                 claimed[0] = self._names[claimed[0]]
                 part, found = self._measure(claimed[0])
-                if part != Part(*claimed) or (claimed in written["parts"] and found != columns):
+                has_columns = part.is_index or claimed not in written["parts"] or found == columns
+                if part != Part(*claimed) or not has_columns:
                     raise ProtocolError(
                         f"a part of {table} does not have the digest, size, rows and columns "
                         "that it was said to have"
@@ -308,10 +310,11 @@ class FileGateway:
                 self._folder.fetch([path])
             file = self._folder.locate(path)
             try:
-                rows, schema = count_rows(file), read_schema(file)
+                added, schema = patches.rows_added_by(file), read_schema(file)
+                rows = count_rows(file) if added is None else added
             except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
                 raise ProtocolError("a file that it uploaded is not Parquet") from None
-            part = Part(path, digest_of(file), rows, Path(file).stat().st_size)
+            part = Part(path, digest_of(file), rows, Path(file).stat().st_size, added is not None)
             self._measured[path] = part, columns_of(schema)
         return self._measured[path]
 

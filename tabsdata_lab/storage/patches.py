@@ -1,0 +1,240 @@
+"""Reading a version that has patches.
+
+A version is a list of files. A part adds its rows at the end. An index selects from the rows so far:
+it lists ranges of them, in the order in which they are to follow each other. A patch is a part of
+new rows, and the index that puts them in their places and leaves out those that they replace.
+
+Ranges are frames of `start` and `count`. A row's *position* is its number in the version, and its
+*offset* its number in all of the version's parts, laid end to end.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, read_schema
+from tabsdata_lab.storage.records import Part
+from tabsdata_lab.tableframe.frame import SCAN_OPTIONS, TableFrame, scan, wrap
+
+RANGES = pl.Schema({"start": pl.Int64(), "count": pl.Int64()})
+
+_START, _COUNT = pl.col("start"), pl.col("count")
+_END = _START + _COUNT
+_IS_APART = (_END.shift() != _START).fill_null(True)
+_ENDLESS = 1 << 62
+_INDEX = pl.get_index_type()
+_WIDE_GAP = 1 << 18  # rows
+_ROWS_BEFORE = "rows_before"
+
+
+class Files(NamedTuple):
+    """Those of a version, in order.
+
+    Attributes:
+        rows: What each adds to the number of rows, which for an index is zero or less.
+        indexes: Which of them are indexes.
+    """
+
+    paths: tuple[str, ...]
+    rows: tuple[int, ...]
+    indexes: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, parts: Sequence[Part], locate: Callable[[str], str]) -> Files:
+        return cls(
+            tuple(locate(part.path) for part in parts),
+            tuple(part.rows for part in parts),
+            tuple(n for n, part in enumerate(parts) if part.is_index),
+        )
+
+    def parts(self) -> Files:
+        """Without the indexes."""
+        kept = [n for n in range(len(self.paths)) if n not in self.indexes]
+        return Files(tuple(self.paths[n] for n in kept), tuple(self.rows[n] for n in kept))
+
+    def frame(self, skip: int = 0, count: int | None = None) -> TableFrame:
+        """Its rows, or a range of them."""
+        is_whole = not skip and count is None
+        if not self.indexes:
+            return scan(self.paths) if is_whole else wrap(scan(self.paths).slice(skip, count))
+        if is_whole:
+            return _select(self.parts(), _whole_overlay(self))
+        count = sum(self.rows) - skip if count is None else min(count, sum(self.rows) - skip)
+        return select(self.parts(), compose(one_range(skip, count), offsets(self)))
+
+
+def one_range(start: int, count: int) -> pl.DataFrame:
+    return pl.DataFrame([(start, count)] * (count > 0), RANGES, orient="row")
+
+
+def to_ranges(numbers: pl.Series) -> pl.DataFrame:
+    """Row numbers in any order, with those that follow each other joined."""
+    return joined(numbers.cast(pl.Int64).to_frame("start").with_columns(count=pl.lit(1, pl.Int64)))
+
+
+def joined(ranges: pl.DataFrame) -> pl.DataFrame:
+    """With those that follow each other as one."""
+    position = _COUNT.cum_sum() - _COUNT
+    first = ranges.select(_START, count=position).filter(ranges.select(_IS_APART).to_series())
+    return first.with_columns(count=_COUNT.shift(-1, fill_value=ranges["count"].sum()) - _COUNT)
+
+
+def to_numbers(ranges: pl.DataFrame) -> pl.Series:
+    """The reverse of `to_ranges`."""
+    if ranges["count"].max() != 1:
+        ranges = ranges.select(pl.int_ranges(_START, _END).explode(empty_as_null=False))
+    return ranges["start"].cast(_INDEX)
+
+
+def compose(outer: pl.DataFrame, inner: pl.DataFrame) -> pl.DataFrame:
+    """The ranges that select at once what `outer` selects from the rows that `inner` selects."""
+    ends = inner["count"].cum_sum()
+    first = ends.search_sorted(outer["start"], "right")
+    last = ends.search_sorted(outer["start"] + outer["count"], "left")
+    pieces = outer.with_columns(inner=pl.int_ranges(first, last + 1))
+    pieces = pieces.explode("inner", empty_as_null=False)
+    at = pieces["inner"]
+    end, within = ends.gather(at), inner[at]
+    begin = end - within["count"]
+    low, high = pl.max_horizontal(_START, begin), pl.min_horizontal(_END, end)
+    return pieces.select(start=low + (within["start"] - begin), count=high - low)
+
+
+def write_index(ranges: pl.DataFrame, rows_before: int, path: str | Path) -> int:
+    """Returns what it adds to the number of rows. That is in the file, so its digest covers it."""
+    metadata = PARQUET_OPTIONS["metadata"] | {_ROWS_BEFORE: str(rows_before)}
+    ranges.write_parquet(path, **PARQUET_OPTIONS | {"metadata": metadata})
+    return int(ranges["count"].sum()) - rows_before
+
+
+def rows_added_by(path: str | Path) -> int | None:
+    """As `write_index` returned it, or None for a file that it cannot have written."""
+    with Path(path).open("rb") as file:
+        before = pl.read_parquet_metadata(file).get(_ROWS_BEFORE, "")
+    if not (before.isdecimal() and len(before) < 18 and read_schema(path) == RANGES):
+        return None
+    ranges = _read_index(path)
+    fit = _START.is_between(0, int(before)) & _COUNT.is_between(1, int(before) - _START)
+    return int(ranges["count"].sum()) - int(before) if ranges.filter(fit).equals(ranges) else None
+
+
+def _read_index(path: str | Path) -> pl.DataFrame:
+    return pl.read_parquet(Path(path).read_bytes())
+
+
+@lru_cache(maxsize=8)  # files never change
+def offsets(files: Files, first: int = 0) -> pl.DataFrame:
+    """The version's rows, as ranges of offsets. The files before the `first` count as one part."""
+    before = list(accumulate(files.rows, initial=0))
+    # The parts that come after an index follow on from the rows that it selects from.
+    steps = (
+        pl.concat([_read_index(files.paths[n]), one_range(before[n], _ENDLESS)])
+        for n in reversed(files.indexes)
+        if n >= first
+    )
+    return reduce(compose, steps, one_range(0, before[-1]))
+
+
+class Overlay(NamedTuple):
+    """Ranges as a scan can apply them.
+
+    Attributes:
+        in_order: The ranges that come in the order in which they are stored.
+        moved: The others, each with the offset of the row `before` which it comes.
+    """
+
+    ranges: pl.DataFrame
+    in_order: pl.DataFrame
+    moved: pl.DataFrame
+
+    @classmethod
+    def of(cls, ranges: pl.DataFrame) -> Overlay:
+        before = _START.cum_min(reverse=True).shift(-1, fill_value=_ENDLESS)
+        marked, is_moved = ranges.with_columns(before=before), pl.col("before") < _END
+        return cls(ranges, marked.filter(~is_moved).drop("before"), marked.filter(is_moved))
+
+
+@lru_cache(maxsize=8)
+def _whole_overlay(files: Files) -> Overlay:
+    return Overlay.of(offsets(files))
+
+
+def select(parts: Files, ranges: pl.DataFrame) -> TableFrame:
+    """The rows at these ranges of offsets."""
+    return _select(parts, Overlay.of(ranges))
+
+
+def _select(parts: Files, overlay: Overlay) -> TableFrame:
+    """A scan with a filter, where it can be, since polars then streams it and skips row groups."""
+    ranges, in_order, moved = overlay
+    if ranges.is_empty():
+        return wrap(scan(parts.paths[:1]).clear())
+    if moved["count"].sum() > in_order["count"].sum():
+        return wrap(_gather(parts, ranges))
+    rows, offset = _scan_in_order(parts, in_order)
+    if moved.height:
+        before = moved.select(pl.col("before").repeat_by(_COUNT).explode(empty_as_null=False))
+        placed = _gather(parts, moved).select(
+            before.to_series().cast(_INDEX).alias(offset), pl.all()
+        )
+        rows = placed.merge_sorted(rows, offset, maintain_order=True)
+    return wrap(rows.drop(offset))
+
+
+def scan_numbered(paths: Sequence[str], start: int = 0) -> tuple[pl.LazyFrame, str]:
+    """Parts with each row's offset in a first column, and that column's name."""
+    schema = read_schema(paths[0])
+    name = "row" + "_" * max(map(len, schema), default=0)
+    # Unless it is given the schema, polars 2.2 gives that column to any other scan of the same files.
+    rows = pl.scan_parquet(list(paths), schema=schema, **SCAN_OPTIONS)
+    return rows.with_row_index(name, start), name
+
+
+def _scan_in_order(parts: Files, ranges: pl.DataFrame) -> tuple[pl.LazyFrame, str]:
+    """As `scan_numbered`, for ascending ranges."""
+    paths, start, total = _covering(parts, ranges)
+    rows, offset = scan_numbered(paths, start)
+    column = pl.col(offset)
+    left_out = gaps(ranges, start, start + total)
+    # It takes a condition on a range to skip row groups, and a set to test many ranges quickly.
+    wide = left_out.filter(_COUNT >= _WIDE_GAP)
+    for first, count in wide.iter_rows():
+        rows = rows.filter((column < first) | (column >= first + count))
+    if (narrow := left_out.filter(_COUNT < _WIDE_GAP)).is_empty():
+        return rows, offset
+    if narrow["count"].sum() > ranges["count"].sum():
+        return rows.filter(column.is_in(to_numbers(ranges).implode())), offset
+    return rows.filter(~column.is_in(to_numbers(narrow).implode())), offset
+
+
+def gaps(ranges: pl.DataFrame, start: int, end: int) -> pl.DataFrame:
+    """What ascending ranges leave out between two numbers."""
+    bounded = pl.concat([ranges, one_range(end, 1)])
+    previous = _END.shift(fill_value=start)
+    return bounded.select(start=previous, count=_START - previous).filter(_COUNT > 0)
+
+
+def _gather(parts: Files, ranges: pl.DataFrame) -> pl.LazyFrame:
+    paths, start, total = _covering(parts, ranges)
+    wanted = to_numbers(ranges)
+    if 2 * len(wanted) >= total:
+        return scan(paths).gather(wanted - start)
+    # A gather holds all that it is given in memory.
+    ascending = wanted.unique().sort()
+    rows, offset = _scan_in_order(parts, to_ranges(ascending))
+    return rows.drop(offset).gather(ascending.search_sorted(wanted))
+
+
+def _covering(parts: Files, ranges: pl.DataFrame) -> tuple[Sequence[str], int, int]:
+    """The parts from the lowest of these offsets to the highest, their first offset, and their rows."""
+    low, high = ranges.select(_START.min(), end=_END.max()).row(0)
+    starts = list(accumulate(parts.rows, initial=0))
+    first, last = bisect_right(starts, low) - 1, bisect_left(starts, high)
+    return parts.paths[first:last], starts[first], starts[last] - starts[first]

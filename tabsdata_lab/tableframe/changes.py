@@ -1,0 +1,40 @@
+"""Change feeds: rows with a column `_change` that says what happened to each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import polars as pl
+
+from tabsdata_lab.exceptions import ResultError
+
+CHANGE = "_change"
+KINDS = ("insert", "delete", "update_old", "update_new")
+
+
+class Changes(NamedTuple):
+    """A change feed, without its `_change`.
+
+    A merge removes the keys that are in `old` and not in `new`, and merges `new`. So an updated row
+    keeps its place, and the columns that the feed does not have.
+    """
+
+    old: pl.LazyFrame
+    new: pl.LazyFrame
+
+
+def as_changes(frame: pl.LazyFrame, receiver: str) -> Changes | None:
+    """None if it has no `_change`, or only one that is evidently data. `receiver` is for errors."""
+    if frame.collect_schema().get(CHANGE) not in (pl.String, pl.Enum, pl.Categorical):
+        return None
+    kind = pl.col(CHANGE).cast(pl.String)
+    values = frame.select(kind.unique().sort()).collect().to_series()
+    if len(others := values.filter(~values.is_in(KINDS).fill_null(False))):
+        if len(others) == len(values):
+            return None
+        raise ResultError(
+            f"{CHANGE} is {others[0]!r} in a row for {receiver}. A merge obeys that column, so it "
+            f"must be {', '.join(KINDS[:-1])} or {KINDS[-1]}. If it is data, give it another name."
+        )
+    is_old = kind.is_in(["delete", "update_old"])
+    return Changes(frame.filter(is_old).drop(CHANGE), frame.filter(~is_old).drop(CHANGE))
