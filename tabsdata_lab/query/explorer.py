@@ -28,6 +28,7 @@ from tabsdata_lab.query.dtypes import (
     sql_type,
     storage_type,
 )
+from tabsdata_lab.query.patched import written_out
 from tabsdata_lab.query.relations import (
     check_window,
     label_of,
@@ -95,6 +96,7 @@ def page(
         schema = schema_of(stored)
         if not (sort or filters or search):
             return Page(stored.frame().slice(offset, limit).collect(), stored.rows)
+        stored = written_out(stored)
         sorted_by = positions_of([name for name, _ in sort], stored)
         order = [
             f"{_sort_key(f'c{position}', schema[name])} {'DESC' if descends else 'ASC'} NULLS LAST"
@@ -265,6 +267,7 @@ def profile(stored: VersionFiles, columns: Sequence[str] | None = None) -> list[
         profilers = [
             _ColumnProfiler(name, f"c{position}", schema[name]) for name, position in placed
         ]
+        stored = written_out(stored)
         rows, exact = raw_rows(stored), _is_small(stored)
         profiles = []
         for start in range(0, len(profilers), _COLUMNS_AT_ONCE):

@@ -21,6 +21,7 @@ from tabsdata_lab.exceptions import QueryError, StorageError, did_you_mean
 from tabsdata_lab.model.names import short
 from tabsdata_lab.query.database import Cursor, file_list, fold, identifier
 from tabsdata_lab.query.dtypes import DType, common_type, nested_types, raw_to_sql, sql_names, widen
+from tabsdata_lab.query.patched import written_out
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.storage.folder import VersionFiles
 from tabsdata_lab.storage.parquet import read_schema, write_parquet
@@ -90,7 +91,7 @@ class Relation:
 def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
     """The relation for a source. `streaming` says that it must not be held in memory whole."""
     if isinstance(source, list):
-        return _of_versions(label, source)
+        return _of_versions(label, list(map(written_out, source)))
     with translate_errors((), f"Reading {label}"):
         schema = schema_of(source) if isinstance(source, VersionFiles) else source.collect_schema()
     if not schema:
@@ -99,6 +100,7 @@ def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
             "Read it with lab.read instead."
         )
     if isinstance(source, VersionFiles):
+        source = written_out(source)
         columns = _columns(schema, schema, _microsecond_times(schema, [source]))
         as_stored = not source.skip and columns == [f"c{n}" for n in range(len(schema))]
         # Listing the columns is avoided where it can be: DuckDB is slow to bind many names.

@@ -32,6 +32,7 @@ from tabsdata_lab.model.tables import Mode, Table
 from tabsdata_lab.query.batches import File, Rows
 from tabsdata_lab.query.diff import MOST_ROWS_AT_ONCE, Diff, Kind
 from tabsdata_lab.query.limits import Limits, current_limits
+from tabsdata_lab.query.patched import written_out
 from tabsdata_lab.query.relations import label_of, positions_of, schema_of
 from tabsdata_lab.query.sandbox import run_sandboxed
 from tabsdata_lab.remote.dispatch import LARGE_BYTES, ORDINARY_BYTES, Route
@@ -273,8 +274,8 @@ def rows(
 
 @_route(Lab.read)
 def parts(lab: Lab, ref: Ref, content: str | None = None) -> list[File]:
-    """The Parquet files of a version, in order and as they are. In JSON, each is in Base64."""
-    return list(map(File, _pinned(lab, ref, content).paths))
+    """The Parquet files of a version, whose rows in order are its own. In JSON, each is in Base64."""
+    return list(map(File, written_out(_pinned(lab, ref, content)).paths))
 
 
 @_route(Lab.sql, most_bytes=LARGE_BYTES)
@@ -358,6 +359,7 @@ def _rows_of(files: VersionFiles, columns: list[str] | None, limit: int | None) 
 def _batches(files: VersionFiles, wanted: pl.Expr | None, left: int) -> Iterator[pl.DataFrame]:
     """A row group at a time. polars' own stream would read on after its client had gone."""
     step = PARQUET_OPTIONS["row_group_size"]
+    files = written_out(files)
     for path, height in zip(files.paths, files.part_rows, strict=True):
         count = min(height, left)
         for start in range(0, count, step):

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
 
@@ -8,6 +9,7 @@ from tabsdata_lab.query.parser import parse_query
 from tabsdata_lab.query.run import run_query
 from tabsdata_lab.storage.folder import VersionFiles
 from tabsdata_lab.storage.parquet import digest_of, write_parquet
+from tabsdata_lab.storage.patches import to_ranges, write_index
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +41,24 @@ def sql():
         return run_query(query, given, params, lazy=lazy, confined=confined)
 
     return sql
+
+
+@pytest.fixture(scope="session")
+def patch(store, tmp_path_factory):
+    """Makes the next version: one with more rows, of which it has those at `positions`."""
+    staged = tmp_path_factory.mktemp("indexes") / "staged"
+
+    def patch(base, added, positions):
+        new = store(added)
+        rows = sum(base.part_rows) + new.rows
+        change = write_index(to_ranges(pl.Series(positions, dtype=pl.Int64)), rows, staged)
+        index = str(staged.replace(staged.with_name(f"{digest_of(staged)}.parquet")))
+        return replace(
+            base,
+            number=base.number + 1,
+            paths=(*base.paths, *new.paths, index),
+            part_rows=(*base.part_rows, new.rows, change),
+            indexes=(*base.indexes, len(base.paths) + 1),
+        )
+
+    return patch
