@@ -20,6 +20,7 @@ import polars as pl
 from tabsdata_lab.connectors.locations import Location, plugin_location
 from tabsdata_lab.exceptions import Conflict, DecoratorConfigurationError, SourceError
 from tabsdata_lab.model.parameters import Param
+from tabsdata_lab.model.specs import Output
 from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, count_rows, write_parquet
 from tabsdata_lab.tableframe.frame import TableFrame, as_lazy, concat, scan, wrap
 
@@ -74,6 +75,10 @@ class RunContext:
     reread: Sequence[LoadedFile] = ()
     replays: bool = False
     last_address: str | None = None  # where its saved state came from, if that is known
+    outputs: Sequence[Output] = ()  # its function's tables
+    # For a source with `_gives_changes`: the rows that one of those has as of this plan. None
+    # before its first version, and in a reset.
+    stored_rows: Callable[[Output], pl.LazyFrame | None] = lambda output: None
 
     # Filled in by a source.
     address: str | None = None  # where it read, with no credential; by default its label
@@ -178,6 +183,11 @@ class SourcePlugin(Plugin):
 
     _role = "source"
     _address_is_label = True  # or else `stream` calls `_check_address`, if it keeps a position
+
+    @property
+    def _gives_changes(self) -> bool:
+        """Whether its frames are change feeds."""
+        return False
 
     @cached_property
     def initial_values(self) -> dict[str, Any]:

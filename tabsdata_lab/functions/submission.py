@@ -98,6 +98,7 @@ def describe(
         files=connector._file_labels() if isinstance(connector, FilePaths) else (),
         params=params,
         names_triggers=named is not None,
+        gives_changes=isinstance(connector, SourcePlugin) and connector._gives_changes,
     )
 
 

@@ -23,7 +23,7 @@ from tabsdata_lab.exceptions import (
 from tabsdata_lab.functions.origins import user_traceback
 from tabsdata_lab.functions.payload import opened
 from tabsdata_lab.model.names import short
-from tabsdata_lab.model.specs import Spec
+from tabsdata_lab.model.specs import Output, Spec
 from tabsdata_lab.tableframe.frame import as_lazy, concat
 from tabsdata_lab.worker import comparison, incremental_state
 from tabsdata_lab.worker.parameters import bound_values
@@ -193,8 +193,15 @@ class _Run:
             reread=reread,
             replays=self.reading.replays,
             last_address=self.reading.address,
+            outputs=self.spec.outputs,
+            stored_rows=self._stored_rows,
             last_delivery=incremental_state.decode(task.state) if not self.spec.outputs else None,
         )
+
+    def _stored_rows(self, output: Output) -> pl.LazyFrame | None:
+        if not (ranges := self.reading.stored.get(output.table)):
+            return None
+        return self.stager.scan(as_stored(ranges, output, None, self.stager).version.parts)
 
     def _loaded_before(self, paths: Sequence[str], digests: Sequence[str]) -> list[LoadedFile]:
         count, source = len(paths) + len(digests), self.code.connector

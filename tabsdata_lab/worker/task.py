@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from tabsdata_lab.model.specs import Input, Output, Spec
@@ -158,6 +159,8 @@ class Reading:
     reread: tuple[tuple[str, str, str, int], ...] = ()
     replays: bool = False
     address: str | None = None
+    # For a source that gives changes: the rows that make each table now, when applied in order.
+    stored: dict[str, tuple[Rows, ...]] = field(default_factory=dict)
 
 
 @dataclass
@@ -278,6 +281,7 @@ class Task:
         """Those that the run is given or builds on."""
         given = [rows for argument in self.arguments for rows in argument.ranges()]
         earlier = [rows for to in self.targets.values() for rows in (*to.rows, to.compared)]
+        earlier += chain(*self.reading.stored.values()) if self.reading else ()
         return [rows.trimmed().version for rows in (*given, *earlier) if rows]
 
     def files(self) -> list[str]:

@@ -238,3 +238,27 @@ def test_each_step_of_a_destination_can_be_overridden(lab):
 
     log = subscribe(lab, Traced(), lambda frame: (frame.collect(), None)).logs("send")
     assert log.splitlines() == ["trigger_output", "stream True None", "{'anything': 'at all'}"]
+
+
+class Counts(td.SourcePlugin):
+    """Gives one row, whose id is one more than the rows that its table has."""
+
+    _gives_changes = True
+
+    def stream(self, working_dir):
+        stored = self._context.stored_rows(self._context.outputs[0])
+        self.initial_values["runs"] = self.initial_values.get("runs", 0) + 1
+        count = 0 if stored is None else stored.collect().height
+        return [pl.DataFrame({"id": [count + 1], "_change": ["insert"]})]
+
+
+def test_a_source_of_changes_sees_the_rows_of_its_table(lab):
+    table = td.Table("rows", mode="merge", key="id")
+    lab.register(td.publisher(Counts(), table, "load")(lambda rows: rows))
+    lab.trigger("load")
+    lab.trigger("load")
+    lab.register(td.publisher(Counts(), table, "load")(lambda rows: rows.sort("id")))
+    lab.trigger("load")
+    assert ids(lab, "rows") == [1, 2, 3]
+    lab.trigger("load", reset=True)
+    assert ids(lab, "rows") == [1]

@@ -17,7 +17,7 @@ from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.turn import Steps
 from tabsdata_lab.model.names import short
 from tabsdata_lab.storage.records import Content, Contribution
-from tabsdata_lab.worker.task import Reading, Result, SourceRead, Written
+from tabsdata_lab.worker.task import Reading, Result, Rows, SourceRead, Written
 
 _RECENT = 8  # batches for which a table may have got None, and its last rows still be compared
 _DIGEST_KEPT = 16  # characters of a file's digest, in format 1
@@ -94,6 +94,7 @@ class SourceTurn(CountingTurn):
         self._last_content = content
         # One that gave no rows is tried again.
         gave_rows = last is not None and (last.rows is not None or last.retracted)
+        compared = function.outputs if function.spec.gives_changes else ()
         return Reading(
             content if gave_rows else Content(),
             skips_repeat=self.accumulates or bool(last and last.retracted),
@@ -103,7 +104,14 @@ class SourceTurn(CountingTurn):
             accumulated=frozenset(function.outputs),
             has_new_params=last is None and bool(function.spec.params),
             address=self.checkpoint.address,
+            stored={table: self._stored(table) for table in compared},
         )
+
+    def _stored(self, table: str) -> tuple[Rows, ...]:
+        ledger = self.state.ledger(table)
+        if ledger.unbuilt:
+            return tuple(filter(None, ledger.table(self.function.outputs[table])))
+        return (Rows.of(ledger.built),) if ledger.built else ()
 
     def _inputs_as_read(self) -> SourceRead | None:
         """A transformer's source, unless a worker has to digest its rows."""
