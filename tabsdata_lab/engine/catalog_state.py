@@ -44,6 +44,15 @@ class CatalogHistory:
         with self.connect() as db:
             return versions.number_after(db, table, plan)
 
+    def heads(self, tables: Iterable[str], commit: int) -> dict[str, Version]:
+        with self.connect() as db:
+            return versions.heads(db, tables, commit)
+
+    def failed_at(self, function: str, since: int) -> list[int]:
+        with self.connect() as db:
+            found = plans.unfinished(db, function, since)
+            return sorted({max(row.pin, versions.last_commit_of(db, row.id)) for row in found})
+
     def restore_point(self, commit: int) -> str:
         with self.connect() as db:
             return plans.restore_point(db, commit)

@@ -142,6 +142,7 @@ class Runner:
             action=step.action,
             params=step.params,
             confirmed=plan.options.get("confirm", False),
+            merges_changes=function.name in self._inputs.state.wiring.given_changes,
             plan=plan.id if is_first else f"{plan.id}-{run.number}",
             transaction=f"{plan.id}-{run.stage + 1}" + f"-{run.number}" * (not is_first),
             run=f"{plan.id}-{run.number}-{attempt}",

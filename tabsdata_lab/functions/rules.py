@@ -12,6 +12,7 @@ from tabsdata_lab.exceptions import RegistrationError
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import collection_of, short
 from tabsdata_lab.model.specs import Function
+from tabsdata_lab.tableframe.changes import needs_key
 
 
 def check_alone(function: Function) -> None:
@@ -23,12 +24,20 @@ def check_alone(function: Function) -> None:
                 "collection. Rename the table, or register the function there."
             )
     for table in function.outputs:
-        if table in function.spec.triggers or table in function.new_inputs:
-            use = "be triggered by" if table in function.spec.triggers else "read @NEW of"
+        form = "NEW" * (table in function.new_inputs) or "CHANGES" * (
+            table in function.change_inputs
+        )
+        if table in function.spec.triggers or form:
+            use = "be triggered by" if table in function.spec.triggers else f"read @{form} of"
             raise RegistrationError(
                 f"{name} cannot {use} its own output, {short(table)}. It may read that table, and "
                 "gets it as of before its run."
             )
+    if function.change_inputs and function.new_inputs:
+        raise RegistrationError(
+            f"{name} cannot read both @CHANGES and @NEW. Read @CHANGES of each table, or make two "
+            "functions."
+        )
 
 
 def check_claims(function: Function, graph: Graph, *, replace: bool, passes_through: bool) -> None:
@@ -64,11 +73,15 @@ def check_wiring(function: Function, graph: Graph) -> None:
             f"{short(function.name)} would close a cycle of triggers: "
             f"{' -> '.join(map(short, cycle))}. Break it with trigger_by= on one of them."
         )
-    if looped := set(graph.wiring.loops.get(function.name, ())).intersection(function.new_inputs):
-        raise RegistrationError(
-            f"{short(function.name)} cannot read @NEW of {short(min(looped))}, which comes from its "
-            "own output. It may read that table, and gets it as of before its run."
-        )
+    for form, tables in (("NEW", function.new_inputs), ("CHANGES", function.change_inputs)):
+        if looped := set(graph.wiring.loops.get(function.name, ())).intersection(tables):
+            raise RegistrationError(
+                f"{short(function.name)} cannot read @{form} of {short(min(looped))}, which comes "
+                "from its own output. It may read that table, and gets it as of before its run."
+            )
+    for table in graph.writers.keys() & function.change_inputs:
+        if not ((output := graph.output(table)).key and output.behaviour.has_unique_key):
+            raise RegistrationError(needs_key(short(table)))
     if unclear := graph.wiring.unclear_feed(function.name):
         raise RegistrationError(unclear)
 

@@ -198,7 +198,10 @@ def _restore(
         if (head.identity != then[table].identity if table in then else not head.absent)
     ]
     # A destination keeps its contributions, and its checkpoint if it has nothing that is undone.
-    subscribers = [each for each in graph.among(functions) if each.kind == "subscriber"]
+    # One that follows `@CHANGES` always does, and is owed the changes that take it back.
+    subscribers = [
+        each for each in graph.among(functions) if not (each.spec.outputs or each.change_inputs)
+    ]
     places = {*tables, *(place for each in subscribers for place in each.places)}
     past, present = (checkpoints.of_places(db, places, at) for at in (target, versions.LATEST))
     rewound = {

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from tabsdata_lab.engine.catalog_state import read_state
 from tabsdata_lab.engine.planner.agenda import Agenda
+from tabsdata_lab.engine.planner.changes import attempted
 from tabsdata_lab.engine.planner.ledger import Unavailable
 from tabsdata_lab.engine.planner.staged_results import StagedResults
 from tabsdata_lab.engine.planner.state import State
@@ -73,6 +74,8 @@ class Needed:
         by_batch = {*agenda.feed.tables, *loops, *function.outputs, *function.new_inputs}
         for head in filter(None, map(state.head, set(function.other_inputs) - by_batch)):
             self._for_references(function, head.table, head.number, head.first)
+        if function.change_inputs:
+            self._for_changes(function, state, agenda.newest())
         if function.name not in wiring.feeds and not function.new_inputs:
             return
         newest = agenda.newest()
@@ -100,6 +103,14 @@ class Needed:
             numbers.update(entry.read.get(table, 0) for entry in redone if times)
             for version in state.versions(table, numbers).values():
                 self._for_references(function, table, version.number, version.first)
+
+    def _for_changes(self, function: Function, state: State, last: Contribution | None) -> None:
+        """What its next changes start from, and what an edit compares again."""
+        for table, consumed in last.changes.items() if last else ():
+            self.versions[table].update(consumed[:2])
+        for found in attempted(function, state, last):
+            for version in found:
+                self.versions[version.table].add(version.number)
 
     def _for_batches(
         self, function: Function, state: State, table: str, position: int, earlier: int

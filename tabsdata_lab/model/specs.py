@@ -176,6 +176,11 @@ class Function:
         return tuple(item.table for item in self.spec.inputs if item.reference.form == "new")
 
     @cached_property
+    def change_inputs(self) -> tuple[str, ...]:
+        tables = (item.table for item in self.spec.inputs if item.reference.form == "changes")
+        return tuple(dict.fromkeys(tables))
+
+    @cached_property
     def accumulated(self) -> frozenset[str]:
         """The outputs that build on their own earlier versions."""
         read = {item.table for item in self.spec.inputs}
@@ -208,7 +213,7 @@ class Function:
 
     @property
     def appends_to_destination(self) -> bool:
-        # Sending `@NEW` to a destination only makes sense if it keeps what it had.
-        return self.spec.write_mode == "append" or (
-            self.kind == "subscriber" and self.spec.write_mode is None and bool(self.new_inputs)
-        )
+        # Sending `@NEW` or `@CHANGES` to a destination only makes sense if it keeps what it had.
+        is_unknown = self.kind == "subscriber" and self.spec.write_mode is None
+        sends_news = bool(self.new_inputs or self.change_inputs)
+        return self.spec.write_mode == "append" or (is_unknown and sends_news)

@@ -116,7 +116,7 @@ class Wiring:
         return (writer and self.declared(writer).published) or frozenset([table])
 
     def _declare(self, function: Function, upstream: dict[str, Feed]) -> Feed:
-        if function.kind == "publisher":
+        if function.kind == "publisher" or function.change_inputs:
             return Feed()
         later = self.late_waits.get(function.name, ())
         behind = {
@@ -169,6 +169,18 @@ class Wiring:
                 if writer := self._writers.get(table):
                     wanted[writer] = wanted.get(writer, frozenset()) | published
         return feeds
+
+    @cached_property
+    def given_changes(self) -> set[str]:
+        """The functions that a change feed reaches before any merge has applied it."""
+        functions = self._functions
+        found = {name for name, f in functions.items() if f.change_inputs or f.spec.gives_changes}
+        for name in in_order(self.waits) if found else ():
+            for table in self.declared(name).causes.intersection(functions[name].other_inputs):
+                writer = self._writers.get(table)
+                if writer in found and functions[writer].outputs[table].mode != "merge":
+                    found.add(name)
+        return found
 
     def feeders(self, names: Iterable[str]) -> set[str]:
         """These functions, and all through which their batches come."""

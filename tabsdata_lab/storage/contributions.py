@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from tabsdata_lab.storage.catalog import insert
 from tabsdata_lab.storage.folder import part_path
-from tabsdata_lab.storage.records import LAST_POSITION, Content, Contribution, Part
+from tabsdata_lab.storage.records import LAST_POSITION, Consumed, Content, Contribution, Part
 from tabsdata_lab.storage.schema import contributions
 from tabsdata_lab.storage.versions import LATEST
 
@@ -72,6 +72,8 @@ def _built(row: Any) -> Contribution:
         record["parts"] = tuple(Part(part_path(part[0]), *part) for part in parts)
     if "content" in record:
         record["content"] = Content(*record["content"])
+    if "changes" in record:
+        record["changes"] = {table: Consumed(*each) for table, each in record["changes"].items()}
     record["files"] = tuple(map(tuple, record.get("files", ())))
     record |= {name: tuple(record[name]) for name in ("published", "key") if name in record}
     return Contribution(

@@ -169,6 +169,17 @@ def restore_point(db: sa.Connection, commit: int) -> str:
     return f"to {Time(last.at)}" if goes_on else f"plan {last.plan}"
 
 
+def unfinished(db: sa.Connection, function: str, since: int) -> list[Any]:
+    """The id and the pin of each plan, from one on, that had this function and did not finish."""
+    query = sa.select(plans.c.id, plans.c.pin, plans.c.functions).where(
+        plans.c.id >= since,
+        plans.c.status.in_(["failed", "canceled"]),
+        plans.c.kind != "preview",
+        plans.c.pin.is_not(None),
+    )
+    return [row for row in db.execute(query) if function in row.functions]
+
+
 def stop_requested(db: sa.Connection, plan_id: int) -> bool:
     return bool(db.scalar(_STOP_REQUESTED, {"plan_id": plan_id}))
 

@@ -87,6 +87,14 @@ class Content(NamedTuple):
         return bool(self.fingerprint and other.fingerprint)
 
 
+class Consumed(NamedTuple):
+    """The two versions of a table between which `@CHANGES` was read. `old` is 0 the first time."""
+
+    old: int
+    new: int
+    identity: str  # of the new one
+
+
 @dataclass(frozen=True)
 class Contribution:
     """What one batch, with one set of parameters, put into one table or destination."""
@@ -114,6 +122,7 @@ class Contribution:
     first: int = 0  # where one run took several batches through `@NEW`, the earliest
     covers: int = 0  # the same, where format 1 counted them as one, so that they stay together
     read: dict[str, int] = field(default_factory=dict)  # the version of each upstream table
+    changes: dict[str, Consumed] = field(default_factory=dict)  # by table
     given: dict[str, str] = field(default_factory=dict)  # the plan's parameters
     at: int = 0  # and its clock, in microseconds
     params: dict[str, str] = field(default_factory=dict)  # its own and those upstream, as shown

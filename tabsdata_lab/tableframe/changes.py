@@ -38,3 +38,21 @@ def as_changes(frame: pl.LazyFrame, receiver: str) -> Changes | None:
         )
     is_old = kind.is_in(["delete", "update_old"])
     return Changes(frame.filter(is_old).drop(CHANGE), frame.filter(~is_old).drop(CHANGE))
+
+
+def require_change(frame: pl.LazyFrame, receiver: str) -> None:
+    """For the rows that a merge is given downstream of a change feed."""
+    schema = frame.collect_schema()
+    if schema and not as_changes(frame, receiver):
+        raise ResultError(
+            f"The rows for {receiver} come from a change feed and have lost its {CHANGE}, so deleted "
+            f"rows would be merged as new ones. Keep that column. To merge every row all the same, "
+            f"set it to 'insert'."
+        )
+
+
+def needs_key(table: str) -> str:
+    return (
+        f"{table}@CHANGES needs a key that identifies each row. Declare the table as "
+        f"td.Table({table.rpartition('/')[2]!r}, key=...), and trigger its function."
+    )

@@ -24,6 +24,7 @@ from tabsdata_lab.functions.origins import user_traceback
 from tabsdata_lab.functions.payload import opened
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output, Spec
+from tabsdata_lab.tableframe.changes import needs_key
 from tabsdata_lab.tableframe.frame import as_lazy, concat
 from tabsdata_lab.worker import comparison, incremental_state
 from tabsdata_lab.worker.parameters import bound_values
@@ -39,7 +40,7 @@ from tabsdata_lab.worker.task import (
     Task,
     frames_of,
 )
-from tabsdata_lab.worker.writer import as_stored, write_table
+from tabsdata_lab.worker.writer import as_stored, staged_as, write_table
 
 if TYPE_CHECKING:
     from tabsdata_lab.worker.process import EventPipe
@@ -114,6 +115,10 @@ class _Run:
             return self._publish()
         self.pipe.report(phase="running")
         arguments = tuple(map(self._resolved, self.task.arguments))
+        if any(argument.input.reference.form == "changes" for argument in arguments):
+            arguments, has_changes = self._with_changes(arguments)
+            if not has_changes:
+                return Result({}, is_repeat=True)
         is_repeat = self.task.reading is not None and self._repeats_inputs(arguments)
         if self.task.action == "read" or (is_repeat and self.reading.skips_repeat):
             return Result({}, is_repeat=is_repeat)
@@ -139,6 +144,24 @@ class _Run:
             return rows
 
         return replace(argument, versions=tuple(map(resolved, argument.versions)))
+
+    def _with_changes(self, arguments: tuple[Argument, ...]) -> tuple[tuple[Argument, ...], bool]:
+        """With each pair of versions as its change feed, and whether there is anything to do."""
+        from tabsdata_lab.query.changes import changes_between
+
+        found, has_changes = [], False
+        for argument in arguments:
+            if argument.input.reference.form == "changes" and argument.versions[-1]:
+                *old, new = (rows[0].version for rows in argument.versions if rows)
+                if not new.key:
+                    raise ResultError(needs_key(short(new.table)))
+                stored = self.stager.folder.stored
+                feed = changes_between(stored(old[0]) if old else None, stored(new), new.key)
+                rows = staged_as(new, feed, self.stager)
+                argument = replace(argument, versions=((rows,),))
+                has_changes = has_changes or not old or rows.end > 0
+            found.append(argument)
+        return tuple(found), has_changes
 
     def _frames(self, arguments: tuple[Argument, ...]) -> Any:
         return frames_of([argument.slot() for argument in arguments], self.stager.folder)

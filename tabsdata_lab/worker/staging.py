@@ -33,7 +33,7 @@ SPARE = 2  # compaction makes room for so many parts, so that the next commits n
 class Stager:
     def __init__(self, task: Task) -> None:
         self.folder = _folder_at(task.root)
-        self._task = task
+        self.task = task
         self._staging = self.folder.locate(task.staging)
         versions = task.versions()
         for version in versions:
@@ -51,7 +51,7 @@ class Stager:
 
     def working_dir(self) -> str:
         """A folder for the plugin. The coordinator removes it, however the attempt ends."""
-        folder = Path(self._staging, SCRATCH, self._task.run)
+        folder = Path(self._staging, SCRATCH, self.task.run)
         folder.mkdir(exist_ok=True)
         return str(folder)
 
@@ -98,7 +98,7 @@ class Stager:
         if list(read_schema(piece).items()) != list(schema.items()):
             return None
         if piece not in self._known:
-            path = f"{self._task.staging}/{Path(piece).name}"
+            path = f"{self.task.staging}/{Path(piece).name}"
             self._known[piece] = self._describe(path, count_rows(piece))
         return self._known[piece]
 
@@ -110,7 +110,7 @@ class Stager:
 
     def _new_file(self) -> str:
         # Random, since warm workers remember schemas by path, and a lab may be deleted and remade.
-        return f"{self._task.staging}/{os.urandom(16).hex()}.parquet"
+        return f"{self.task.staging}/{os.urandom(16).hex()}.parquet"
 
     def keep_source(self, value: Any, working_dir: Path) -> Slot:
         """Move what a source gave into staging, where a retry or a recovery finds it."""

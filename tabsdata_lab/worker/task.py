@@ -111,7 +111,8 @@ class Argument:
 
     @property
     def is_stored(self) -> bool:
-        return all(map(self.is_whole, filter(None, self.versions)))
+        is_derived = self.input.reference.form in ("changes", "history")
+        return not is_derived and all(map(self.is_whole, filter(None, self.versions)))
 
     def is_whole(self, rows: tuple[Rows, ...]) -> bool:
         """Whether these need not be applied. A merge's first batch may be a change feed."""

@@ -16,7 +16,7 @@ from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Columns, Part, Version, patched_files
-from tabsdata_lab.tableframe.changes import CHANGE, Changes, as_changes
+from tabsdata_lab.tableframe.changes import CHANGE, Changes, as_changes, require_change
 from tabsdata_lab.tableframe.frame import concat, wrap
 from tabsdata_lab.tableframe.schemas import unite_schemas
 from tabsdata_lab.worker import comparison, validation
@@ -67,6 +67,14 @@ def as_stored(
     return Rows.of(replace(ranges[-1].version, parts=made.parts, rows=made.rows))
 
 
+def staged_as(version: Version, frame: pl.LazyFrame, stager: Stager) -> Rows:
+    """A frame that stands for a version in an argument."""
+    schema = frame.collect_schema()
+    parts = tuple(stager.store(frame, schema, aligned=True))
+    columns, rows = validation.columns_of(schema), sum(part.rows for part in parts)
+    return Rows.of(replace(version, parts=parts, columns=columns, rows=rows))
+
+
 def _stage(frame: pl.LazyFrame, target: Target, stager: Stager) -> Version:
     """The returned rows, as a version of their own."""
     output, table = target.output, short(target.output.table)
@@ -79,6 +87,8 @@ def _stage(frame: pl.LazyFrame, target: Target, stager: Stager) -> Version:
     validation.check_survived(table, schema, stager.path(parts[0]))
     if output.key:
         rows, unique = stager.scan(parts), output.behaviour.has_unique_key
+        if stager.task.merges_changes and output.behaviour.updates_rows:
+            _check_is_obeyed(rows, target)
         if changes := _changes_in(rows, output, target.previous):
             validation.check_key(table, output.key, changes.old, unique=False)
         validation.check_key(table, output.key, changes.new if changes else rows, unique=unique)
@@ -91,6 +101,16 @@ def _changes_in(rows: pl.LazyFrame, output: Output, stored: Columns | None) -> C
     """A table that has a `_change` of its own keeps it as data."""
     obeys = output.behaviour.updates_rows and CHANGE not in dict(stored or ())
     return as_changes(rows, short(output.table)) if obeys else None
+
+
+def _check_is_obeyed(rows: pl.LazyFrame, target: Target) -> None:
+    table = short(target.output.table)
+    require_change(rows, table)
+    if CHANGE in dict(target.previous or ()):
+        raise ResultError(
+            f"{table} keeps {CHANGE} as data, so it would store deleted rows. Merge the changes "
+            "into a new table."
+        )
 
 
 def _compared(new: Version, target: Target, stager: Stager) -> Written:

@@ -248,14 +248,14 @@ def staleness(function: Function, state: State) -> str | None:
         return (
             f"it has not yet run on the data of plan {plan}" if plan else "it has batches to redo"
         )
-    if function.name in wiring.accumulators:
+    if function.name in wiring.accumulators and not function.change_inputs:
         return None  # a changed lookup is no reason
     following = [
         item.table
         for item in function.spec.inputs
         if any(isinstance(point, Head) for point in item.reference.points)
     ]
-    for table in (*following, *function.spec.triggers):
+    for table in function.change_inputs or (*following, *function.spec.triggers):
         head, seen = state.head(table), checkpoint.read.get(table)
         if head and (seen is None or seen.identity != head.identity):
             return f"{short(table)} has a newer version"

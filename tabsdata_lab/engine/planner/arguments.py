@@ -13,7 +13,7 @@ from tabsdata_lab.engine.planner.state import State
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.references import Head, select_numbers
 from tabsdata_lab.model.specs import Function, Input, Output
-from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Version
+from tabsdata_lab.storage.records import LAST_POSITION, Consumed, Contribution, Version
 from tabsdata_lab.worker.task import Argument, Rows
 
 Table = tuple[Rows, ...]
@@ -29,6 +29,7 @@ class Arguments:
         new: For `@NEW`, the batches of each table, where they are not just that one.
         lookups: The version of each other table, where that is not to be HEAD.
         reset: The reset that it is part of. What has not yet started over is none of its own.
+        changes: For `@CHANGES`, the versions to compare.
     """
 
     agenda: Agenda
@@ -38,6 +39,7 @@ class Arguments:
     new: Mapping[str, list[Contribution]] = field(default_factory=dict)
     lookups: Mapping[str, int] | None = None
     reset: int = 0
+    changes: Mapping[str, Consumed] = field(default_factory=dict)
 
     @staticmethod
     def between(
@@ -59,6 +61,9 @@ class Arguments:
         if table in function.outputs or table in state.wiring.loops.get(function.name, ()):
             is_old = self.reset and head and head.reset != self.reset and writer != function.name
             versions = self._by_batch(item, 0 if is_old else self.position - 1)
+        elif item.reference.form == "changes" and table in self.changes:
+            old, new = (state.version(table, number) for number in self.changes[table][:2])
+            versions = [self._readable(old), self._readable(new)]
         elif item.reference.form == "new":
             versions, output = [self._new_rows(item, head)], Output(table, "append")
         elif table in self.agenda.feed.tables and head:

@@ -185,7 +185,7 @@ class CountingTurn(Turn):
                 raise stops.has_gathered_batches(table)
         if new.first:
             taken = Arguments.between(self.function, self.state, new.first, new.position)
-        given = (due.position, due.basis, taken, due.lookups, self.checkpoint.reset)
+        given = (due.position, due.basis, taken, due.lookups, self.checkpoint.reset, new.changes)
         arguments = Arguments(self.agenda, self.state, *given).all()
         self.redo_later(due.position)
         step = self.run(new, arguments=arguments)

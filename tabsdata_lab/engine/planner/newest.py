@@ -68,7 +68,7 @@ class NewestTurn(Turn):
         """The newest batch of each published table that is new to it; whether any that it has run
         on has changed; and whether that leaves its earlier contributions untrue."""
         last, causes = self.checkpoint, self.wiring.declared(self.function.name).causes
-        heads = list(filter(None, map(self.state.head, sorted(causes))))
+        heads = self.state.existing(sorted(causes))
         changes = [
             (head.table, entry)
             for head in heads

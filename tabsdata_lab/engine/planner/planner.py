@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from tabsdata_lab.engine.planner.changes import ChangesTurn
 from tabsdata_lab.engine.planner.counting import CountingTurn
 from tabsdata_lab.engine.planner.deliveries import DeliveryTurn
 from tabsdata_lab.engine.planner.newest import NewestTurn
@@ -277,7 +278,9 @@ class Planner:
             return
         function = self.state.graph.functions[name]
         kind: type[Turn] = DeliveryTurn if function.kind == "subscriber" else CountingTurn
-        if not wiring.declared(name).tables:
+        if function.change_inputs:
+            kind = ChangesTurn
+        elif not wiring.declared(name).tables:
             kind = SourceTurn
         elif name not in wiring.feeds:
             kind = NewestTurn

@@ -81,7 +81,7 @@ class SourceTurn(CountingTurn):
 
     def _how_to_read(self, last: Contribution | None) -> Reading:
         function, content = self.function, last.content if last else Content()
-        heads = filter(None, map(self.state.head, function.other_inputs))
+        heads = self.state.existing(function.other_inputs)
         versions = repr([(head.table, head.first, head.reset) for head in heads]).encode()
         fingerprint = hashlib.sha256(versions).hexdigest()[:32] if function.other_inputs else None
         if (

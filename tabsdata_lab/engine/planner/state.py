@@ -29,6 +29,11 @@ class History(Protocol):
 
     def contributions(self, place: str, commit: int) -> StoredContributions: ...
 
+    def heads(self, tables: Iterable[str], commit: int) -> dict[str, Version]: ...
+
+    def failed_at(self, function: str, since: int) -> list[int]:
+        """The last commit that each unfinished plan with this function saw, from one plan on."""
+
     def restore_point(self, commit: int) -> str: ...
 
 
@@ -66,6 +71,10 @@ class State:
     def head(self, table: str) -> Version | None:
         head = self.made.get(table) or self.heads.get(table)
         return None if head is None or head.absent else head
+
+    def existing(self, tables: Iterable[str]) -> list[Version]:
+        """The heads of those that have one."""
+        return [head for table in tables if (head := self.head(table))]
 
     def next_number(self, table: str) -> int:
         return self.heads[table].number + 1 if table in self.heads else 1

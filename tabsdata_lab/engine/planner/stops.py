@@ -60,6 +60,13 @@ def lacks_rows(name: str, what: Unavailable, *, counts: bool) -> NotFound:
     )
 
 
+def lacks_consumed_version(name: str, version: str) -> NotFound:
+    return NotFound(
+        f"{name} last read {version}, which is gone, so what has changed since cannot be told. "
+        "Trigger it with reset=True to be given every row as an insert."
+    )
+
+
 def has_gathered_batches(table: str) -> Conflict:
     return Conflict(
         f"{short(table)} holds several batches from one run, which are to be counted one by one. "

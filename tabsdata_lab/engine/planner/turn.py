@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from dataclasses import replace
 from typing import Any
 
@@ -68,7 +68,7 @@ class Turn(ABC):
         name = self.function.name
         self.round.asked.update(self.function.outputs if self.asked else ())
         self.agenda.update()
-        is_triggered = self._is_triggered()
+        is_triggered = self.is_triggered()
         if not (is_triggered or self.agenda.positions or self.agenda.uncorrected):
             self.skipped = "none of its triggers got a new version"
             if self.transaction.is_own and name in self.round.renew:
@@ -95,7 +95,7 @@ class Turn(ABC):
             raise stops.lacks_rows(self.name, what, counts=name in self.wiring.feeds) from None
         self._save()
 
-    def _is_triggered(self) -> bool:
+    def is_triggered(self) -> bool:
         name, is_own = self.function.name, self.transaction.is_own
         if self.named:
             is_seeded = self.round.corrects and self.agenda.positions
@@ -146,7 +146,7 @@ class Turn(ABC):
             self.agenda = round.agendas[name] = Agenda(function, self.state, self.checkpoint)
 
     def blank(self, position: int, number: int, given: Values, at: int, basis: int) -> Contribution:
-        heads = filter(None, map(self.state.head, self.function.upstream_tables))
+        heads = self.state.existing(self.function.upstream_tables)
         return Contribution(
             position,
             number,
@@ -187,7 +187,7 @@ class Turn(ABC):
             self.outputs.add_version(table, written, step, entry.position, repeats=is_same)
 
     def inputs_differ(self) -> bool:
-        heads = filter(None, map(self.state.head, self.function.upstream_tables))
+        heads = self.state.existing(self.function.upstream_tables)
         return any(self.checkpoint.read.get(h.table, Seen(0)).first != h.first for h in heads)
 
     def values(self, given: Values, at: int) -> Values:
@@ -228,12 +228,8 @@ class Turn(ABC):
 
     def _save(self) -> None:
         function, agenda, latest = self.function, self.agenda, self.checkpoint
-        heads = filter(None, map(self.state.head, function.upstream_tables))
-        read = {head.table: Seen.of(head) for head in heads}
-        if not (self.has_run or self.accumulates or function.kind == "publisher"):
-            # It has heard its feed, but has not run on its lookups.
-            read = latest.read | {t: seen for t, seen in read.items() if t in agenda.feed.tables}
-        for table in agenda.feed.tables if agenda.positions else ():
+        read = {head.table: Seen.of(head) for head in self.state.existing(function.upstream_tables)}
+        for table in self.not_dealt_with():
             read.pop(table, None)
             read |= {table: latest.read[table]} if table in latest.read else {}
         latest = replace(latest, read=read, behind=())
@@ -247,6 +243,13 @@ class Turn(ABC):
             self._note_tables_behind()
         if self.has_run:
             self.round.succeeded.add(function.name)
+
+    def not_dealt_with(self) -> Collection[str]:
+        """The upstream tables whose newest versions it has yet to take in."""
+        function, feed = self.function, self.agenda.feed.tables.keys()
+        has_seen_lookups = self.has_run or self.accumulates or function.kind == "publisher"
+        lookups = set() if has_seen_lookups else set(function.upstream_tables) - feed
+        return lookups | feed if self.agenda.positions else lookups
 
     def _note_tables_behind(self) -> None:
         accumulated = self.wiring.accumulated(self.function.name)
