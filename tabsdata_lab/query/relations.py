@@ -28,8 +28,6 @@ from tabsdata_lab.storage.parquet import read_schema, write_parquet
 from tabsdata_lab.storage.records import to_microseconds
 from tabsdata_lab.tableframe.frame import scan
 
-Source = VersionFiles | list[VersionFiles] | pl.DataFrame | pl.LazyFrame
-
 POLARS_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 _CACHED_PARTS = 65_536  # a part never changes, so nothing cached about it goes stale
@@ -88,8 +86,13 @@ class Relation:
         return f"{identifier(view)}({', '.join(map(identifier, self.names))})"
 
 
+Source = VersionFiles | list[VersionFiles] | Relation | pl.DataFrame | pl.LazyFrame
+
+
 def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
     """The relation for a source. `streaming` says that it must not be held in memory whole."""
+    if isinstance(source, Relation):
+        return source
     if isinstance(source, list):
         return _of_versions(label, list(map(written_out, source)))
     with translate_errors((), f"Reading {label}"):
@@ -101,7 +104,7 @@ def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
         )
     if isinstance(source, VersionFiles):
         source = written_out(source)
-        columns = _columns(schema, schema, _microsecond_times(schema, [source]))
+        columns = columns_as(schema, schema, microsecond_times(schema, [source]))
         as_stored = not source.skip and columns == [f"c{n}" for n in range(len(schema))]
         # Listing the columns is avoided where it can be: DuckDB is slow to bind many names.
         select = f"FROM {_plain_scan(source.paths)}" if as_stored else _select(columns, [source])
@@ -147,32 +150,44 @@ def _of_versions(label: str, versions: list[VersionFiles]) -> Relation:
         raise QueryError(f"{label} covers no version. lab.versions lists those that exist.")
     runs = [list(run) for _, run in groupby(versions, lambda stored: id(schema_of(stored)))]
     schemas = [schema_of(run[0]) for run in runs]
-    found: dict[str, list[DType]] = {}
-    for schema in schemas:
-        for name, dtype in schema.items():
-            found.setdefault(name, []).append(dtype)
-    united = {name: reduce(common_type, dtypes) for name, dtypes in found.items()}
-    selects, as_time = [], _microsecond_times(united, versions)
+    united = united_schema(schemas)
+    selects, as_time = [], microsecond_times(united, versions)
     for run, schema in zip(runs, schemas, strict=True):
         files = [stored for stored in run for _ in stored.paths]
         history = [
             _per_file([stored.number for stored in files], "BIGINT"),
             f"make_timestamptz({_per_file([_microseconds(stored) for stored in files], 'BIGINT')})",
         ]
-        selects.append(_select([*_columns(schema, united, as_time), *history], run))
-    taken = set(map(fold, united))
-    for name, dtype in _VERSION_COLUMNS.items():
-        while name in taken:  # A table's own column keeps its name.
+        selects.append(_select([*columns_as(schema, united, as_time), *history], run))
+    return Relation(
+        label, with_added(united, _VERSION_COLUMNS), versions, " UNION ALL ".join(selects)
+    )
+
+
+def united_schema(schemas: Iterable[pl.Schema]) -> dict[str, DType]:
+    """Every column of any of them, each with its common type."""
+    found: dict[str, list[DType]] = {}
+    for schema in schemas:
+        for name, dtype in schema.items():
+            found.setdefault(name, []).append(dtype)
+    return {name: reduce(common_type, dtypes) for name, dtypes in found.items()}
+
+
+def with_added(schema: dict[str, DType], added: dict[str, DType]) -> dict[str, DType]:
+    """A table's own column keeps its name, and the added one gets another underscore."""
+    taken, whole = set(map(fold, schema)), dict(schema)
+    for name, dtype in added.items():
+        while name in taken:
             name = f"_{name}"
-        united[name] = dtype
-    return Relation(label, united, versions, " UNION ALL ".join(selects))
+        whole[name] = dtype
+    return whole
 
 
 def _microseconds(stored: VersionFiles) -> int | str:
     return "NULL" if stored.committed_at is None else to_microseconds(stored.committed_at)
 
 
-def _columns(schema: pl.Schema, wanted: dict[str, DType], as_time: set[str]) -> list[str]:
+def columns_as(schema: pl.Schema, wanted: dict[str, DType], as_time: set[str]) -> list[str]:
     """SQL for each wanted column, from the raw columns of files that have `schema`."""
     positions = {name: position for position, name in enumerate(schema)}
     columns = []
@@ -184,7 +199,7 @@ def _columns(schema: pl.Schema, wanted: dict[str, DType], as_time: set[str]) -> 
     return columns
 
 
-def _microsecond_times(schema: dict[str, DType], versions: list[VersionFiles]) -> set[str]:
+def microsecond_times(schema: dict[str, DType], versions: list[VersionFiles]) -> set[str]:
     """The Time columns that hold no nanoseconds, and so can be TIME and not TIME_NS.
 
     DuckDB does no arithmetic on TIME_NS, nor compares it with TIME.

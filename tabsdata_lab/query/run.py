@@ -148,7 +148,8 @@ class Run:
     ) -> None:
         self._query, self._values, self._confined = query, values, confined
         sources = [tables[reference] for reference in query.references]
-        listed = [source if isinstance(source, list) else [source] for source in sources]
+        files = [source.versions if isinstance(source, Relation) else source for source in sources]
+        listed = [each if isinstance(each, list) else [each] for each in files]
         self._versions = [one for many in listed for one in many if isinstance(one, VersionFiles)]
         self.stored_rows = sum(stored.rows for stored in self._versions)
         with translate_errors(self._versions, "The query", query.sql):

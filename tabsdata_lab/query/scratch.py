@@ -21,6 +21,10 @@ class Scratch:
         self.path = Path(tempfile.mkdtemp(prefix=own_prefix()))
         self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
+    def __getstate__(self) -> dict[str, Path]:
+        """A copy in another process does not own the folder."""
+        return {"path": self.path}
+
 
 def own_prefix() -> str:
     """The prefix for this process's temporary files, by which `sweep` finds them later."""
