@@ -66,10 +66,18 @@ def last_commit(db: sa.Connection, place: str) -> int:
     return db.scalar(sa.select(sa.func.max(_row.since)).where(_row.place == place)) or 0
 
 
+def parts_to_json(parts: Iterable[Part]) -> list[Any]:
+    return [part[1 : 4 + part.is_index] for part in parts]
+
+
+def parts_from_json(stored: list[Any]) -> tuple[Part, ...]:
+    return tuple(Part(part_path(part[0]), *part) for part in stored)
+
+
 def _built(row: Any) -> Contribution:
     position, batch, version, identity, removed, parts, record = row
     if parts:
-        record["parts"] = tuple(Part(part_path(part[0]), *part) for part in parts)
+        record["parts"] = parts_from_json(parts)
     if "content" in record:
         record["content"] = Content(*record["content"])
     if "changes" in record:
@@ -84,7 +92,7 @@ def _built(row: Any) -> Contribution:
 def _stored(place: str, since: int, entry: Contribution) -> dict[str, Any]:
     fields = dict(vars(entry))
     row = {name: fields.pop(name) for name in _COLUMNS}
-    row["parts"] = [part[1 : 4 + part.is_index] for part in fields.pop("parts")]
+    row["parts"] = parts_to_json(fields.pop("parts"))
     row["record"] = {name: value for name, value in fields.items() if value != _DEFAULTS[name]}
     return row | {"place": place, "since": since, "until": LATEST}
 

@@ -77,18 +77,24 @@ def numbered(db: sa.Connection, table: str, numbers: Iterable[int]) -> dict[int,
     return {version.number: version for version in found}
 
 
-def _build(db: sa.Connection, rows: list[Any]) -> list[Version]:
-    ids = {abs(part) for row in rows for part in row.parts}
+def parts_of(db: sa.Connection, lists: list[list[int]]) -> list[tuple[Part, ...]]:
+    """From lists of ids, as versions store them."""
+    ids = {abs(id) for each in lists for id in each}
     by_id = {
         id: Part(part_path(digest), digest, count, size)
         for id, digest, count, size in rows_for(db, _PARTS, ids)
     }
+    by_id |= {-id: part._replace(is_index=True) for id, part in by_id.items() if part.rows <= 0}
+    return [tuple(map(by_id.__getitem__, each)) for each in lists]
+
+
+def _build(db: sa.Connection, rows: list[Any]) -> list[Version]:
     columns = columns_of(db, {row.schema for row in rows})
     return [
         Version(
             row.table,
             row.number,
-            tuple(by_id[n] if n > 0 else by_id[-n]._replace(is_index=True) for n in row.parts),
+            files,
             columns[row.schema],
             row.rows,
             **{**row.origin, "key": tuple(row.origin["key"])},
@@ -99,7 +105,7 @@ def _build(db: sa.Connection, rows: list[Any]) -> list[Version]:
             commit=row.commit,
             committed_at=row.at,
         )
-        for row in rows
+        for row, files in zip(rows, parts_of(db, [row.parts for row in rows]), strict=True)
     ]
 
 
@@ -142,8 +148,7 @@ def add_versions(
     """`more` are the parts of the commit's contributions."""
     if not made:
         return
-    listed = (part for version in made for part in version.parts)
-    ids = _part_ids(db, {part.digest: part for part in (*listed, *more)})
+    ids = part_ids(db, [*(part for version in made for part in version.parts), *more])
     digests = [_digest(version.columns) for version in made]
     unknown = dict(zip(digests, made, strict=True))
     for (digest,) in rows_for(db, _SCHEMA_DIGESTS, list(unknown)):
@@ -158,7 +163,7 @@ def add_versions(
             "rows": version.rows,
             "size": sum(part.size for part in version.parts),
             "schema": digest,
-            "parts": _listed(version.parts, ids),
+            "parts": listed(version.parts, ids),
             "removed": False,
             "copy_of": version.copy_of,
             "origin": {name: getattr(version, name) for name in _ORIGIN},
@@ -168,7 +173,7 @@ def add_versions(
     insert(db, versions, rows)
 
 
-def _listed(files: Iterable[Part], ids: dict[str, int]) -> list[int]:
+def listed(files: Iterable[Part], ids: dict[str, int]) -> list[int]:
     """An index's id is negative, so that a program that takes it for rows finds no such part."""
     return [-ids[part.digest] if part.is_index else ids[part.digest] for part in files]
 
@@ -178,7 +183,9 @@ def _digest(columns: Columns) -> str:
     return hashlib.sha256(json.dumps(columns).encode()).hexdigest()[:24]
 
 
-def _part_ids(db: sa.Connection, wanted: dict[str, Part]) -> dict[str, int]:
+def part_ids(db: sa.Connection, files: Iterable[Part]) -> dict[str, int]:
+    """By digest. Those that are new get one."""
+    wanted = {part.digest: part for part in files}
     ids = {row.digest: row.id for row in rows_for(db, _PART_IDS, wanted)}
     new = [part for digest, part in wanted.items() if digest not in ids]
     if new:
@@ -203,8 +210,8 @@ def live_versions(db: sa.Connection) -> list[Any]:
 
 def used_part_ids(db: sa.Connection) -> set[int]:
     """Those of a version, or of a contribution."""
-    listed = db.scalars(sa.select(contributions.c.parts).where(~contributions.c.removed))
-    kept = rows_for(db, _PART_IDS, {digest for each in listed for digest, *_ in each})
+    lists = db.scalars(sa.select(contributions.c.parts).where(~contributions.c.removed))
+    kept = rows_for(db, _PART_IDS, {digest for each in lists for digest, *_ in each})
     in_versions = db.scalars(sa.select(versions.c.parts).where(~versions.c.removed))
     return {row.id for row in kept}.union(abs(id) for each in in_versions for id in each)
 
