@@ -22,6 +22,7 @@ from tabsdata_lab.exceptions import Conflict, DecoratorConfigurationError, Sourc
 from tabsdata_lab.model.parameters import Param
 from tabsdata_lab.model.specs import Output
 from tabsdata_lab.storage.parquet import PARQUET_OPTIONS, count_rows, write_parquet
+from tabsdata_lab.tableframe.changes import CHANGE, require_change
 from tabsdata_lab.tableframe.frame import TableFrame, as_lazy, concat, scan, wrap
 
 Argument = TableFrame | list[TableFrame | None] | None
@@ -92,6 +93,10 @@ class RunContext:
     is_incremental: bool = False  # they were chosen as new: under a wildcard, or by their time
     digests: list[str] = field(default_factory=list)  # of each file read, in order
     fingerprint: str | None = None  # equal in two runs exactly when they read the same content
+
+    # For a destination.
+    merges_changes: bool = False  # a change feed reaches it, so `_change` cannot be data
+    remarks: list[str] = field(default_factory=list)  # what it did, for the run's `reason`
 
     # A destination's state, as JSON: it is given what it left after its last delivery.
     last_delivery: dict[str, Any] | None = None
@@ -257,6 +262,9 @@ class SourcePlugin(Plugin):
         """The function's results, without any state for this source that it returned with them."""
         return returned
 
+    def _check_results(self, given: list[Any], results: list[pl.LazyFrame | None]) -> None:
+        """Refuse what the function has made of the change feeds that it was given."""
+
     def _frame(self, value: object) -> TableFrame | None:
         if value is None or isinstance(value, TableFrame):
             return value
@@ -317,12 +325,15 @@ class DestinationPlugin(Plugin):
     Attributes:
         write_mode: `"append"`, `"merge"` or `"replace"`, if known. One that appends or merges is
             not sent a batch twice, and one that replaces is sent only the newest after failures.
+        obeys_changes: Whether its merge removes the keys of `delete` and `update_old` rows, merges
+            the rest, and does not store `_change`. If not, a merge is refused a change feed.
         chunk_rows: The most rows in a file that the default `chunk` writes.
         chunk_bytes: Roughly the most bytes in such a file.
     """
 
     _role = "destination"
     write_mode: DestinationMode = None
+    obeys_changes = False
     chunk_rows = 1_000_000
     chunk_bytes = 128 << 20
 
@@ -350,9 +361,25 @@ class DestinationPlugin(Plugin):
     @final
     def _run(self, working_dir: str, context: RunContext, results: list[Result]) -> None:
         """The worker's entry point."""
+        if context.merges_changes and self.write_mode == "merge":
+            self._check_changes(results)
         context.report(phase="writing")
         with self._running(context):
             self.trigger_output(working_dir, *results)
+
+    def _check_changes(self, results: list[Result]) -> None:
+        """Refuse a change feed whose deleted rows would be merged as new ones."""
+        if not self.obeys_changes:
+            raise Conflict(
+                f"A change feed reaches {type(self).__name__}, which merges, and would store deleted "
+                f"rows as new ones. Have it remove the keys of the rows whose {CHANGE} is delete or "
+                "update_old, and then merge the rest, and give it obeys_changes = True. Or send it "
+                "the table itself."
+            )
+        for result in results:
+            for frame in result if isinstance(result, list) else [result]:
+                if frame is not None:
+                    require_change(frame, "its destination")
 
     def _locations(self) -> list[Location]:
         """Each table or file that it writes. The lab keeps a subscriber's progress by these."""

@@ -327,3 +327,16 @@ class MergeSuite(_DestinationBase):
         moved = self.samples().with_columns(pl.col("id") + 2)
         self.export("merge", self.samples(), moved)
         self.assert_same(self.get(), pl.concat([self.samples().head(2), moved]))
+
+    def test_a_merge_obeys_a_change_feed_and_can_repeat_it(self) -> None:
+        if not self.destination("merge").obeys_changes:
+            pytest.skip("it does not declare obeys_changes")
+        # 1 stays, 2 is updated, 3 is deleted, 4 is filtered out, 5 is new, and 6 was never there.
+        old, new = self.numbered(2, 3, 4, 6), self.numbered(2, 5, note="new")
+        kinds = ["update_new", "insert", "update_old", "delete", "update_old", "delete"]
+        feed = pl.concat([new, old]).with_columns(_change=pl.Series(kinds))
+        self.export("merge", self.numbered(1, 2, 3, 4), feed)
+        self.assert_same(self.get(), pl.concat([self.numbered(1), new]))
+        folder = tempfile.mkdtemp(dir=Path.cwd())
+        self.destination("merge")._run(folder, RunContext(), [feed.lazy()])
+        self.assert_same(self.get(), pl.concat([self.numbered(1), new]))

@@ -218,6 +218,7 @@ class _Run:
             last_address=self.reading.address,
             outputs=self.spec.outputs,
             stored_rows=self._stored_rows,
+            merges_changes=task.merges_changes,
             last_delivery=incremental_state.decode(task.state) if not self.spec.outputs else None,
         )
 
@@ -257,9 +258,12 @@ class _Run:
         if is_repeat and self.reading.skips_repeat and not has_cursor:
             return Result({}, read.state or before, is_repeat=True)
         self.pipe.report(phase="running")
-        value = self._call(frames_of(read.slots, self.stager.folder))
+        arguments = frames_of(read.slots, self.stager.folder)
+        value = self._call(arguments)
         if self.code.body is not None:
             value = source._take_state(value, len(self.spec.outputs))
+            if self.spec.gives_changes:
+                source._check_results(arguments, table_results(self.spec, value))
         state = incremental_state.encode(source.initial_values) or before
         moved_on = read.fingerprint is None and state != before
         is_repeat = is_repeat and not moved_on
@@ -345,7 +349,8 @@ class _Run:
         context = self._context(self.notices)
         with self.remote.guard_scratch() if self.remote else nullcontext():
             self.code.connector._run(self.stager.working_dir(), context, results)
-        return Result({}, incremental_state.encode(context.this_delivery), tuple(self.notices))
+        state, remark = incremental_state.encode(context.this_delivery), "; ".join(context.remarks)
+        return Result({}, state, tuple(self.notices), remark or None)
 
 
 def table_results(spec: Spec, value: object) -> list[pl.LazyFrame | None]:

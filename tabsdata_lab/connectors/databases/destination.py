@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -36,7 +37,8 @@ class SQLDestination(DatabaseConnector, DestinationPlugin):
         destination_table: `table` or `schema.table`, or a list of those. A missing one is created.
         credentials: A `td.UserPasswordCredentials`, in place of those in the URL.
         if_table_exists: "append", "replace" or "merge". The table keeps its definition. If
-            this is left out, it appends, but stops at rows that repeat the last delivery's.
+            this is left out, it appends, but stops at rows that repeat the last delivery's. A
+            merge obeys a change feed's `_change`.
         key: For a merge, the columns that rows are matched by, or a dict of those for each table.
         schema_strategy: For a column that the table lacks, "strict" fails and "update" adds it.
             A replace always adds it.
@@ -45,6 +47,7 @@ class SQLDestination(DatabaseConnector, DestinationPlugin):
     """
 
     _misconfigured = DestinationConfigurationError
+    obeys_changes = True
 
     def __init__(
         self,
@@ -132,7 +135,7 @@ class SQLDestination(DatabaseConnector, DestinationPlugin):
         check_not_repeated(self, ((str(load.table), scan(load.files)) for load in loads))
         if loads:
             self._context.report(phase="writing")
-            self._export(loads, [table for table, _ in targets])
+            self._export(loads, [table for table, _ in targets], working_dir)
 
     def _files(self, frame: pl.LazyFrame, working_dir: str) -> list[str]:
         """The result as Parquet files, computed before the database's transaction starts."""
@@ -142,13 +145,15 @@ class SQLDestination(DatabaseConnector, DestinationPlugin):
         stored = [p for p in pieces if isinstance(p, str) and read_schema(p) == schema]
         return stored if len(stored) == len(pieces) else self._stage(frame, working_dir)
 
-    def _export(self, loads: list[Load], tables: list[TableName]) -> None:
+    def _export(self, loads: list[Load], tables: list[TableName], working_dir: str) -> None:
         options = ExportOptions(
             tables,
             adds_columns=self.schema_strategy == "update",
             deliveries_table=self._table(self.deliveries_table) if self.deliveries_table else None,
             delivery=self._context.delivery,
             progress=self.progress,
+            merges_changes=self._context.merges_changes,
+            stage=partial(self._stage, working_dir=working_dir),
         )
         address = self._endpoint.resolve()
         dialect, notice = self._dialect_for(address.scheme), self._context.notice
@@ -169,3 +174,4 @@ class SQLDestination(DatabaseConnector, DestinationPlugin):
                     f"The export to {export.table} in {address.label} {outcome}: "
                     f"{explain(cause, address, advice)}"
                 ) from None
+        self._context.remarks += export.remarks

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import hashlib
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
 
@@ -30,6 +30,7 @@ from tabsdata_lab.connectors.databases.values import (
 from tabsdata_lab.connectors.plugin import DestinationMode
 from tabsdata_lab.exceptions import did_you_mean
 from tabsdata_lab.storage.parquet import count_rows, read_schema
+from tabsdata_lab.tableframe.changes import CHANGE, Changes, as_changes
 from tabsdata_lab.tableframe.frame import scan
 
 _by_name = pl.selectors.by_name
@@ -48,9 +49,12 @@ class Load:
     table: TableName
     key: list[str]
     files: list[str]
+    removed: list[str] = field(default_factory=list)  # files with the keys that a merge deletes
     # Filled in once the table has been inspected.
     names: dict[str, str] = field(default_factory=dict)  # the table's name for each result column
     columns: dict[str, Column] = field(default_factory=dict)  # those that it already had
+    stage: TableName | None = None  # a merge's staging tables, for `files` and for `removed`
+    removed_stage: TableName | None = None
 
     @property
     def table_key(self) -> list[str]:
@@ -71,6 +75,8 @@ class ExportOptions:
     deliveries_table: TableName | None
     delivery: str
     progress: Callable[[float, float, str], None]
+    merges_changes: bool
+    stage: Callable[[pl.LazyFrame], list[str]]  # writes a frame to files
 
 
 class Export:
@@ -79,6 +85,7 @@ class Export:
     Attributes:
         table: The table being worked on, for an error to name.
         is_committing: Whether the commit was sent. If so, a failure leaves the outcome unknown.
+        remarks: What it did that the run should tell.
     """
 
     # The destination's `write_mode`, which tells the engine what to send after a failure.
@@ -91,6 +98,7 @@ class Export:
         self._done = self._total = 0
         self.table: TableName | None = None
         self.is_committing = False
+        self.remarks: list[str] = []
 
     @classmethod
     def check_tables(cls, tables: Sequence[TableName]) -> None:
@@ -98,10 +106,10 @@ class Export:
 
     def run(self, loads: Sequence[Load]) -> None:
         session = self._session
-        self._total = sum(count_rows(file) for load in loads for file in load.files)
         try:
             for load in self._each(loads):
-                check_key(scan(load.files), load.key)
+                self._prepare(load)
+                self._total += sum(map(count_rows, load.files + load.removed))
             session.begin_write()
             for table in sorted({load.table for load in loads}, key=str):
                 session.lock(table)
@@ -123,6 +131,9 @@ class Export:
             raise
         finally:
             self._clean_up()
+
+    def _prepare(self, load: Load) -> None:
+        """Check the rows, before the transaction starts."""
 
     def _define_tables(self, loads: Sequence[Load]) -> None:
         for load in self._each(loads):
@@ -181,7 +192,7 @@ class Export:
         """Yield a load's rows for `Session.insert`, encoding each chunk while the last is sent."""
 
         def encode(frame: pl.DataFrame) -> tuple[int, object]:
-            frame = to_storable(frame).rename(load.names)
+            frame = to_storable(frame).rename(load.names, strict=False)
             for values in frame:
                 if values.name in load.columns:
                     check_fit(values, load.columns[values.name])
@@ -267,36 +278,75 @@ class Replace(Export):
 
 
 class Merge(Export):
-    """Loads the rows into a staging table, then updates those that match and inserts the rest."""
+    """Loads the rows into a staging table, then updates those that match and inserts the rest.
+
+    The keys that a change feed removes go into a second staging table, and are deleted.
+    """
 
     write_mode = "merge"
     needs_key = True
 
     def __init__(self, session: Session, options: ExportOptions) -> None:
         super().__init__(session, options)
-        self._stages: list[TableName] = []  # one for each load, in order
+        self._stages: list[TableName] = []
+
+    def _prepare(self, load: Load) -> None:
+        rows, options, changes = scan(load.files), self._options, None
+        if CHANGE in rows.collect_schema():
+            stored = self._session.columns(load.table) or {}
+            self._session.rollback()  # a transaction's settings must come before its first query
+            changes = changes_to_merge(rows, load.key, stored, options.merges_changes)
+        if changes is None:
+            check_key(rows, load.key)
+            return
+        load.files = options.stage(changes.new)
+        load.removed = list(filter(count_rows, options.stage(changes.old)))
 
     def _define(self, load: Load) -> None:
         super()._define(load)
-        name, columns = f"tdlab_stage_{uuid.uuid4().hex[:12]}", [*load.names.values()]
+        load.stage = self._create_stage(load, [*load.names.values()])
+        load.removed_stage = self._create_stage(load, load.table_key) if load.removed else None
+
+    def _create_stage(self, load: Load, columns: Sequence[str]) -> TableName:
+        name = f"tdlab_stage_{uuid.uuid4().hex[:12]}"
         self._stages.append(self._session.create_stage(name, load.table, columns, load.table_key))
+        return self._stages[-1]
 
     def _check_new_columns(self, load: Load, new: Sequence[str]) -> None:
         check_no_rename(load.omitted, new, f"add {new[0]!r} to the table yourself")
         super()._check_new_columns(load, new)
 
     def _write(self, loads: Sequence[Load]) -> None:
-        session = self._session
-        for load, stage in zip(self._each(loads), self._stages, strict=True):
-            session.insert(stage, self._encoded_chunks(load))
+        session, parents, later = self._session, set[str](), []
+        for load in self._each(loads) if any(load.removed for load in loads) else ():
+            parents.update(map(str.casefold, session.parents(load.table)))
+        for load in self._each(loads):
+            assert load.stage
+            session.insert(load.stage, self._encoded_chunks(load))
             schema, key = read_schema(load.files[0]), load.table_key
             has_text = any(storable_type(schema[name]) == pl.String for name in load.key)
-            if has_text and (repeated := session.count_duplicate_keys(load.table, stage, key)):
+            if has_text and (repeated := session.count_duplicate_keys(load.table, load.stage, key)):
                 raise Refusal(
                     f"{repeated:,} of the result's keys would repeat there, since the table takes "
                     "texts such as 'a' and 'A', or '1' and '01', for one. Keep one row of each"
                 )
-            session.merge(load.table, stage, [*load.names.values()], key)
+            # A delete comes first, to free its row's unique values. But a parent's must wait until
+            # its children have been moved or deleted, or it would fail or cascade to them.
+            if load.table.name.casefold() in parents:
+                later.append(load)
+            else:
+                self._delete(load)
+            session.merge(load.table, load.stage, [*load.names.values()], key)
+        for load in self._each(later[::-1]):
+            self._delete(load)
+
+    def _delete(self, load: Load) -> None:
+        if not (load.stage and load.removed_stage):
+            return
+        keys = self._encoded_chunks(replace(load, files=load.removed))
+        self._session.insert(load.removed_stage, keys)
+        count = self._session.delete(load.table, load.removed_stage, load.stage, load.table_key)
+        self.remarks.append(f"it deleted {count:,} row{'s' * (count != 1)} of {load.table}")
 
     def _clean_up(self) -> None:
         for stage in self._stages:
@@ -383,6 +433,32 @@ def check_key(frame: pl.LazyFrame, key: list[str]) -> None:
             f"the key {twice['key'][0]} is in {twice['len'][0]} of the result's rows. Keep one, "
             f"with .unique({key!r}, keep='last')"
         )
+
+
+def changes_to_merge(
+    rows: pl.LazyFrame, key: list[str], stored: Collection[str], is_feed: bool
+) -> Changes | None:
+    """The keys to delete, and the rows to merge, both checked. None if `_change` is data.
+
+    `stored` names the table's columns, and `is_feed` says that the rows come from a change feed.
+    """
+    if match_name(CHANGE, stored):
+        if is_feed:
+            raise Refusal(
+                f"it has a column {CHANGE} of its own, so the change feed's deletes would be stored "
+                "as rows. Drop or rename that column there, or append the feed instead"
+            )
+        return None
+    if (changes := as_changes(rows, "its destination")) is None:
+        return None
+    check_key(changes.new, key)
+    # By position, since a join takes a name such as `^a$` for a pattern.
+    plain = {f"k{at}": _by_name(name) for at, name in enumerate(key)}
+    old, new = (each.select(**plain) for each in changes)
+    gone = old.unique().join(new, on=list(plain), how="anti")
+    gone = gone.rename(dict(zip(plain, key, strict=True)))
+    check_key(gone, key)
+    return Changes(gone, changes.new)
 
 
 def check_no_rename(gone: Sequence[str], new: Sequence[str], otherwise: str) -> None:

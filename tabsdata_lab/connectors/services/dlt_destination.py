@@ -11,7 +11,7 @@ import polars as pl
 
 from tabsdata_lab.connectors.databases.dialects import DIALECTS
 from tabsdata_lab.connectors.databases.dialects.base import driver_options
-from tabsdata_lab.connectors.databases.export import check_key, check_no_rename
+from tabsdata_lab.connectors.databases.export import changes_to_merge, check_key, check_no_rename
 from tabsdata_lab.connectors.databases.sql import TableName
 from tabsdata_lab.connectors.databases.values import (
     MAX_PRECISION,
@@ -31,12 +31,14 @@ from tabsdata_lab.exceptions import DestinationConfigurationError, DestinationEr
 from tabsdata_lab.security import urls
 from tabsdata_lab.security.connections import Connection, Endpoint
 from tabsdata_lab.security.secrets import Secret
+from tabsdata_lab.tableframe.changes import CHANGE
 from tabsdata_lab.tableframe.frame import concat
 
 _BATCH_ROWS = 100_000
 
 _DELIVERIES_KEPT = 100
 _COMPLETE = "complete"
+_DELETED = "_dlt_deleted"  # dlt deletes by a column of flags, which it also adds to the table
 
 
 class DltDestination(DestinationPlugin):
@@ -56,6 +58,8 @@ class DltDestination(DestinationPlugin):
         options: Further keywords for the destination, such as `bucket_url`. They may hold secrets.
         if_unsure: `"fail"`, `"append"` or `"skip"`, where a failed append's rows may have arrived.
     """
+
+    obeys_changes = True
 
     def __init__(
         self,
@@ -105,11 +109,14 @@ class DltDestination(DestinationPlugin):
                 f"The function returned {len(results)} result(s) for {len(tables)} table(s): "
                 f"{', '.join(tables)}. Return one for each table, with None for a table to skip."
             )
-        staged = {}
+        staged: dict[str, pl.LazyFrame] = {}
         for table, result in zip(tables, results, strict=True):
             # On disk first, so that a frame that cannot be computed fails before anything loads.
             if files := self._stage(result, working_dir):
                 staged[table] = concat([pl.scan_parquet(file, glob=False) for file in files])
+                if self.key and CHANGE in staged[table].collect_schema():
+                    with dlt_session(working_dir, f"merge into {table!r}", DestinationError) as dlt:
+                        staged[table] = self._with_deletes(dlt, table, staged[table])
                 try:
                     check_key(staged[table], self.key)
                 except Refusal as problem:
@@ -119,10 +126,33 @@ class DltDestination(DestinationPlugin):
             with dlt_session(working_dir, f"write {table!r} through dlt", DestinationError) as dlt:
                 self._load(dlt, table, frame)
 
-    def _load(self, dlt: Any, table: str, frame: pl.LazyFrame) -> None:
-        """Load one table. Each gets its own pipeline, since a load of several is not atomic."""
+    def _pipeline(self, dlt: Any, table: str) -> Any:
+        """Each table gets its own, since a load of several is not atomic."""
         name = "tdlab_" + dlt.Schema("names").naming.normalize_table_identifier(table)
-        pipeline = dlt.pipeline(name, destination=self._build(dlt), dataset_name=self.dataset)
+        return dlt.pipeline(name, destination=self._build(dlt), dataset_name=self.dataset)
+
+    def _with_deletes(self, dlt: Any, table: str, frame: pl.LazyFrame) -> pl.LazyFrame:
+        """A change feed as the rows to merge, and a flagged row for each key to delete."""
+        pipeline = self._pipeline(dlt, table)
+        try:
+            with pipeline.destination_client() as client:
+                stored = self._stored_columns(client, table)
+                changes = changes_to_merge(frame, self.key, stored, self._context.merges_changes)
+                if changes is None:
+                    return frame
+                _check_deletes(client, self.table_format)
+        finally:
+            pipeline.deactivate()
+        count = changes.old.select(pl.len()).collect().item()
+        # dlt would write the flagged rows into a Delta table that it creates.
+        if not (count and stored):
+            return changes.new
+        self._context.remarks.append(f"it sent {count:,} delete{'s' * (count != 1)} to {table}")
+        flag = pl.lit(True).alias(_DELETED)
+        return concat([changes.new.with_columns(~flag), changes.old.with_columns(flag)])
+
+    def _load(self, dlt: Any, table: str, frame: pl.LazyFrame) -> None:
+        pipeline = self._pipeline(dlt, table)
         total = frame.select(pl.len()).collect().item()
         mode = _WRITE_MODES[self.if_table_exists](
             dlt, pipeline, table, total, self._context.delivery
@@ -160,16 +190,19 @@ class DltDestination(DestinationPlugin):
         self, client: Any, mode: _WriteMode, table: str, schema: pl.Schema
     ) -> dict[str, Any]:
         """Refuse a load that would harm the table. Returns what each column's values must fit."""
-        naming = client.schema.naming
+        naming, stored = client.schema.naming, self._stored_columns(client, table)
         table = naming.normalize_tables_path(table)
-        found = _sql_columns(client, table) or _open_table_types(client, table, self.table_format)
-        stored = {name.casefold(): each for name, each in found.items()}
-        names = {naming.normalize_path(name).casefold(): name for name in schema}
+        names = {naming.normalize_path(n).casefold(): n for n in schema if n != _DELETED}
         omitted = [name for name in stored if name not in names and not name.startswith("_dlt")]
         # dlt makes no column for one that has no type.
         new = [own for name, own in names.items() if name not in stored and schema[own] != pl.Null]
         mode.check_table(client, table, omitted, new)
         return {own: stored[name] for name, own in names.items() if stored.get(name) is not None}
+
+    def _stored_columns(self, client: Any, table: str) -> dict[str, Any]:
+        table = client.schema.naming.normalize_tables_path(table)
+        found = _sql_columns(client, table) or _open_table_types(client, table, self.table_format)
+        return {name.casefold(): each for name, each in found.items()}
 
     def _build(self, dlt: Any) -> Any:
         """The dlt destination, with its credentials and the write mode's settings."""
@@ -381,6 +414,24 @@ def _check_cascades(client: Any, table: str) -> None:
                 )
 
 
+def _check_deletes(client: Any, table_format: str | None) -> None:
+    """Refuse a destination that ignores dlt's `hard_delete` hint, and would store deletes as rows."""
+    from dlt.common.destination.utils import resolve_merge_strategy
+    from dlt.destinations.job_client_impl import SqlJobClientBase
+
+    table: Any = {"name": "t", "columns": {}, "write_disposition": "merge"}
+    table |= {"table_format": table_format} if table_format else {}
+    strategy = resolve_merge_strategy({"t": table}, table, client.capabilities)
+    is_delta = table_format == "delta" and hasattr(client, "load_open_table")
+    is_able = is_delta or isinstance(client, SqlJobClientBase)
+    if not is_able or strategy not in ("delete-insert", "upsert"):
+        raise Refusal(
+            f"the rows are a change feed, and dlt cannot delete from this destination by "
+            f"{strategy}. It can from SQL databases, warehouses and Delta tables. Or append the "
+            "feed, or replace the table"
+        )
+
+
 def _sql_columns(client: Any, table: str) -> dict[str, Column]:
     """A SQL table's columns, from the database. dlt's own schema reflects only the last batch."""
     from dlt.destinations.job_client_impl import SqlJobClientBase
@@ -473,10 +524,14 @@ def _check_cast(values: pl.Series, dtype: Any) -> None:
 def _hints(schema: pl.Schema) -> dict[str, Any]:
     """Column hints that keep the columns' order, and stop dlt from taking naive times for UTC."""
     naive = {"data_type": "timestamp", "timezone": False}
-    return {
+    hints = {
         name: dict(naive) if isinstance(dtype, pl.Datetime) and not dtype.time_zone else {}
         for name, dtype in schema.items()
     }
+    if _DELETED in schema:
+        # Where a database takes 'a' and 'A' for one key, the row to merge must win.
+        hints[_DELETED] = {"hard_delete": True, "dedup_sort": "asc"}
+    return hints
 
 
 def _check_choice(parameter: str, given: object, *choices: str) -> None:

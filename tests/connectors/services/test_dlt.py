@@ -391,3 +391,14 @@ def test_a_default_append_stops_at_a_repeat(tmp_path):
     again = RunContext(last_delivery=first.this_delivery)
     with pytest.raises(Conflict, match="if_table_exists was left out"):
         destination._run(str(tmp_path), again, [pl.LazyFrame({"id": [1, 2]})])
+
+
+def test_a_tables_own_change_column_is_data_unless_it_would_swallow_deletes():
+    target = DltDestination("duckdb", "t", "sales", "out.duckdb", "merge", key="id")
+    run(target, pl.LazyFrame({"id": [1], "_change": ["mine"]}))
+    rows = pl.LazyFrame({"id": [1], "_change": ["delete"]})
+    with pytest.raises(DestinationError, match="_change of its own"):
+        run(target, rows, merges_changes=True)
+    run(target, rows)
+    with duckdb.connect("out.duckdb") as database:
+        assert database.sql("FROM sales.t").fetchall() == [(1, "delete")]

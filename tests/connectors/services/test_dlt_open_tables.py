@@ -114,3 +114,22 @@ def test_a_merge_stops_at_a_column_that_may_have_been_renamed(table_format):
     with pytest.raises(DestinationError, match="lacks 'email' and brings 'mail'"):
         write(table_format, "merge", {"id": [1], "mail": ["b"]})
     assert files() == before
+
+
+def test_delta_obeys_a_change_feed_and_iceberg_refuses_one():
+    first = {"id": [1, 2, 3], "n": [0] * 3, "_change": ["insert", "insert", "delete"]}
+    write("delta", "merge", first)
+    assert delta_rows() == [(1, 0), (2, 0)]
+    write(
+        "delta",
+        "merge",
+        {"id": [1, 2, 4], "n": [0, 5, 0], "_change": ["delete", "insert", "delete"]},
+    )
+    assert delta_rows() == [(2, 5, False)]
+    write("delta", "merge", {"id": [6], "n": [0], "_change": ["insert"]})
+    write("delta", "merge", {"id": [2], "_change": ["delete"]})
+    assert delta_rows() == [(6, 0, None)]
+    before = files()
+    with pytest.raises(DestinationError, match="cannot delete from this destination"):
+        write("iceberg", "merge", first)
+    assert files() == before

@@ -77,4 +77,4 @@ class TestDltDestination(testing.DestinationSuite, testing.AppendSuite, testing.
     def get(self):
         with duckdb.connect("out.duckdb") as database:
             database.execute("SET TimeZone = 'UTC'")
-            return database.sql("FROM sales.t").pl()
+            return database.sql("FROM sales.t").pl().drop("_dlt_deleted", strict=False)

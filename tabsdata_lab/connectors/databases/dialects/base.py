@@ -200,8 +200,30 @@ class Session(ABC):
             f"WHERE t.{self.quote(key[0])} IS NULL"
         )
 
-    def join_condition(self, key: Sequence[str], target: str = "t") -> str:
-        return " AND ".join(f"{target}.{name} = s.{name}" for name in map(self.quote, key))
+    def parents(self, table: TableName) -> list[str]:
+        """The names, without their schemas, of the tables that its foreign keys refer to."""
+        return []
+
+    def delete(
+        self, table: TableName, removed: TableName, kept: TableName, key: Sequence[str]
+    ) -> int:
+        """Delete the rows whose key is in the staging table `removed` and not in `kept`. Returns
+        how many. Both can match one row, if the table takes 'a' and 'A' for one key."""
+        target, old, new = map(self.quote_table, (table, removed, kept))
+        match = self.join_condition(key, target, "tdlab_keys")
+        in_old, in_new = (
+            f"EXISTS (SELECT 1 FROM {s} tdlab_keys WHERE {match})" for s in (old, new)
+        )
+        return self.delete_rows(f"FROM {target} WHERE {in_old} AND NOT {in_new}")
+
+    def delete_rows(self, clauses: str, target: str = "") -> int:
+        """They are counted first, since not every driver tells how many it deleted."""
+        count = int(self.run(f"SELECT COUNT(*) {clauses}")[0][0])
+        self.run(" ".join(filter(None, ["DELETE", target, clauses])))
+        return count
+
+    def join_condition(self, key: Sequence[str], target: str = "t", source: str = "s") -> str:
+        return " AND ".join(f"{target}.{name} = {source}.{name}" for name in map(self.quote, key))
 
     def assignments(self, columns: Sequence[str], key: Sequence[str], prefix: str = "") -> str:
         """The SET list that copies the columns outside the key from the staging table `s`."""

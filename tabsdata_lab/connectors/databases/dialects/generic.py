@@ -203,6 +203,13 @@ class GenericSession(Session):
             if parent in parents and child not in replaced
         ]
 
+    def parents(self, table: TableName) -> list[str]:
+        try:
+            keys = self._inspector.get_foreign_keys(table.name, table.schema)
+        except NotImplementedError:
+            return []
+        return [key["referred_table"] for key in keys]
+
     def base_tables(self, table: TableName) -> list[TableName]:
         """The tables whose rows a DELETE from this name removes. Empty if that is unknown."""
         return [found] if (found := self.catalog_name(table)) else []

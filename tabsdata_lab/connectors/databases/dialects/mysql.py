@@ -260,6 +260,18 @@ class MySQLSession(GenericSession):
             f"INSERT INTO {target} ({listed}) SELECT {listed} FROM {source} WHERE {_MATCHED} IS NULL"
         )
 
+    def delete(
+        self, table: TableName, removed: TableName, kept: TableName, key: Sequence[str]
+    ) -> int:
+        # A join, since older servers scan the whole table for a DELETE with a subquery.
+        target, old, new = map(self.quote_table, (table, removed, kept))
+        return self.delete_rows(
+            f"FROM {target} JOIN {old} ON {self.join_condition(key, target, old)} "
+            f"LEFT JOIN {new} ON {self.join_condition(key, target, new)} "
+            f"WHERE {new}.{self.quote(key[0])} IS NULL",
+            target,
+        )
+
 
 def _parameter(value: Any) -> Any:
     is_zoned = isinstance(value, datetime) and value.tzinfo

@@ -116,6 +116,11 @@ WHERE confdeltype IN ('c', 'n', 'd') AND confrelid IN (TABLE reached)
 ORDER BY conparentid
 """
 
+_PARENTS = (
+    "SELECT relname::text FROM pg_constraint JOIN pg_class c ON c.oid = confrelid "
+    "WHERE conrelid = to_regclass($1)"
+)
+
 _MAX_NAME_BYTES = 63
 _TRUNCATED_AT = {"name": _MAX_NAME_BYTES, '"char"': 1}
 # An interval's resolution in microseconds, by its last field. Months can hold only zero.
@@ -277,6 +282,15 @@ class PostgresSession(Session):
     ) -> None:
         self.run(f"ANALYZE {self.quote_table(stage)}")
         super().merge(table, stage, columns, key)
+
+    def parents(self, table: TableName) -> list[str]:
+        return [row[0] for row in self.run(_PARENTS, self.quote_table(table))]
+
+    def delete(
+        self, table: TableName, removed: TableName, kept: TableName, key: Sequence[str]
+    ) -> int:
+        self.run(f"ANALYZE {self.quote_table(removed)}, {self.quote_table(kept)}")
+        return super().delete(table, removed, kept, key)
 
 
 def _is_document(dtype: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -208,19 +208,35 @@ class SQLiteSession(Session):
     def merge(
         self, table: TableName, stage: TableName, columns: Sequence[str], key: Sequence[str]
     ) -> None:
-        declared = {
-            name: _declared_dtype(each.type) for name, each in (self.columns(table) or {}).items()
-        }
-        dtypes = {self.quote(name): declared[name] for name in key}
-        if any(dtype and dtype.is_temporal() for dtype in dtypes.values()):
-            self._match_time_keys(self.quote_table(table), self.quote_table(stage), dtypes)
+        self._match_time_keys(table, stage, key)
         super().merge(table, stage, columns, key)
 
-    def _match_time_keys(
-        self, table: str, stage: str, key: Mapping[str, pl.DataType | None]
-    ) -> None:
+    def parents(self, table: TableName) -> list[str]:
+        sql = (
+            "SELECT `table` FROM pragma_foreign_key_list(?), pragma_foreign_keys WHERE foreign_keys"
+        )
+        return [name for (name,) in self.run(sql, table.name)]
+
+    def delete(
+        self, table: TableName, removed: TableName, kept: TableName, key: Sequence[str]
+    ) -> int:
+        self._match_time_keys(table, removed, key)
+        # EXISTS would scan the table, and NOT IN would scan `kept` for each key of several columns.
+        listed = self.column_list(key)
+        old, new = (f"(SELECT {listed} FROM {self.quote_table(each)})" for each in (removed, kept))
+        return self.delete_rows(
+            f"FROM {self.quote_table(table)} WHERE ({listed}) IN {old} "
+            f"AND (({listed}) IN {new}) IS NOT TRUE"
+        )
+
+    def _match_time_keys(self, target: TableName, staged: TableName, names: Sequence[str]) -> None:
         """Rewrite the staged keys' times as the table spells them, so that they compare equal."""
+        columns = self.columns(target) or {}
+        key = {self.quote(name): _declared_dtype(columns[name].type) for name in names}
         times = [name for name, dtype in key.items() if dtype and dtype.is_temporal()]
+        if not times:
+            return
+        table, stage = self.quote_table(target), self.quote_table(staged)
         compared = [f"tdlab_time({name})" if name in times else name for name in key]
         listed = ", ".join(f"{value} AS k{at}" for at, value in enumerate(compared))
         stored = ", ".join(f"{name} AS t{at}" for at, name in enumerate(times))
