@@ -41,7 +41,7 @@ from tabsdata_lab.security.operations import Wire, operation
 from tabsdata_lab.security.users import Users, authenticate, describe
 from tabsdata_lab.storage import plans
 from tabsdata_lab.storage.folder import VersionFiles
-from tabsdata_lab.tableframe.frame import as_lazy
+from tabsdata_lab.tableframe.frame import as_lazy, wrap
 
 # What runs plans and queries is imported when it is first used, so that a listing starts quickly.
 if TYPE_CHECKING:
@@ -522,9 +522,17 @@ class Lab:
 
     @operation("read", on=_ITS, effect="reads")
     def read(self, ref: Ref) -> Any:
-        """A version as a TableFrame. A range or a list of versions gives a list of them."""
+        """A version or `table@HISTORY`, as a TableFrame. A range or a list of versions gives a list."""
+        if (reference := parse_reference(ref)).form == "history":
+            from tabsdata_lab.query.history import history_frame
+
+            with self._reading() as (db, graph):
+                build = lookup.history(
+                    db, self._store, graph, reference, graph.table(reference.name)
+                )
+            return wrap(history_frame(build()))
         frames = [files.frame() for files in self._files_of_each(ref)]
-        return frames if parse_reference(ref).is_many else frames[0]
+        return frames if reference.is_many else frames[0]
 
     @overload
     def sql(
@@ -766,6 +774,7 @@ class Lab:
     def _files_of_each(self, ref: str) -> list[VersionFiles]:
         reference = parse_reference(ref)
         with self._reading() as (db, graph):
+            lookup.check_not_history(db, reference)
             found = lookup.resolve(db, graph, reference, graph.table(reference.name))
         return [lookup.readable(self._store, version) for version in found]
 

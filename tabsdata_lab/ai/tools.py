@@ -194,8 +194,10 @@ def sql(job: Job, offset: Offset = 0, limit: Limit = 50, **given: Any) -> Listin
     """Query any versions with one DuckDB SELECT. It cannot write, or read anything but the tables.
 
     `orders@HEAD^` is the version before the newest, and `"sales/orders@7"` a numbered one. A range,
-    such as `orders@HEAD~5..HEAD`, is one table with `_version` and `_committed_at`. `params` are
-    bound to `$name` or `?`. Each page runs the query again, so to page, give it an ORDER BY.
+    such as `orders@HEAD~5..HEAD`, is one table with `_version` and `_committed_at`.
+    `orders@HISTORY` has each state of each key, with `_valid_from` and `_valid_to` (null while
+    current). `params` are bound to `$name` or `?`. Each page runs the query again, so to page, give
+    it an ORDER BY.
     """
     skip = offset
     if offset > MOST_SKIPPED:

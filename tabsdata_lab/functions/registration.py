@@ -18,6 +18,7 @@ from tabsdata_lab.functions.capture import code_digest, secret_prefix
 from tabsdata_lab.functions.submission import Submission, respelled
 from tabsdata_lab.model.graph import Graph, unwritten_inputs
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.references import check_unambiguous
 from tabsdata_lab.model.specs import Author, Function, Spec
 from tabsdata_lab.query.limits import Limits, current_limits
 from tabsdata_lab.security import credential_store
@@ -117,6 +118,8 @@ def identify(
     function, columns = _identified(db, key, user, given, graph)
     user.require([function.name], needs="develop")
     user.require(function.tables_read, f"which {short(function.name)} reads", "read")
+    for item in function.spec.inputs:
+        check_unambiguous(item.reference, lambda: versions.tag_commits(db))
     if function.spec.schedule:
         user.require([function.name], "which a schedule would trigger", "trigger")
     earlier = graph.functions.get(function.name)

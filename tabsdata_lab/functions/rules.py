@@ -79,9 +79,11 @@ def check_wiring(function: Function, graph: Graph) -> None:
                 f"{short(function.name)} cannot read @{form} of {short(min(looped))}, which comes "
                 "from its own output. It may read that table, and gets it as of before its run."
             )
-    for table in graph.writers.keys() & function.change_inputs:
-        if not ((output := graph.output(table)).key and output.behaviour.has_unique_key):
-            raise RegistrationError(needs_key(short(table)))
+    for item in function.spec.inputs:
+        if item.reference.form in ("changes", "history") and item.table in graph.writers:
+            output = graph.output(item.table)
+            if not (output.key and output.behaviour.has_unique_key):
+                raise RegistrationError(needs_key(short(item.table), item.reference.form.upper()))
     if unclear := graph.wiring.unclear_feed(function.name):
         raise RegistrationError(unclear)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 import sqlalchemy as sa
@@ -13,13 +13,24 @@ import sqlalchemy as sa
 from tabsdata_lab.exceptions import InvalidReference, NotFound, QueryError
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
-from tabsdata_lab.model.references import Head, Reference, parse_reference, select_numbers
+from tabsdata_lab.model.references import (
+    Head,
+    Reference,
+    check_unambiguous,
+    history_from,
+    parse_reference,
+    select_numbers,
+)
 from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import versions
 from tabsdata_lab.storage.folder import VersionFiles
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Version
 from tabsdata_lab.storage.store import Store
+from tabsdata_lab.tableframe.changes import needs_key
+
+if TYPE_CHECKING:
+    from tabsdata_lab.query.relations import Relation
 
 
 def resolve(db: sa.Connection, graph: Graph, reference: Reference, table: str) -> list[Version]:
@@ -29,6 +40,13 @@ def resolve(db: sa.Connection, graph: Graph, reference: Reference, table: str) -
         raise InvalidReference(
             f"{reference} means the rows that a function has not consumed, so only a function's "
             f"input can use it. To see what was last added, diff {name}@HEAD^ and {name}."
+        )
+    check_unambiguous(reference, lambda: versions.tag_commits(db))
+    if reference.form == "changes":
+        raise InvalidReference(
+            f"{reference} means what has changed since a function last read it, so only a function's "
+            f"input can use it. To see what last changed, diff {name}@HEAD^ and {name}. For every "
+            f"change, read {name}@HISTORY."
         )
     if reference.is_head and (found := versions.heads(db, [table])):
         return [found[table]]
@@ -44,9 +62,13 @@ def resolve(db: sa.Connection, graph: Graph, reference: Reference, table: str) -
         raise NotFound(f"{reference} does not exist: {name} has {held}. `versions` lists them.")
     by_number = versions.numbered(db, table, numbers)
     if removed := [number for number in numbers if by_number[number].removed]:
-        raise NotFound(
-            f"{name}@{max(removed)} has been removed by a vacuum. `versions` shows which are kept."
+        last = max(removed)
+        next_step = (
+            f"For the history since then, read {history_from(name, last + 1)}."
+            if reference.form == "history"
+            else "`versions` shows which are kept."
         )
+        raise NotFound(f"{name}@{last} has been removed by a vacuum. {next_step}")
     return [by_number[number] for number in numbers]
 
 
@@ -54,7 +76,28 @@ def one_version(db: sa.Connection, graph: Graph, text: str) -> Version:
     reference = parse_reference(text)
     if reference.is_many:
         raise InvalidReference(f"{text!r} names several versions, and one is needed here.")
+    check_not_history(db, reference)
     return resolve(db, graph, reference, graph.table(reference.name))[0]
+
+
+def check_not_history(db: sa.Connection, reference: Reference) -> None:
+    if reference.form == "history":
+        check_unambiguous(reference, lambda: versions.tag_commits(db))
+        raise InvalidReference(
+            f"{reference} spans many versions, and one is needed here. Query it with `sql`."
+        )
+
+
+def history(
+    db: sa.Connection, store: Store, graph: Graph, reference: Reference, table: str
+) -> Callable[[], Relation]:
+    """Call the result after the catalog transaction, since it may take long."""
+    from tabsdata_lab.query.history import history_of  # which loads DuckDB
+
+    found = resolve(db, graph, reference, table)
+    if not (key := key_for(graph, found[-1], None)):
+        raise QueryError(needs_key(short(table), "HISTORY"))
+    return partial(history_of, found, key, store.folder)
 
 
 def readable(store: Store, version: Version) -> VersionFiles:
@@ -72,6 +115,7 @@ def relations(
 ) -> dict[Reference, Any]:
     """What each name in a query stands for, all from one state. A table wins over a frame."""
     found: dict[Reference, Any] = {}
+    histories: dict[Reference, Callable[[], Relation]] = {}
 
     def is_compared(earlier: Reference) -> bool:
         return any(other.name == earlier.name and other != earlier for other in references)
@@ -87,13 +131,16 @@ def relations(
                     raise
                 found[reference] = frame
                 continue
+            if reference.form == "history":
+                histories[reference] = history(db, store, graph, reference, table)
+                continue
             if _is_before_the_first(db, reference, table) and is_compared(reference):
                 first = readable(store, resolve(db, graph, Reference(table), table)[0])
                 found[reference] = first.frame().clear().collect()
                 continue
             stored = [readable(store, each) for each in resolve(db, graph, reference, table)]
             found[reference] = stored if reference.is_many else stored[0]
-    return found
+    return found | {reference: build() for reference, build in histories.items()}
 
 
 def _is_before_the_first(db: sa.Connection, reference: Reference, table: str) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import polars as pl
 import sqlalchemy as sa
 
-from tabsdata_lab.exceptions import Conflict
+from tabsdata_lab.exceptions import Conflict, InvalidReference
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import check_tag
-from tabsdata_lab.model.references import Tag
+from tabsdata_lab.model.references import RESERVED_TAGS, Tag
 from tabsdata_lab.security.access import User
 from tabsdata_lab.security.users import as_of_now
 from tabsdata_lab.storage import users, versions
@@ -24,6 +24,10 @@ def tag(db: sa.Connection, graph: Graph, user: User, name: str, move: bool) -> N
         raise Conflict(
             f"The tag {name!r} already names an earlier state. Choose another name, or move it "
             "with replace=True."
+        )
+    if name in RESERVED_TAGS and name not in known:
+        raise InvalidReference(
+            f"{name!r} cannot name a tag, since table@{name} means something else. Choose another."
         )
     if name in known:
         _remove(db, graph, user, name)

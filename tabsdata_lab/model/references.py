@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Literal
 
 from tabsdata_lab.exceptions import InvalidReference
-from tabsdata_lab.model.names import check_name, is_tag, qualify
+from tabsdata_lab.model.names import check_name, is_tag, qualify, short
 
 MAX_OFFSET = 1_000_000
 
 _RELATIVE = re.compile(r"(HEAD|INITIAL)(?:(\^*)|~([0-9]{1,18}))")
 _NUMBER = re.compile(r"[0-9]{1,18}")
-_NAMED_FORMS: dict[str, Literal["new", "changes", "history"]] = {
-    "NEW": "new",
-    "CHANGES": "changes",
-    "HISTORY": "history",
-}
+_NAMED_FORMS: dict[str, Literal["new", "changes"]] = {"NEW": "new", "CHANGES": "changes"}
+# Tags that the first release allowed. Where a lab has one, `table@tag:HISTORY` reads it.
+RESERVED_TAGS = ("CHANGES", "HISTORY")
 _FORMS = (
     "Write HEAD, HEAD^, HEAD~2, INITIAL, a version number, a tag or an ISO time; "
-    "join two with '..' or several with ','."
+    "join two with '..' or several with ','. HISTORY, CHANGES and NEW stand alone."
 )
 
 
@@ -78,7 +76,8 @@ Point = Head | Initial | Number | Tag | Time
 
 @dataclass(frozen=True)
 class Reference:
-    """A table and which of its versions are meant. A range has two points, its ends."""
+    """A table and which of its versions are meant. A range has two points, its ends, and so has
+    a history."""
 
     table: str
     collection: str | None = None
@@ -102,7 +101,10 @@ class Reference:
     def versions(self) -> str:
         if self.form in _NAMED_FORMS.values():
             return self.form.upper()
-        return (".." if self.form == "range" else ",").join(map(str, self.points))
+        if self.form == "history":
+            return f"{self.points[0]}..HEAD@" * (self.points[0] != Initial()) + "HISTORY"
+        text = (".." if self.form == "range" else ",").join(map(str, self.points))
+        return f"tag:{text}" if text in RESERVED_TAGS else text
 
     def within(self, collection: str) -> Reference:
         """This reference, in `collection` unless it names its own."""
@@ -131,12 +133,25 @@ def _parse(text: str) -> Reference:
             return Reference(table, collection)
         if versions in _NAMED_FORMS:
             return Reference(table, collection, _NAMED_FORMS[versions])
+        if versions == "HISTORY" or versions.endswith("@HISTORY"):
+            return Reference(table, collection, "history", _span(versions))
         if ".." in versions:
             return Reference(table, collection, "range", _ends(versions))
         points = tuple(map(parse_point, versions.split(",")))
         return Reference(table, collection, "list" if len(points) > 1 else "one", points)
     except InvalidReference as error:
         raise InvalidReference(f"{text!r} is not a table reference. {error}") from None
+
+
+def check_unambiguous(reference: Reference, tags: Callable[[], Container[str]]) -> None:
+    """Refuse what the first release took for one of the lab's tags."""
+    if (word := reference.versions) in RESERVED_TAGS and word in tags():
+        table = short(reference.name)
+        meant = f"write {table}@1..HEAD@HISTORY" if word == "HISTORY" else "remove the tag"
+        raise InvalidReference(
+            f"{table}@{word} is ambiguous, since this lab has a tag {word}. For the version at that "
+            f"tag, write {table}@tag:{word}. For the table's {word.lower()}, {meant}."
+        )
 
 
 def _ends(versions: str) -> tuple[Point, Point]:
@@ -157,6 +172,23 @@ def _ends(versions: str) -> tuple[Point, Point]:
     return first, last
 
 
+def _span(versions: str) -> tuple[Point, Point]:
+    """The ends of a history."""
+    if versions == "HISTORY":
+        return Initial(), Head()
+    first, _, last = versions.partition("..")
+    if last != "HEAD@HISTORY" or isinstance(start := parse_point(first), Head):
+        raise InvalidReference(
+            "A history goes from a version's number, a tag or a time to HEAD, as in "
+            f"{history_from('orders', 7)}."
+        )
+    return start, Head()
+
+
+def history_from(table: str, number: int) -> str:
+    return str(Reference(table, None, "history", (Number(number), Head())))
+
+
 def parse_point(text: str) -> Point:
     """One version: `HEAD~2`, `INITIAL`, `7`, a tag or an ISO time (UTC unless it has a zone)."""
     if relative := _RELATIVE.fullmatch(text):
@@ -168,8 +200,8 @@ def parse_point(text: str) -> Point:
         if int(text) == 0:
             raise InvalidReference("Versions count from 1.")
         return Number(int(text))
-    if is_tag(text):
-        return Tag(text)
+    if is_tag(name := text.removeprefix("tag:")):
+        return Tag(name)
     try:
         return Time(in_utc(datetime.fromisoformat(re.sub(" UTC$", "Z", text))))
     except (ValueError, OverflowError):
@@ -190,9 +222,9 @@ def select_numbers(
     """One entry for each version meant, with None for one that does not exist.
 
     `head` is the newest number, or 0. `HEAD^` and its like count back from `anchor`, which a redo
-    sets to the head that its first run saw.
+    sets to the head that its first run saw. A history leaves no version out.
     """
-    anchor = head if anchor is None else min(anchor, head)
+    anchor = head if anchor is None or reference.form == "history" else min(anchor, head)
 
     def locate(point: Point) -> int:
         match point:
@@ -204,7 +236,7 @@ def select_numbers(
                 return number
         return min(number_at(point), head)
 
-    if reference.form != "range":
+    if reference.form not in ("range", "history"):
         numbers = map(locate, reference.points)
         return [number if 1 <= number <= head else None for number in numbers]
 

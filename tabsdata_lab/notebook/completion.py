@@ -12,6 +12,7 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 from tabsdata_lab.commands.definition import Argument, options_of
 from tabsdata_lab.commands.registry import find_command, first_words, members
 from tabsdata_lab.exceptions import TabsdataError
+from tabsdata_lab.model.references import RESERVED_TAGS
 from tabsdata_lab.model.write_modes import WRITE_MODES
 from tabsdata_lab.notebook import cell_magics, command_magics
 from tabsdata_lab.notebook.syntax import LINE_FORMS, argument_lines
@@ -53,10 +54,12 @@ class _Completer:
     def __init__(self, workspace: Workspace, fragment: str) -> None:
         self._workspace, self._fragment = workspace, fragment
         self.is_exclusive = True  # whether to hide IPython's own completions
+        self._input_forms: tuple[str, ...] = ()
 
     def candidates(self, before: str) -> Candidates:
         if magic := _CELL_MAGIC.match(before):
             lines = before[magic.end() - 1 :].split("\n")
+            self._input_forms = ("NEW", "CHANGES")  # a cell may define a function
             if argument_lines([*lines[:-1], f"{lines[-1]}_"]) == len(lines):
                 yield from self._arguments(magic[1], lines[-1])
             elif magic[1] == "sql":
@@ -121,7 +124,8 @@ class _Completer:
         lab = self._workspace.lab
         table, at, _ = self._fragment.partition("@")
         if noun == "reference" and at:
-            points = ["HEAD", "HEAD^", "INITIAL", *lab.tags()["tag"]]
+            points = ["HEAD", "HEAD^", "INITIAL", "HISTORY", *self._input_forms]
+            points += [f"tag:{tag}" if tag in RESERVED_TAGS else tag for tag in lab.tags()["tag"]]
             yield from ((f"{table}@{point}", "version") for point in points)
         elif noun == "parameter":
             described = lab.graph()["functions"]

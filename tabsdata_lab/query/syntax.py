@@ -26,7 +26,7 @@ Node = dict[str, Any]
 _NO_LOCATION = 2**64 - 1
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
 _BEFORE_STANDALONE_TABLE = {"DESCRIBE", "DESC", "SHOW", "SUMMARIZE", "TABLE"}
-_VERSION_SIGNS = set("~^.-:+")
+_VERSION_SIGNS = set("~^.-:+@")
 _SYSTEM_SCHEMAS = {"information_schema", "pg_catalog"}
 _READ_ONLY = (
     "SQL here only reads: write one SELECT, FROM, WITH, VALUES, DESCRIBE, SUMMARIZE, PIVOT or "

@@ -214,10 +214,11 @@ class RemoteLab(Lab):
         return Plan(self._engine, number)
 
     def read(self, ref: str) -> Any:
-        is_many = parse_reference(ref).is_many
+        if (reference := parse_reference(ref)).form == "history":
+            return wrap(self.sql(f'FROM "{reference}"', lazy=True).lazy())
         found = self._session.call("read", ref=ref)
         frames = [_remote_frame(self._session, each) for each in found]
-        return frames if is_many else frames[0]
+        return frames if reference.is_many else frames[0]
 
     def sql(  # type: ignore[override]
         self,

@@ -246,7 +246,9 @@ def commit_at(db: sa.Connection, point: Tag | Time) -> int:
         return _commit_by(db, point)
     known = tag_commits(db)
     if point.name not in known:
-        next_step = "`tags` lists those that exist; HEAD and INITIAL are written in capitals."
+        next_step = (
+            "`tags` lists those that exist; HEAD, INITIAL and HISTORY are written in capitals."
+        )
         raise NotFound.among("tag", point.name, known, next_step)
     return known[point.name]
 

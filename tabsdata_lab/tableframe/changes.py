@@ -51,8 +51,8 @@ def require_change(frame: pl.LazyFrame, receiver: str) -> None:
         )
 
 
-def needs_key(table: str) -> str:
+def needs_key(table: str, form: str = "CHANGES") -> str:
     return (
-        f"{table}@CHANGES needs a key that identifies each row. Declare the table as "
+        f"{table}@{form} needs a key that identifies each row. Declare the table as "
         f"td.Table({table.rpartition('/')[2]!r}, key=...), and trigger its function."
     )

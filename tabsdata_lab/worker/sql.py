@@ -11,6 +11,7 @@ import polars as pl
 from tabsdata_lab.exceptions import QueryError
 from tabsdata_lab.model.references import Reference
 from tabsdata_lab.query.batches import Spooled, encode
+from tabsdata_lab.query.history import VALIDITY
 from tabsdata_lab.query.limits import Limits
 from tabsdata_lab.query.parser import parse_query
 from tabsdata_lab.query.run import run_in_worker, run_query
@@ -51,6 +52,8 @@ def run_sql(
                     _version=pl.lit(None, pl.Int64),
                     _committed_at=pl.lit(None, pl.Datetime("us", "UTC")),
                 )
+            elif argument.input.reference.form == "history":
+                empty = empty.with_columns(pl.lit(None, t).alias(n) for n, t in VALIDITY.items())
             tables[reference] = encode(empty.collect()) if limits else empty
         return tables
 

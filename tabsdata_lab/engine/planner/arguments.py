@@ -10,6 +10,7 @@ from itertools import islice, takewhile
 from tabsdata_lab.engine.planner.agenda import Agenda
 from tabsdata_lab.engine.planner.ledger import Unavailable
 from tabsdata_lab.engine.planner.state import State
+from tabsdata_lab.engine.planner.stops import HistoryRemoved
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.references import Head, select_numbers
 from tabsdata_lab.model.specs import Function, Input, Output
@@ -148,6 +149,10 @@ class Arguments:
         number, first = (head.number, head.first) if head else (0, 0)
         numbers = select_numbers(reference, number, number_at, first or None)
         found = self.state.versions(table, numbers)
+        if reference.form == "history":  # in which a table that a restore has emptied has no rows
+            if removed := [number for number in numbers if number and found[number].removed]:
+                raise HistoryRemoved(f"{short(table)}@{removed[-1]}")
+            found = {n: replace(each, absent=False) for n, each in found.items()}
         return [self._readable(found.get(number or 0)) for number in numbers]
 
     @staticmethod

@@ -74,7 +74,14 @@ def signature(step: Run) -> str:
             for t, to in step.targets.items()
         ],
     )
-    return hashlib.sha256(repr(given).encode()).hexdigest()[:32]
+    times = [
+        rows.version.committed_at
+        for argument in step.arguments
+        if argument.input.reference.form == "history"
+        for each in argument.versions
+        for rows in each
+    ]
+    return hashlib.sha256(repr((*given, *times)).encode()).hexdigest()[:32]
 
 
 def is_only_copy(

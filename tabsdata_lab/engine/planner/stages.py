@@ -23,7 +23,11 @@ def plan_stages(graph: Graph, members: Iterable[str]) -> list[Stage]:
     wiring, names = graph.wiring, set(members)
     waits = {name: wiring.waits[name] & names for name in names}
     order = in_order(waits)
-    group = _groups(graph, {n: waits[n] | wiring.late_waits.get(n, set()) & names for n in names})
+    reads = {name: waits[name] | wiring.late_waits.get(name, set()) & names for name in names}
+    group = {f.name: f.name if f.kind == "subscriber" else f.collection for f in graph.among(names)}
+    group = _without_cycles(
+        _after_histories(graph, _without_cycles(group, reads), order, waits), reads
+    )
     group_waits: Edges = {group[name]: set() for name in order}
     functions: dict[str, list[str]] = {key: [] for key in group_waits}
     for name in order:
@@ -40,13 +44,20 @@ def plan_stages(graph: Graph, members: Iterable[str]) -> list[Stage]:
     ]
 
 
-def _groups(graph: Graph, waits: Edges) -> dict[str, str]:
-    group = {
-        name: name
-        if graph.functions[name].kind == "subscriber"
-        else graph.functions[name].collection
-        for name in waits
-    }
+def _after_histories(
+    graph: Graph, group: dict[str, str], order: list[str], waits: Edges
+) -> dict[str, str]:
+    """A history has the time of each commit, so its reader starts a later stage than its writer."""
+    later: dict[str, int] = {}
+    for name in order:
+        inputs = graph.functions[name].spec.inputs
+        writers = {graph.writers.get(i.table) for i in inputs if i.reference.form == "history"}
+        near = (other for other in waits[name] if group[other] == group[name])
+        later[name] = max((later[other] + (other in writers) for other in near), default=0)
+    return {name: key + "+" * later[name] for name, key in group.items()}
+
+
+def _without_cycles(group: dict[str, str], waits: Edges) -> dict[str, str]:
     edges: Edges = {key: set() for key in group.values()}
     for name, others in waits.items():
         edges[group[name]] |= {group[other] for other in others} - {group[name]}

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tabsdata_lab.engine.planner.ledger import Unavailable, WrittenOtherwise
 from tabsdata_lab.exceptions import Conflict, NotFound
 from tabsdata_lab.model.names import short
+from tabsdata_lab.model.references import history_from
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.model.wiring import ways_out
 
@@ -44,11 +45,21 @@ def feed_started_over(name: str, table: str) -> Conflict:
     )
 
 
+class HistoryRemoved(Unavailable):
+    """The last version that a vacuum has taken from a history."""
+
+
 def lacks_rows(name: str, what: Unavailable, *, counts: bool) -> NotFound:
     if isinstance(what, WrittenOtherwise):
         return NotFound(
             f"{name} has changed its write mode or key since {what}, so the table cannot be put "
             f"together from its batches. Replay all batches of {name} first."
+        )
+    if isinstance(what, HistoryRemoved):
+        table, _, number = str(what).partition("@")
+        return NotFound(
+            f"{name} needs {what}, which a vacuum has removed. For the history since then, have it "
+            f"read {history_from(table, int(number) + 1)}."
         )
     ways = (
         "Replay all batches of the function that made it. If it is new to this function, trigger "

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from tabsdata_lab.model.graph import Graph
+from tabsdata_lab.model.references import RESERVED_TAGS
 from tabsdata_lab.model.specs import Function, Spec
 from tabsdata_lab.storage import registry, schema
 from tabsdata_lab.storage.format_1.history import (
@@ -106,6 +107,10 @@ def _upgrade_specs(db: sa.Connection) -> Code:
     code, specs = {}, []
     for row in _select(db, "function_versions", "function number spec digest connector_digest"):
         spec = row.spec
+        for item in spec["inputs"]:
+            table, _, point = item["reference"].partition("@")
+            if point in RESERVED_TAGS:
+                item["reference"] = f"{table}@tag:{point}"
         found = Function(Spec.from_json(spec))
         # Format 1 required `trigger_by=` of a function that accumulates from several tables.
         had_to = bool(found.accumulated) and len(found.other_inputs) > 1
