@@ -24,6 +24,7 @@ from tabsdata_lab.functions.origins import user_traceback
 from tabsdata_lab.functions.payload import opened
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output, Spec
+from tabsdata_lab.query.limits import limited
 from tabsdata_lab.tableframe.changes import needs_key
 from tabsdata_lab.tableframe.frame import as_lazy, concat
 from tabsdata_lab.worker import comparison, incremental_state
@@ -143,7 +144,21 @@ class _Run:
                 return (as_stored(rows, None, None, self.stager),)
             return rows
 
+        if argument.input.reference.form == "history":
+            return self._as_history(argument)
         return replace(argument, versions=tuple(map(resolved, argument.versions)))
+
+    def _as_history(self, argument: Argument) -> Argument:
+        from tabsdata_lab.query.history import history_frame, history_of
+
+        if not (versions := [rows.version for each in argument.versions for rows in each]):
+            return replace(argument, versions=((),))
+        keys = [version.key for version in (*versions, argument.head) if version and version.key]
+        if not keys:
+            raise ResultError(needs_key(short(argument.input.table), "HISTORY"))
+        with limited(self.task.limits) if self.task.limits else nullcontext():
+            frame = history_frame(history_of(versions, keys[-1], self.stager.folder))
+            return replace(argument, versions=((staged_as(versions[-1], frame, self.stager),),))
 
     def _with_changes(self, arguments: tuple[Argument, ...]) -> tuple[tuple[Argument, ...], bool]:
         """With each pair of versions as its change feed, and whether there is anything to do."""
