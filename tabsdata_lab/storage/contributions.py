@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
 from tabsdata_lab.storage.catalog import insert
 from tabsdata_lab.storage.folder import part_path
-from tabsdata_lab.storage.records import LAST_POSITION, Consumed, Content, Contribution, Part
+from tabsdata_lab.storage.records import (
+    LAST_POSITION,
+    Consumed,
+    Content,
+    Contribution,
+    Part,
+    replace,
+)
 from tabsdata_lab.storage.schema import contributions
 from tabsdata_lab.storage.versions import LATEST
 
 _row = contributions.c
 _COLUMNS = ("position", "batch", "version", "identity", "removed")
-_DEFAULTS = vars(Contribution(-1, -1, -1, "?"))
+_BLANK = Contribution(-1, -1, -1, "?")
+_DEFAULTS = vars(_BLANK)
+# For the fields that JSON does not give back as they were.
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "published": tuple,
+    "key": tuple,
+    "content": Content._make,
+    "files": lambda files: tuple(map(tuple, files)),
+    "changes": lambda changes: {table: Consumed(*each) for table, each in changes.items()},
+}
 
 _as_of: Any = sa.bindparam("as_of")
 _of_place = _row.place == sa.bindparam("name")
@@ -76,16 +92,16 @@ def parts_from_json(stored: list[Any]) -> tuple[Part, ...]:
 
 def _built(row: Any) -> Contribution:
     position, batch, version, identity, removed, parts, record = row
-    if parts:
-        record["parts"] = parts_from_json(parts)
-    if "content" in record:
-        record["content"] = Content(*record["content"])
-    if "changes" in record:
-        record["changes"] = {table: Consumed(*each) for table, each in record["changes"].items()}
-    record["files"] = tuple(map(tuple, record.get("files", ())))
-    record |= {name: tuple(record[name]) for name in ("published", "key") if name in record}
-    return Contribution(
-        position, batch, version=version, identity=identity, removed=removed, **record
+    record |= {name: read(record[name]) for name, read in _READERS.items() if name in record}
+    return replace(
+        _BLANK,
+        position=position,
+        batch=batch,
+        version=version,
+        identity=identity,
+        removed=removed,
+        parts=parts_from_json(parts) if parts else (),
+        **record,
     )
 
 

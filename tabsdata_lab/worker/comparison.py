@@ -11,12 +11,12 @@ import polars as pl
 
 from tabsdata_lab.exceptions import ResultError
 from tabsdata_lab.storage.parquet import read_schema
+from tabsdata_lab.tableframe.frame import scan
 from tabsdata_lab.tableframe.schemas import align, unite_schemas
 
-# Up to here, both sides' hashes are compared in memory. From here on, footers are worth reading.
-MANY_ROWS = 1 << 20
+MANY_ROWS = 1 << 20  # up to here, both sides' hashes are compared in memory
+_FOOTERS_FROM = 1 << 15  # rows
 
-_WHOLE_NUMBERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.Date, pl.Datetime)
 _ROW_HASH = pl.struct(pl.all()).hash().alias("hash")
 _HASH, _HALF = pl.col("hash"), pl.lit(1 << 32, pl.UInt64)
 # SplitMix64's finalizer. polars' hash of an integer is linear, so 1 + 4 would equal 2 + 3.
@@ -67,30 +67,34 @@ def _same(first: pl.LazyFrame, second: pl.LazyFrame, schema: pl.Schema, rows: in
     return left.sum() == right.sum() and left.sort().equals(right.sort())
 
 
-def footers_differ(first: Sequence[str], second: Sequence[str]) -> bool:
-    """Whether the statistics of two sets of parts prove that their rows differ."""
-    left, right = _statistics(first), _statistics(second)
-    return any(left[column] != right[column] for column in left.keys() & right.keys())
+def column_differs(first: Sequence[str], second: Sequence[str], rows: int) -> bool:
+    """Whether one column proves that two sets of parts differ. Each has so many `rows`, of one schema.
+
+    That settles most comparisons, and reads little.
+    """
+    if rows < _FOOTERS_FROM:
+        both = scan([*first, *second]).select(pl.first()).collect().to_series()
+        hashes = both.hash()
+        return bool(hashes[:rows].sum() != hashes[rows:].sum())
+    column = pl.nth(_likeliest_to_differ(first, second))
+    sums = pl.collect_all(scan(paths).select(column.hash().sum()) for paths in (first, second))
+    return not sums[0].equals(sums[1])
 
 
-def _statistics(paths: Sequence[str]) -> dict[tuple[str, str], tuple[int, int, int]]:
-    """The nulls, least and greatest, by name and type, of columns where those are exact."""
+def _likeliest_to_differ(first: Sequence[str], second: Sequence[str]) -> int:
+    """The smallest of the columns whose stored sizes differ."""
     from pyarrow import parquet
 
-    schema = read_schema(paths[0])
-    if any(dtype.is_nested() for dtype in schema.values()):
-        return {}  # the footer then has other columns than the table
-    footers, found = list(map(parquet.read_metadata, paths)), {}
-    groups = [footer.row_group(n) for footer in footers for n in range(footer.num_row_groups)]
-    for index, (name, dtype) in enumerate(schema.items()):
-        chunks = [g.column(index).statistics for g in groups] if dtype in _WHOLE_NUMBERS else []
-        if chunks and all(c is not None and c.has_min_max and c.has_null_count for c in chunks):
-            found[name, str(dtype)] = (
-                sum(chunk.null_count for chunk in chunks),
-                min(chunk.min_raw for chunk in chunks),
-                max(chunk.max_raw for chunk in chunks),
-            )
-    return found
+    def sizes(paths: Sequence[str]) -> list[int]:
+        footers = list(map(parquet.read_metadata, paths))
+        groups = [footer.row_group(n) for footer in footers for n in range(footer.num_row_groups)]
+        columns = range(footers[0].num_columns)
+        return [sum(group.column(n).total_compressed_size for group in groups) for n in columns]
+
+    old, new = sizes(first), sizes(second)
+    if len(new) != len(read_schema(second[0])):  # nested columns are stored as several
+        return 0
+    return min(range(len(new)), key=lambda n: (old[n] == new[n], new[n]))
 
 
 def overlap(first: pl.LazyFrame, second: pl.LazyFrame, on: tuple[str, ...]) -> bool:

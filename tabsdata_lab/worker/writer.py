@@ -45,6 +45,9 @@ def write_table(
             validation.run_checks(table, checks, stager.scan(new.parts), stager.scan(new.parts))
     if not target.rows:
         return written
+    if new and not output.accumulates and target.rows == (None,):
+        notices += validation.schema_changes(target, new.columns, pl.Schema())
+        return replace(written, parts=new.parts, columns=new.columns)
     ranges = [rows or Rows.of(new) for rows in target.rows if rows or new]  # type: ignore[arg-type]
     made, changed, schema, gone = _fold(ranges, output, target.previous, stager)
     notices += validation.schema_changes(target, made.columns, schema if new else pl.Schema())
@@ -131,9 +134,10 @@ def _is_same(compared: Rows, new: Version, any_type: bool, stager: Stager) -> bo
     if old.rows == new.rows:
         if [part.digest for part in old.parts] == [part.digest for part in new.parts]:
             return True
-        paths = (list(map(stager.path, version.parts)) for version in (old, new))
-        has_footers = new.rows >= comparison.MANY_ROWS and not patched_files(old.parts)
-        if has_footers and comparison.footers_differ(*paths):
+        first, second = (list(map(stager.path, version.parts)) for version in (old, new))
+        is_plain = new.columns and not patched_files(old.parts)
+        is_alike = is_plain and read_schema(first[0]) == read_schema(second[0])
+        if is_alike and comparison.column_differs(first, second, new.rows):
             return False
     earlier, later = _frame(compared, stager), stager.scan(new.parts)
     return comparison.same_rows(earlier, later, new.rows, any_type=any_type)

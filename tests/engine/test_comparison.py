@@ -1,5 +1,3 @@
-from datetime import date
-
 import polars as pl
 import pytest
 
@@ -25,18 +23,21 @@ def test_rows_are_compared_in_any_order(monkeypatch, many, other, any_type, is_s
     assert comparison.same_rows(first, second, 2, any_type=any_type) == is_same
 
 
-def test_footers_differ_only_where_rows_do(tmp_path):
+@pytest.mark.parametrize("footers_from", [1, 100])
+@pytest.mark.parametrize("dtype", [pl.Int64, pl.Categorical, pl.List(pl.String)])
+def test_a_column_differs_only_where_rows_do(tmp_path, monkeypatch, footers_from, dtype):
     def parts(*frames):
         paths = [str(tmp_path / f"{frame.hash_rows().sum()}.parquet") for frame in frames]
         for frame, path in zip(frames, paths, strict=True):
             write_parquet(frame.lazy(), path)
         return paths
 
-    rows = pl.DataFrame({"n": [-1, 5, None, 2], "x": [0.0, 1, 2, 3]})
-    rows = rows.with_columns(day=date(2026, 1, 1), at=pl.col("n").cast(pl.Datetime("ms")))
-    whole, finer = parts(rows), rows.with_columns(pl.col("at").dt.cast_time_unit("us"))
-    assert not comparison.footers_differ(whole, parts(rows[2:], rows[:2]))
-    assert not comparison.footers_differ(whole, parts(rows[2:3], rows[:2], rows[3:]))
-    assert not comparison.footers_differ(whole, parts(finer))
-    assert comparison.footers_differ(whole, parts(rows.with_columns(pl.col("n").fill_null(2))))
-    assert comparison.footers_differ(whole, parts(rows.with_columns(day=date(2026, 1, 2))))
+    def differs(*frames):
+        return comparison.column_differs(parts(rows), parts(*frames), 4)
+
+    monkeypatch.setattr(comparison, "_FOOTERS_FROM", footers_from)
+    texts = pl.Series(["-1", "5", None, "2"])
+    rows = pl.DataFrame({"n": texts.str.split(" ") if dtype.is_nested() else texts.cast(dtype)})
+    assert not differs(rows[2:], rows[:2])
+    assert not differs(rows[2:3], rows[:2], rows[3:])
+    assert differs(rows[:3], rows[:1])

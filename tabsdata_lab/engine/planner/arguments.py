@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, takewhile
 
@@ -14,7 +14,7 @@ from tabsdata_lab.engine.planner.stops import HistoryRemoved
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.references import Head, select_numbers
 from tabsdata_lab.model.specs import Function, Input, Output
-from tabsdata_lab.storage.records import LAST_POSITION, Consumed, Contribution, Version
+from tabsdata_lab.storage.records import LAST_POSITION, Consumed, Contribution, Version, replace
 from tabsdata_lab.worker.task import Argument, Rows
 
 Table = tuple[Rows, ...]

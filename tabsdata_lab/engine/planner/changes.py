@@ -7,7 +7,6 @@ only another version, so it arrives as more changes.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 from tabsdata_lab.engine.planner import stops
 from tabsdata_lab.engine.planner.counting import CountingTurn, Due
@@ -15,7 +14,7 @@ from tabsdata_lab.engine.planner.state import State
 from tabsdata_lab.engine.planner.turn import Steps
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Function
-from tabsdata_lab.storage.records import POSITIONS_A_PLAN, Consumed, Contribution, Version
+from tabsdata_lab.storage.records import POSITIONS_A_PLAN, Consumed, Contribution, Version, replace
 
 
 class ChangesTurn(CountingTurn):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tabsdata_lab.engine.planner import stops
 from tabsdata_lab.engine.planner.agenda import Reason
@@ -12,7 +12,7 @@ from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.turn import Steps, Turn
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.parameters import Values
-from tabsdata_lab.storage.records import LAST_POSITION, POSITIONS_A_PLAN, Contribution
+from tabsdata_lab.storage.records import LAST_POSITION, POSITIONS_A_PLAN, Contribution, replace
 from tabsdata_lab.worker.task import Target, Written
 
 # Why a contribution holds an earlier batch's rows again, where a table's name is not the reason.

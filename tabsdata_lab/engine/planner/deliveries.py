@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from tabsdata_lab.engine.planner import stops
 from tabsdata_lab.engine.planner.agenda import Reason
 from tabsdata_lab.engine.planner.counting import AFTER_RESET, CountingTurn, Due
 from tabsdata_lab.engine.planner.turn import Steps
-from tabsdata_lab.storage.records import Contribution
+from tabsdata_lab.storage.records import Contribution, replace
 
 
 class DeliveryTurn(CountingTurn):

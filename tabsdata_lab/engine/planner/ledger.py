@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from heapq import merge
 from itertools import groupby
@@ -18,7 +17,7 @@ from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output
 from tabsdata_lab.model.write_modes import WRITE_MODES
-from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Part, Version
+from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Part, Version, replace
 from tabsdata_lab.worker.task import Rows
 
 _FIRST_PAGE = 2

@@ -5,12 +5,11 @@ It still notes which batches that was, for an accumulator that is attached to it
 
 from __future__ import annotations
 
-from dataclasses import replace
 from itertools import islice
 
 from tabsdata_lab.engine.planner.arguments import Arguments
 from tabsdata_lab.engine.planner.turn import Steps, Turn, identity
-from tabsdata_lab.storage.records import Contribution
+from tabsdata_lab.storage.records import Contribution, replace
 
 _SCANNED = 64  # batches of an input, to find the newest of each published table behind it
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from tabsdata_lab.engine.planner.ledger import Unavailable
 from tabsdata_lab.engine.planner.state import State
 from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.transaction import Correction, Transaction
 from tabsdata_lab.model.specs import Function
-from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Version
+from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Version, replace
 from tabsdata_lab.worker.task import Result, Rows, Target, Written
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 from tabsdata_lab.engine.planner.changes import ChangesTurn
@@ -43,7 +42,7 @@ from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.wiring import reachable
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
-from tabsdata_lab.storage.records import LAST_POSITION
+from tabsdata_lab.storage.records import LAST_POSITION, replace
 from tabsdata_lab.worker.task import Result, SourceRead
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import replace
 from itertools import compress, islice
 from typing import Any
 
@@ -16,7 +15,7 @@ from tabsdata_lab.engine.planner.staged_results import without_files
 from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.turn import Steps
 from tabsdata_lab.model.names import short
-from tabsdata_lab.storage.records import Content, Contribution
+from tabsdata_lab.storage.records import Content, Contribution, replace
 from tabsdata_lab.worker.task import Reading, Result, Rows, SourceRead, Written
 
 _RECENT = 8  # batches for which a table may have got None, and its last rows still be compared

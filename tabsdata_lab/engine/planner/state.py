@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import Protocol
@@ -12,7 +12,7 @@ from tabsdata_lab.engine.planner.ledger import Ledger, StoredContributions
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.references import Tag, Time
 from tabsdata_lab.storage.folder import part_path
-from tabsdata_lab.storage.records import Checkpoint, Contribution, Part, Version
+from tabsdata_lab.storage.records import Checkpoint, Contribution, Part, Version, replace
 from tabsdata_lab.worker.task import SourceRead
 
 NO_CHECKPOINT = Checkpoint()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tabsdata_lab.engine.planner.state import State
@@ -15,6 +15,7 @@ from tabsdata_lab.storage.records import (
     Part,
     Seen,
     Version,
+    replace,
 )
 
 

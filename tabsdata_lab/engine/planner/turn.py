@@ -10,7 +10,6 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator
-from dataclasses import replace
 from typing import Any
 
 from tabsdata_lab.engine.planner import stops
@@ -31,6 +30,7 @@ from tabsdata_lab.storage.records import (
     Contribution,
     Seen,
     from_microseconds,
+    replace,
 )
 from tabsdata_lab.worker.task import Result
 
