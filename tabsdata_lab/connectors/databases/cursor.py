@@ -73,8 +73,8 @@ class Cursor:
     def advance(self, paths: list[str], state: State | None) -> tuple[list[str], State]:
         """Drop the rows that were read before. Returns the remaining files and the next state."""
         schema = scan(paths).collect_schema()
-        column = _find_column(self.column, schema, "cursor")
-        key = [_find_column(name, schema, "key") for name in self.key]
+        column = find_column(self.column, schema, "cursor")
+        key = [find_column(name, schema, "key") for name in self.key]
         # Without a key, or where a repeat does no harm, all of a row's values identify it.
         identity = list(dict.fromkeys([*key, column])) if key and self.appends else schema.names()
         old = state or {"floor": None, "newest": None, "identity": identity, "seen": ""}
@@ -154,7 +154,7 @@ def match_states(queries: Sequence[str], saved: Sequence[State]) -> list[State |
     States are matched by the query's text, so reordering is safe. An edited query keeps the state
     that was saved at its position in the list.
     """
-    digests = list(map(_query_digest, queries))
+    digests = list(map(query_digest, queries))
     by_text = {state["query"]: state for state in saved}
     edited = {at: state for at, state in enumerate(saved) if state["query"] not in digests}
     return [by_text.get(digest, edited.get(at)) for at, digest in enumerate(digests)]
@@ -162,12 +162,12 @@ def match_states(queries: Sequence[str], saved: Sequence[State]) -> list[State |
 
 def tag_state(query: str, old: State | None, new: State, notice: Callable[[str], Any]) -> State:
     """Add the query's digest to its next state, with a notice if the query was edited."""
-    if old and old["query"] != _query_digest(query):
+    if old and old["query"] != query_digest(query):
         notice(
             "A query was edited, and its cursor kept its place. If it now selects older rows too, "
             "they are not read unless you trigger with reset=True, which starts its tables over."
         )
-    return {**new, "query": _query_digest(query)}
+    return {**new, "query": query_digest(query)}
 
 
 def describe_range(column: str, old: Any, new: Any) -> str:
@@ -175,11 +175,11 @@ def describe_range(column: str, old: Any, new: Any) -> str:
     return f"{column} {'up' if old is None else f'from {old}'} to {new}"
 
 
-def _query_digest(query: str) -> str:
+def query_digest(query: str) -> str:
     return hashlib.sha256(" ".join(query.split()).encode()).hexdigest()[:16]
 
 
-def _find_column(name: str, schema: pl.Schema, role: str) -> str:
+def find_column(name: str, schema: pl.Schema, role: str) -> str:
     if (found := match_name(name, schema)) is None:
         advice = did_you_mean(name, schema) or "Add it to the SELECT"
         raise Refusal(f"it gives no column {name!r} for {role}=. {advice}")

@@ -27,16 +27,26 @@ from tabsdata_lab.connectors.databases.cursor import (
     Lookback,
     State,
     describe_range,
+    find_column,
     match_states,
+    query_digest,
     tag_state,
 )
+from tabsdata_lab.connectors.databases.deletes import (
+    Comparison,
+    check_result,
+    check_table,
+    is_empty,
+)
 from tabsdata_lab.connectors.databases.dialects.base import Session
-from tabsdata_lab.connectors.databases.sql import names_in, parse_query
+from tabsdata_lab.connectors.databases.sql import Query, names_in, parse_query
 from tabsdata_lab.connectors.databases.values import CHUNK_BYTES, CHUNK_ROWS, item_type, mixed_types
 from tabsdata_lab.connectors.locations import portable_path, server_address
 from tabsdata_lab.connectors.plugin import SourcePlugin
-from tabsdata_lab.exceptions import ResultError, SourceConfigurationError, SourceError
+from tabsdata_lab.exceptions import Conflict, ResultError, SourceConfigurationError, SourceError
+from tabsdata_lab.model.names import short
 from tabsdata_lab.model.parameters import Param, as_text
+from tabsdata_lab.model.specs import Output
 from tabsdata_lab.security import urls
 from tabsdata_lab.security.connections import Credentials
 from tabsdata_lab.storage.parquet import count_rows, write_parquet
@@ -50,6 +60,9 @@ _SCALARS = str | int | float | Decimal | date | time | UUID | None
 _CURSORS = "tabsdata_lab.cursors"  # a key in stored labs
 # Another: the values of the parameters that the state is for, and the states for other values.
 _BY_PARAMS = "tabsdata_lab.by_params"
+# With `deletes`: for each query that has been compared with its table, by its digest, how many
+# feeds it has given and, with no cursor, a hash of its rows.
+_COMPARED = "tabsdata_lab.compared"
 
 
 class SQLSource(DatabaseConnector, SourcePlugin):
@@ -63,12 +76,15 @@ class SQLSource(DatabaseConnector, SourcePlugin):
         initial_values: The first values of the queries' other `:name`s. The function returns
             the next ones after its tables, as a dict, or "SAME".
         cursor: A column of times or numbers that grows. Each run then reads only the new rows.
-        key: With `cursor`, the columns that tell one row from another.
+        key: With `cursor` or `deletes`, the columns that tell one row from another.
         lookback: How far behind the newest row a late one can land: a timedelta, text such as
             "10m", or a number. By default ten minutes, or 1,000. At night, times with no zone
             get an hour more, since the clocks may go back.
+        deletes: Also compare each query's keys with its table's, and give a change feed, in which
+            the missing ones are `delete`. The function must keep each row's key and `_change`.
     """
 
+    deletes = False  # for one that was stored without it
     _misconfigured = SourceConfigurationError
     _first_values: Mapping[str, Any] = {}
     _address_is_label = False
@@ -83,9 +99,11 @@ class SQLSource(DatabaseConnector, SourcePlugin):
         cursor: str | None = None,
         key: str | Sequence[str] | None = None,
         lookback: Lookback | str | None = None,
+        deletes: bool = False,
     ) -> None:
         self._set_address(uri, credentials)
         self.query, self.cursor, self.key, self.lookback = query, cursor, key, lookback
+        self.deletes = deletes
         self.initial_values = _checked_parameters(
             {} if initial_values is None else initial_values,
             "initial_values",
@@ -95,6 +113,11 @@ class SQLSource(DatabaseConnector, SourcePlugin):
         self._first_values = dict(self.initial_values)
         self._queries()
         self._cursor(appends=False)
+        self._check_deletes()
+
+    @property
+    def _gives_changes(self) -> bool:
+        return bool(self.deletes)
 
     def _describe(self) -> str:
         self._queries()
@@ -107,7 +130,7 @@ class SQLSource(DatabaseConnector, SourcePlugin):
     def _cursor(self, appends: bool) -> Cursor | None:
         name = type(self).__name__
         if self.cursor is None:
-            if self.key is not None or self.lookback is not None:
+            if (self.key is not None and not self.deletes) or self.lookback is not None:
                 raise self._misconfigured(
                     f"{name} takes key= and lookback= only with cursor=. Name the column that "
                     "grows, as in cursor='updated_at'."
@@ -115,14 +138,40 @@ class SQLSource(DatabaseConnector, SourcePlugin):
             return None
         if not isinstance(self.cursor, str) or not self.cursor:
             raise self._misconfigured(f"{name} was given cursor={self.cursor!r}. Name one column.")
-        if self.initial_values.keys() - {_CURSORS, _BY_PARAMS}:
+        if self.initial_values.keys() - {_CURSORS, _BY_PARAMS, _COMPARED}:
             raise self._misconfigured(
                 f"{name} has both cursor= and initial_values, which are two ways to read what is "
                 "new. Keep the one that it has run with, and its position stays. To change over, "
                 "keep the other and trigger with reset=True, which starts its tables over."
             )
-        key = [] if self.key is None else self._text_list("key", self.key, "a column's name")
-        return Cursor(self.cursor, key, self._lookback(), appends)
+        return Cursor(self.cursor, self._key(), self._lookback(), appends)
+
+    def _key(self) -> list[str]:
+        return [] if self.key is None else self._text_list("key", self.key, "a column's name")
+
+    def _check_deletes(self) -> None:
+        name = type(self).__name__
+        if not isinstance(self.deletes, bool):
+            raise self._misconfigured(
+                f"{name} was given deletes={self.deletes!r}. Give True or False."
+            )
+        if self.deletes and not self._key():
+            raise self._misconfigured(
+                f"{name} finds deletes by comparing keys. Name the columns, as in key='id'."
+            )
+        if self.deletes and self._has_parameters():
+            raise self._misconfigured(
+                f"With initial_values, {name} reads only some rows, and deletes=True would take the "
+                "others for deleted. Use cursor= instead."
+            )
+
+    def _check_modes(self, modes: list[str]) -> None:
+        self._check_deletes()
+        if self.deletes and (len(modes) != len(self._queries()) or {*modes} - {"merge", "append"}):
+            raise self._misconfigured(
+                "With deletes=True, each query needs a table of its own, in the same order, that "
+                "merges or appends. Give td.Table(name, mode='merge', key=...) for each."
+            )
 
     def _check_params(self, params: Sequence[Param], for_it_alone: Collection[str]) -> None:
         used, name = names_in(" ".join(self._queries())), type(self).__name__
@@ -131,6 +180,12 @@ class SQLSource(DatabaseConnector, SourcePlugin):
                 raise self._misconfigured(
                     f"{param.name} is both in {name}'s initial_values, which are saved from run to "
                     "run, and a parameter of the function, which a plan sets. Rename one of them."
+                )
+            if self.deletes and param.name in used:
+                raise self._misconfigured(
+                    f"{name} reads only the rows for one value of :{param.name}, and deletes=True "
+                    "would take the others for deleted. Write the value into the query, or use "
+                    "mode='partition' without deletes=, which replaces the rows of each value."
                 )
             is_tick = param.timezone and param.type == "datetime"
             if is_tick and param.name in used and (self.cursor or self.initial_values):
@@ -182,28 +237,35 @@ class SQLSource(DatabaseConnector, SourcePlugin):
 
     def stream(self, working_dir: str) -> list[Any]:
         self._select_state()
+        self._check_deletes()
         queries, cursor = self._queries(), self._cursor(self._context.feeds_append)
-        self._context.skips_when_empty = cursor is not None
+        self._context.skips_when_empty = cursor is not None or self.deletes
+        for output in self._context.outputs if self.deletes else ():
+            check_table(output, self._key())
         states = match_states(queries, self.initial_values.get(_CURSORS, []))
         address = self._endpoint.resolve()
         dialect = self._dialect_for(address.scheme)
         others = self.initial_values.get(_BY_PARAMS, {}).get("others")
         has_position = any(states) or bool(others) if cursor else self._has_parameters()
+        self._compared = self.initial_values.pop(_COMPARED, {})
         self._check_address(
-            server_address(address.url, address.options, portable_path), has_position
+            server_address(address.url, address.options, portable_path),
+            has_position or bool(self._compared and self.deletes),
         )
         frames, self._rows, before = [], 0, list(states)
         with open_session(address, dialect, SourceError, notice=self._context.notice) as session:
-            for at, sql in enumerate(queries):
+            for at in range(len(queries)):
                 try:
                     if not at:
-                        session.begin_snapshot(len(queries))
-                    paths, states[at] = self._read(session, sql, cursor, states[at], working_dir)
+                        session.begin_snapshot(len(queries) * (1 + self.deletes))
+                    frame, states[at] = self._read(session, at, cursor, states[at], working_dir)
+                except Conflict:
+                    raise
                 except Exception as cause:
                     which = f"Query {at + 1}" if len(queries) > 1 else "The query"
                     reason = explain(cause, address, "Check the query, and the user's privileges.")
                     raise SourceError(f"{which} on {address.label} failed: {reason}") from None
-                frames.append(scan(paths) if paths else None)
+                frames.append(frame)
         if cursor:
             self.initial_values[_CURSORS] = states
             ranges = (
@@ -223,29 +285,72 @@ class SQLSource(DatabaseConnector, SourcePlugin):
         return server_address(address, {}, lambda path: os.path.realpath(portable_path(path)))
 
     def _read(
-        self, session: Session, sql: str, cursor: Cursor | None, state: State | None, folder: str
-    ) -> tuple[list[str], State | None]:
-        """Stage one query. Returns its files (none if nothing is new) and its next state."""
-        query = parse_query(sql, {**self.initial_values, **self._context.params}, session.syntax)
+        self, session: Session, at: int, cursor: Cursor | None, state: State | None, folder: str
+    ) -> tuple[pl.LazyFrame | None, State | None]:
+        """Stage one query. Returns its rows (None if nothing is new) and its next state."""
+        sql, values = self._queries()[at], {**self.initial_values, **self._context.params}
+        query = bounded = parse_query(sql, values, session.syntax)
         if cursor and state and (lowest := cursor.lower_bound(state)) is not None:
             column = state["column"]
             recent = session.lower_bound(column, lowest)
             or_null = f" OR {session.quote(column)} IS NULL"
-            query = ["SELECT * FROM (", *query, ") q WHERE ", *recent, or_null]
-        paths = _stage(self._with_progress(session.read(query)), folder, self._count_staged)
+            bounded = ["SELECT * FROM (", *query, ") q WHERE ", *recent, or_null]
+        paths = read = _stage(
+            self._with_progress(session.read(bounded)), folder, self._count_staged
+        )
         is_incremental = bool(state) if cursor else self._has_parameters()
         if cursor:
-            paths, advanced = cursor.advance(paths, state)
+            paths, advanced = cursor.advance(read, state)
             state = tag_state(sql, state, advanced, session.notice)
         filled = [path for path in paths if count_rows(path)]
+        if self.deletes:
+            new = scan(filled) if filled else scan(read).clear()
+            whole = scan(read) if bounded is query else None
+            return self._changes(session, at, query, new, whole, folder), state
         # A full read with no rows keeps one empty file, for its schema.
-        return filled if filled or is_incremental else paths[:1], state
+        paths = filled if filled or is_incremental else paths[:1]
+        return scan(paths) if paths else None, state
+
+    def _changes(
+        self,
+        session: Session,
+        at: int,
+        query: Query,
+        new: pl.LazyFrame,
+        whole: pl.LazyFrame | None,
+        folder: str,
+    ) -> pl.LazyFrame | None:
+        """One query's change feed, or None if its table lacks nothing."""
+
+        def read(query: Query) -> pl.LazyFrame:
+            return scan(_stage(self._with_progress(session.read(query)), folder, lambda path: None))
+
+        context, schema = self._context, new.collect_schema()
+        key = [find_column(name, schema, "key") for name in self._key()]
+        name = query_digest(f"{self._queries()[at]} {key}")
+        feeds, last_hash = self._compared.get(name, (0, None))
+        hashed = None if self.cursor else _hash_of_rows(new)
+        if hashed and hashed == last_hash:
+            new = new.clear()
+        output = context.outputs[at] if context.outputs else Output("")
+        is_first, stored = name not in self._compared, context.stored_rows(output)
+        changes = Comparison(
+            session, query, key, read, short(output.table), is_first, context.confirmed
+        ).changes(new, whole, stored)
+        has_changes = not is_empty(changes)
+        # A state that moves on tells the lab that it need not keep a failed plan's feed.
+        self.initial_values.setdefault(_COMPARED, {})[name] = [feeds + has_changes, hashed]
+        return changes if has_changes or stored is None else None
 
     def _with_progress(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         for frame in frames:
             self._rows += frame.height
             self.progress(self._rows, note="rows read")
             yield frame
+
+    def _check_results(self, given: list[Any], results: list[pl.LazyFrame | None]) -> None:
+        for rows, result in zip(given, results, strict=True):
+            check_result(rows, result, self._key())
 
     def _take_state(self, returned: Any, tables: int) -> Any:
         if self.cursor is not None or not self._has_parameters():
@@ -272,6 +377,11 @@ class SQLSource(DatabaseConnector, SourcePlugin):
                 "tables, as in `return rows, {'since': newest}`, or 'SAME' to keep them."
             )
         return tuple(results) or (None,) * tables
+
+
+def _hash_of_rows(rows: pl.LazyFrame) -> str:
+    """Order aside. Another version of polars may hash otherwise, which only gives the rows again."""
+    return str(rows.select(pl.struct(pl.all()).hash().cast(pl.Int128).sum()).collect().item())
 
 
 def _checked_parameters(given: object, what: str, error: type[Exception]) -> dict[str, Any]:
