@@ -140,6 +140,18 @@ def quantity_in(files, engine):
 WRITTEN = "SELECT count(*), sum(quantity)::bigint, sum(length(note)), max(ts)::date::text FROM copy"
 
 
+def run_sql(url, sql):
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as database:
+        cursor = database.execute(sql)
+        return list(cursor.fetchone()) if cursor.description else None
+
+
+def totals_of(url, table):
+    return run_sql(url, f"SELECT count(*), sum(quantity)::bigint, sum(revision) FROM {table}")
+
+
 def take_copy(url):
     """Totals of the table that a case wrote. The database is left empty, with nothing to flush."""
     import psycopg

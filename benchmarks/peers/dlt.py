@@ -8,7 +8,7 @@ import polars as pl
 from dlt.sources.sql_database import sql_table
 from harness import folders, timed
 from settings import PARQUET, PARQUET_FROM_CSV, sink
-from workloads import take_copy, typed_orders
+from workloads import take_copy, totals_of, typed_orders
 
 os.environ["DLT_DATA_DIR"] = str(Path.cwd())
 
@@ -73,3 +73,20 @@ def write(url, file):
             load(folder, dlt.destinations.postgres(url), "public", files(), "copy"),
             take_copy(url),
         )
+
+
+def merge(source, target):
+    """The target has the first copy already, and an index on its key."""
+    destination = dlt.destinations.postgres(target)
+    pipeline = dlt.pipeline("merge", str(Path.cwd()), destination, dataset_name="public")
+    new = sql_table(
+        source.replace("postgresql:", "postgresql+psycopg:"),
+        "orders",
+        backend="pyarrow",
+        incremental=dlt.sources.incremental("revision", 0, range_start="open"),
+        write_disposition="merge",
+        primary_key="id",
+    )
+    while True:
+        seconds = timed(pipeline.run, new, table_name="merged", loader_file_format="parquet")[0]
+        yield seconds, totals_of(target, "merged")

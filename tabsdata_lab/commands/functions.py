@@ -79,5 +79,5 @@ def export(lab: Lab) -> Code:
 )
 def delete(lab: Lab, function: str) -> Done:
     """Remove a function, and any work owed to it. Its tables stay."""
-    lab.delete(function)
-    return Done(f"Deleted the function {function}. Any tables that it wrote are kept.")
+    done = f"Deleted the function {function}. Any tables that it wrote are kept."
+    return Done(f"{done} {notice}" if (notice := lab.delete(function)) else done)

@@ -80,6 +80,11 @@ class RunContext:
     # For a source with `_gives_changes`: the rows that one of those has as of this plan. None
     # before its first version, and in a reset.
     stored_rows: Callable[[Output], pl.LazyFrame | None] = lambda output: None
+    # For a source with `_keeps_slot`. A preview may only read the slot, and a copy of the lab must
+    # leave it alone. Otherwise the state that it is given has been committed.
+    slot: str = "tdlab"
+    in_preview: bool = False
+    in_copy: bool = False
 
     # Filled in by a source.
     address: str | None = None  # where it read, with no credential; by default its label
@@ -188,6 +193,7 @@ class SourcePlugin(Plugin):
 
     _role = "source"
     _address_is_label = True  # or else `stream` calls `_check_address`, if it keeps a position
+    _keeps_slot = False  # a replication slot, which `_release` drops
 
     @property
     def _gives_changes(self) -> bool:
@@ -257,6 +263,9 @@ class SourcePlugin(Plugin):
 
     def _check_modes(self, modes: list[str]) -> None:
         """Refuse, at registration, to feed tables with these write modes."""
+
+    def _release(self, context: RunContext) -> None:
+        """Drop its slot, which no function uses any more."""
 
     def _take_state(self, returned: Any, tables: int) -> Any:
         """The function's results, without any state for this source that it returned with them."""

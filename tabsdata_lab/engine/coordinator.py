@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
+from tabsdata_lab.engine import slots
 from tabsdata_lab.engine.commit import PlanWriter, explained
 from tabsdata_lab.engine.inputs import pin_inputs
 from tabsdata_lab.engine.locks import PlanHandle, PlanLock, Stopped
 from tabsdata_lab.engine.planner.planner import Planner
 from tabsdata_lab.engine.planner.steps import Commit, NextValue
-from tabsdata_lab.engine.requests import Request
+from tabsdata_lab.engine.requests import CommitPreview, Request
 from tabsdata_lab.engine.runner import Runner, Runtime
 from tabsdata_lab.exceptions import TabsdataError
 from tabsdata_lab.executors import PLAN_THREAD
@@ -20,8 +21,9 @@ def run_plan(request: Request, runtime: Runtime, handle: PlanHandle) -> None:
     """Raises only if the request is refused. Any later error is recorded as the plan's end."""
     store = runtime.store
     with PlanLock(store, handle) as lock, PlanWriter(store, handle) as writer:
-        with lock.acquire(request) as (db, locked):  # authorize and queue
+        with _releasing(request, runtime) as notices, lock.acquire(request) as (db, locked):
             plan, inputs = locked.plan, pin_inputs(db, store, locked, request, runtime.key)
+        plan.notices += notices
         planner = handle.planner = Planner(plan, inputs.state, inputs.staged)
         handle.accepted.set()
         writer.begin(planner)
@@ -50,6 +52,13 @@ def run_plan(request: Request, runtime: Runtime, handle: PlanHandle) -> None:
                 with suppress(Stopped, OSError, TabsdataError):  # it is stopping already
                     writer.flush_for(outcome)
         writer.flush_preview()
+
+
+def _releasing(request: Request, runtime: Runtime) -> AbstractContextManager[list[str]]:
+    """Of all plans, only the commit of a preview registers code."""
+    if isinstance(request, CommitPreview):
+        return slots.releasing(runtime.store, request.user.name, lambda: runtime)
+    return nullcontext([])
 
 
 def plan_thread(request: Request, runtime: Runtime, handle: PlanHandle) -> threading.Thread:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tabsdata_lab.engine import authorization, previews, recovery, scheduler
+from tabsdata_lab.engine import authorization, previews, recovery, scheduler, slots
 from tabsdata_lab.engine.coordinator import plan_thread
 from tabsdata_lab.engine.corrections import Replay, Retract
 from tabsdata_lab.engine.locks import PlanHandle
@@ -143,6 +143,12 @@ class Engine:
     def firing_schedules(self) -> AbstractContextManager[None]:
         return scheduler.firing(self._store, partial(self._start, wait=False))
 
+    def releasing_slots(self) -> AbstractContextManager[list[str]]:
+        return slots.releasing(self._store, self._user.name, self._runtime)
+
+    def _runtime(self) -> Runtime:
+        return Runtime(self._store, load_key(), self._executor, self._workers)
+
     def _register_edits(self, names: Sequence[str] = ()) -> tuple[str, ...]:
         """Register again the functions whose helpers the notebook has changed. Returns notices."""
         return tuple(refresh_from_notebook(self.lab, names)) if self._user.is_local else ()
@@ -150,9 +156,8 @@ class Engine:
     def _start(self, request: Request, wait: bool) -> Plan:
         if self._running.is_stopping:
             raise ServerError("The server is stopping, and starts no plan. Try again shortly.")
-        runtime = Runtime(self._store, load_key(), self._executor, self._workers)
         handle = PlanHandle()
-        handle.thread = plan_thread(request, runtime, handle)
+        handle.thread = plan_thread(request, self._runtime(), handle)
         with _stopping_on_interrupt(handle):
             handle.thread.start()
             _await(handle.accepted)

@@ -99,6 +99,7 @@ def describe(
         params=params,
         names_triggers=named is not None,
         gives_changes=isinstance(connector, SourcePlugin) and connector._gives_changes,
+        keeps_slot=isinstance(connector, SourcePlugin) and connector._keeps_slot,
     )
 
 

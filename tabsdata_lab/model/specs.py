@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -84,6 +85,7 @@ class Spec:
     places: tuple[str, ...] = ()  # an id for each table or file that its destination writes
     names_triggers: bool = False  # whether `trigger_by=` was given
     gives_changes: bool = False  # whether its source gives a change feed
+    keeps_slot: bool = False  # whether its source keeps a replication slot
 
     @property
     def runs_python(self) -> bool:
@@ -160,6 +162,10 @@ class Function:
         if self.kind != "subscriber":
             return tuple(self.outputs)
         return self.spec.places or (format_1_place(self.name),)
+
+    def slot(self, lab_id: str) -> str:
+        """The name of its replication slot. That follows its first table, so it outlives a rename."""
+        return "tdlab_" + hashlib.sha256(f"{lab_id} {self.places[0]}".encode()).hexdigest()[:16]
 
     @cached_property
     def other_inputs(self) -> tuple[str, ...]:

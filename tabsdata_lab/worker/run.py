@@ -112,6 +112,9 @@ class _Run:
         if self.task.action == "build":
             return self._store((None,) * len(self.spec.outputs))
         self._enter_folder()
+        if self.task.action == "release":
+            self.code.connector._release(self._context(self.notices))
+            return Result({}, notices=tuple(self.notices))
         if self.spec.kind == "publisher":
             return self._publish()
         self.pipe.report(phase="running")
@@ -233,6 +236,9 @@ class _Run:
             last_address=self.reading.address,
             outputs=self.spec.outputs,
             stored_rows=self._stored_rows,
+            slot=task.slot,
+            in_preview=task.in_preview,
+            in_copy=task.in_copy,
             merges_changes=task.merges_changes,
             last_delivery=incremental_state.decode(task.state) if not self.spec.outputs else None,
         )

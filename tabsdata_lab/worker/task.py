@@ -243,7 +243,8 @@ class Result:
 
 
 # `read` only reads a source, and `build` only makes versions from contributions that exist.
-Action = Literal["call", "read", "build"]
+# `release` drops its source's replication slot.
+Action = Literal["call", "read", "build", "release"]
 
 
 @dataclass(frozen=True)
@@ -276,6 +277,9 @@ class Task:
     params: dict[str, str] = field(default_factory=dict)  # those that the plan sets, as text
     confirmed: bool = False
     merges_changes: bool = False  # a change feed reaches it, so what it merges must have `_change`
+    slot: str = ""  # these three are as in `RunContext`
+    in_preview: bool = False
+    in_copy: bool = False
     limits: Limits | None = None  # for a developer's SQL, where no executor bounds it
 
     def versions(self) -> list[Version]:

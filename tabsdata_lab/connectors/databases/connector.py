@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 from urllib.parse import quote
 
+from tabsdata_lab.connectors.databases import slot
 from tabsdata_lab.connectors.databases.dialects import GENERIC, ODBC, Dialect, dialect_for
 from tabsdata_lab.connectors.databases.dialects.base import Session
 from tabsdata_lab.connectors.databases.values import Refusal
@@ -192,7 +193,9 @@ def check(resolved: Resolved) -> str:
     dialect = ODBC if is_odbc else dialect_for(resolved.scheme)
     with open_session(resolved, dialect, SourceError) as session:
         try:
-            return f"Connected to {session.product} {session.version()}."
+            found = f"Connected to {session.product} {session.version()}."
+            held = slot.statuses(session) if dialect.module == "postgres" else []
+            return " ".join([found, *(f"The {status}." for status in held)])
         except Exception as cause:
             reason = explain(cause, resolved, "Check the address.")
             raise SourceError(f"Cannot use {resolved.label}: {reason}") from None

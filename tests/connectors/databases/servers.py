@@ -118,6 +118,7 @@ def execute(url, sql):
 class Postgres(Server):
     user = "nobody" if IS_ROOT else None  # PostgreSQL refuses to run as root
     create_user = f"CREATE USER tester PASSWORD '{PASSWORD}'"
+    settings = ()
 
     def initializer(self):
         need("adbc_driver_postgresql", "psycopg")
@@ -137,7 +138,7 @@ class Postgres(Server):
         rules = self.folder / "data" / "pg_hba.conf"
         rules.write_text("host all admin 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 md5\n")
         place = ["-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
-        settings = ["--fsync=off", "--timezone=Asia/Kolkata"]
+        settings = ["--fsync=off", "--timezone=Asia/Kolkata", *self.settings]
         return [program("postgres"), "-D", "data", *place, *settings]
 
     def stop(self):
@@ -150,6 +151,10 @@ class Postgres(Server):
 
     def create(self, name):
         self.admin(f"CREATE DATABASE {name} OWNER tester")
+
+
+class LogicalPostgres(Postgres):
+    settings = ("--wal_level=logical", "--autovacuum=off")
 
 
 class MariaDB(Server):

@@ -38,6 +38,8 @@ class Session(ABC):
     on_conflict = ""
     # Lists the foreign keys that act on a delete: the child's schema and name, then the parent's.
     cascade_query: str | None = None
+    # Decimals in these columns stay text, as they had to in an earlier read.
+    text_columns: Sequence[str] = ()
 
     def __init__(self, address: Resolved, writes: bool, notice: Callable[[str], Any]) -> None:
         self._notice = notice
@@ -96,6 +98,8 @@ class Session(ABC):
 
     def to_decimals(self, text: pl.Series, declared: pl.DataType) -> pl.Series:
         """Parse decimals, with a notice if they must stay text."""
+        if text.name in self.text_columns:
+            return text
         numbers = parse_decimals(text, declared)
         if numbers.dtype == pl.String:
             self.notice(
