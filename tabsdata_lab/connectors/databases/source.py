@@ -84,7 +84,7 @@ class SQLSource(DatabaseConnector, SourcePlugin):
             the missing ones are `delete`. The function must keep each row's key and `_change`.
     """
 
-    deletes = False  # for one that was stored without it
+    deletes = False
     _misconfigured = SourceConfigurationError
     _first_values: Mapping[str, Any] = {}
     _address_is_label = False
@@ -103,7 +103,8 @@ class SQLSource(DatabaseConnector, SourcePlugin):
     ) -> None:
         self._set_address(uri, credentials)
         self.query, self.cursor, self.key, self.lookback = query, cursor, key, lookback
-        self.deletes = deletes
+        if deletes is not False:  # a new attribute would make every registered source an edited one
+            self.deletes = deletes
         self.initial_values = _checked_parameters(
             {} if initial_values is None else initial_values,
             "initial_values",

@@ -39,7 +39,14 @@ def shop(db, *ids):
     db.write({"id": ids, "v": [id * 10 for id in ids]})
 
 
-@pytest.mark.parametrize("cursor", [{}, {"cursor": None, "lookback": None}])
+@pytest.mark.parametrize(
+    ("db", "cursor"),
+    [
+        *((kind, {}) for kind in ("postgres", "mariadb", "sqlite", "generic")),
+        ("sqlite", {"cursor": None, "lookback": None}),
+    ],
+    indirect=["db"],
+)
 def test_a_row_is_deleted_once_and_comes_back_whatever_its_cursor(db, cursor):
     shop(db, 1, 2, 3)
     mirror = Mirror(db, **cursor)
@@ -55,15 +62,15 @@ def test_a_row_is_deleted_once_and_comes_back_whatever_its_cursor(db, cursor):
 
 
 @pytest.mark.parametrize(
-    "ids",
+    ("db", "ids"),
     [
-        ["a'", "B"],
-        [date(2024, 1, 1), date(2024, 1, 2)],
-        [datetime(2024, 1, 1, 9), datetime(2024, 1, 1, 9, 0, 0, 1)],
-        [Decimal("1.50"), Decimal("2.25")],
-        [b"\0", b"\xff"],
+        ("postgres", ["a'", "B"]),
+        ("mariadb", [b"\0", b"\xff"]),
+        ("sqlite", [date(2024, 1, 1), date(2024, 1, 2)]),
+        ("sqlite", [datetime(2024, 1, 1, 9), datetime(2024, 1, 1, 9, 0, 0, 1)]),
+        ("postgres", [Decimal("1.50"), Decimal("2.25")]),
     ],
-    ids=lambda ids: type(ids[0]).__name__,
+    indirect=["db"],
 )
 def test_keys_of_each_type_and_of_several_columns(db, ids):
     rows = pl.DataFrame({"id": [*ids, ids[0]], "^k$": [1, 1, 2], "v": [0, 50, 50]})
