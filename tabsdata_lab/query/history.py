@@ -71,24 +71,19 @@ def history_of(versions: Sequence[Version], key: Sequence[str], folder: Folder) 
     scratch, names = Scratch(), list(stored.names.values())
     with translate_errors(stored.files, f"Reading {label}"):
         changes = _changes(stored, is_unique)
+        # From here on, a version goes by its time.
         changes = changes.with_columns(version=pl.Series(times).gather(changes["version"]))
-        opened, closed = (
-            stored.rows(changes.filter(side), scratch) for side in (_COPIES > 0, _COPIES < 0)
-        )
+        sides = stored.sides(changes, scratch)
     keys = [stored.names[name] for name in key if name in stored.names]
-    # Where the key does not identify a row, its values do, and equal rows end oldest first.
-    matched = keys if is_unique and keys else names
-    join, later = "ASOF LEFT JOIN", "opened.version < closed.version"
-    if not is_unique:
-        nth = f"row_number() OVER (PARTITION BY {', '.join(names)} ORDER BY version) AS nth"
-        opened, closed = (f"(SELECT *, {nth} FROM {rows})" for rows in (opened, closed))
-        join, later = "LEFT JOIN", "opened.nth = closed.nth"
-    same = " AND ".join(f"opened.{name} IS NOT DISTINCT FROM closed.{name}" for name in matched)
+    if is_unique and keys:
+        both = _joined(sides, "ASOF LEFT", keys, by_turn=False)
+        both += " AND added.version < dropped.version"
+    else:  # Some version is from before the key, so only its values identify a row.
+        both = _joined(sides, "LEFT", names, by_turn=True)
     select = (
-        f"SELECT {', '.join(f'opened.{name}' for name in names)}, "
-        "make_timestamptz(opened.version), make_timestamptz(closed.version) "
-        f"FROM {opened} AS opened {join} {closed} AS closed ON {same} AND {later} "
-        f"ORDER BY {', '.join(f'opened.{name}' for name in (*keys, 'version'))}"
+        f"SELECT {', '.join(f'added.{name}' for name in names)}, "
+        f"make_timestamptz(added.version), make_timestamptz(dropped.version) FROM {both} "
+        f"ORDER BY {', '.join(f'added.{name}' for name in (*keys, 'version'))}"
     )
     own = [VersionFiles(label, 0, (str(path),), (0,)) for path in scratch.path.iterdir()]
     schema = with_added(stored.schema, VALIDITY)
@@ -143,18 +138,29 @@ def _changes(stored: _Stored, is_unique: bool) -> pl.DataFrame:
 
 def _compared(stored: _Stored, ranges: pl.DataFrame, is_unique: bool) -> Iterator[pl.DataFrame]:
     """Those differences, without each row that its version both drops and adds."""
-    values = ", ".join(stored.names.values())
-    nth = "1" if is_unique else f"row_number() OVER (PARTITION BY version, sign, {values})"
+    matched = ["version", *stored.names.values()]
     cells = _COUNT.cum_sum() * len(stored.names)
     for _, chunk in ranges.group_by(cells.max().over("version") // CELLS_AT_ONCE):
         scratch = Scratch()
+        sides = stored.sides(chunk, scratch, raw=True)
+        both = _joined(sides, "FULL", matched, by_turn=not is_unique)
         sql = (
-            "SELECT version, any_value(position) AS start, 1::BIGINT AS count, any_value(sign) AS copies "
-            f"FROM (SELECT *, {nth} AS nth FROM {stored.rows(chunk, scratch, raw=True)}) "
-            f"GROUP BY version, nth, {values} HAVING count(*) = 1"
+            "SELECT coalesce(added.version, dropped.version) AS version, "
+            "coalesce(added.position, dropped.position) AS start, 1::BIGINT AS count, "
+            "if(added.position IS NULL, -1, 1)::BIGINT AS copies "
+            f"FROM {both} WHERE added.position IS NULL OR dropped.position IS NULL"
         )
         with open_cursor() as cursor:
             yield net(cursor.sql(sql).pl())
+
+
+def _joined(sides: Sequence[str], how: str, columns: list[str], *, by_turn: bool) -> str:
+    """SQL that joins `added` rows to `dropped` ones. `by_turn` pairs equal rows off, oldest first."""
+    if by_turn:
+        turn = f"row_number() OVER (PARTITION BY {', '.join(columns)} ORDER BY version) AS turn"
+        sides, columns = [f"(SELECT *, {turn} FROM {rows})" for rows in sides], [*columns, "turn"]
+    same = " AND ".join(f"added.{name} IS NOT DISTINCT FROM dropped.{name}" for name in columns)
+    return f"{sides[0]} AS added {how} JOIN {sides[1]} AS dropped ON {same}"
 
 
 class _Stored:
@@ -203,21 +209,27 @@ class _Stored:
                 zip(paths, accumulate(rows, initial=n * _SCHEMA_OFFSET), strict=False)
             )
 
-    def rows(self, ranges: pl.DataFrame, scratch: Scratch, *, raw: bool = False) -> str:
-        """SQL for the rows in some differences: `c0` and on, `position`, `version` and `sign`.
+    def sides(self, ranges: pl.DataFrame, scratch: Scratch, *, raw: bool = False) -> list[str]:
+        """SQL for the rows that differences add, and for those that they drop.
 
-        With `raw`, a column whose type never changes is left as DuckDB reads it.
+        Each has `c0` and on, `position` and `version`. With `raw`, a column whose type never
+        changes is left as DuckDB reads it.
         """
+        return [
+            self._rows(ranges.filter(side), str(scratch.path / f"{n}.parquet"), raw)
+            for n, side in enumerate([_COPIES > 0, _COPIES < 0])
+        ]
+
+    def _rows(self, ranges: pl.DataFrame, path: str, raw: bool) -> str:
+        """The ranges are written to `path`, to be joined to the parts."""
         last = _START + _COUNT - 1
         blocks = ranges.lazy().select(
             "version",
             _START,
             last.alias("last"),
-            _COPIES.sign().alias("sign"),
             block=pl.int_ranges(_START // _BLOCK, last // _BLOCK + 1),
             copy=pl.int_ranges(_COPIES.abs()),
         )
-        path = str(scratch.path / f"{len(list(scratch.path.iterdir()))}.parquet")
         write_parquet(blocks.explode("copy").explode("block"), path)
         selects = []
         for first, group in self._groups.items():
@@ -242,7 +254,7 @@ class _Stored:
         nulls = ", ".join(columns_as(pl.Schema(), self.schema, self._as_time))
         scans = " UNION ALL ".join(selects) or f"SELECT {nulls}, 0 WHERE false"
         return (
-            f"(SELECT {names}, position, version, sign FROM ({scans}) AS stored({names}, position) "
+            f"(SELECT {names}, position, version FROM ({scans}) AS stored({names}, position) "
             f"JOIN read_parquet({file_list([path])}, hive_partitioning = false) "
             f"ON block = position // {_BLOCK} AND position BETWEEN start AND last)"
         )
