@@ -2,11 +2,14 @@
 
 import os
 import random
+import shutil
 from itertools import pairwise
 from math import nan
+from pathlib import Path
 
 import polars as pl
 import pytest
+from formats.write_fixture import KEY
 from polars.testing import assert_frame_equal
 from support import database, fail_if, failing, passing, stopped
 
@@ -276,3 +279,32 @@ def test_only_the_capitals_are_taken_from_tags(lab):
         assert lab.sql(f"FROM t@{name}").columns == ["id"]
         with pytest.raises(InvalidReference, match="cannot name a tag"):
             lab.tag(name.upper())
+
+
+@pytest.mark.parametrize("word", ["HISTORY", "CHANGES"])
+def test_a_tag_of_the_first_release_keeps_its_meaning(word, monkeypatch):
+    monkeypatch.setenv("TDLAB_KEY", KEY)
+    shutil.unpack_archive(Path(__file__).parents[1] / "formats" / "format-1.zip")
+    query = f"FROM stock@{word}"
+    database(
+        f"UPDATE tags SET name = '{word}'",
+        f"UPDATE function_versions SET spec = json_set(spec, '$.sql', '{query}', "
+        f"'$.inputs[0].reference', 'main/stock@{word}') WHERE function = 'main/total'",
+        path=".tdlab/catalog.db",
+    )
+    with td.Lab() as lab:
+        then = lab.read("stock@1").collect()
+        lab.trigger("total")
+        assert_frame_equal(lab.read("total").collect(), then)
+        assert_frame_equal(lab.sql(f"FROM stock@tag:{word}"), then)
+        for refused in (
+            lambda: lab.sql(query),
+            lambda: lab.diff(f"stock@{word}", "stock"),
+            lambda: lab.register(td.sql_transformer(query, "total")),
+        ):
+            with pytest.raises(InvalidReference, match=f"ambiguous.*write stock@tag:{word}"):
+                refused()
+        assert "_valid_to" in lab.sql("FROM stock@1..HEAD@HISTORY")
+        lab.restore(word)
+        lab.untag(word)
+        assert "_valid_to" in lab.sql("FROM stock@HISTORY")
