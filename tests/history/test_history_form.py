@@ -225,9 +225,10 @@ def test_a_function_gets_the_times_of_the_commits(lab):
     lab.register(passing("tr", "t@HISTORY", "whole", "keep"))
     merged = td.Table("merged", "merge", ["id", "_valid_from"])
     lab.register(td.sql_transformer("FROM t@HISTORY", merged))
+    lab.register(td.sql_transformer("FROM whole", "further"))
 
     def assert_all_have_it():
-        for name in ("whole", "merged"):
+        for name in ("whole", "merged", "further"):
             assert sorted(states(lab, name), key=str) == sorted(states(lab), key=str)
 
     lab.tag("empty")
@@ -237,7 +238,11 @@ def test_a_function_gets_the_times_of_the_commits(lab):
     assert not lab.vacuum(keep_last=1).versions.get("t")
     load(lab, id=[1, 3], v=[5, 3])
     assert_all_have_it()
-    load(lab, id=[1], v=[6])
+    pl.DataFrame({"id": [1], "v": [6]}).write_parquet("in.parquet")
+    preview = lab.preview("load")
+    assert preview.diffs["merged"].counts == {"added": 1, "removed": 0, "changed": 2}
+    preview.commit()
+    assert_all_have_it()
     lab.restore("empty")
     load(lab, id=[1], v=[6])
     assert_all_have_it()

@@ -328,10 +328,13 @@ class Planner:
         if self.plan.continues is not None and function.outputs:
             is_known = step.source or not step.reading
             result = self.staged.results.get(signature(step)) if is_known else None
-            if result and self._recomputed.isdisjoint(function.upstream_tables):
+            is_outdated = not self._recomputed.isdisjoint(function.upstream_tables)
+            if result and not is_outdated:
                 step.run.environment = result.environment
                 return replace(result, remark=f"kept from plan {self.plan.continues}")
-            if self.plan.kind == "commit":
+            # A preview could only guess the times in a history, so what follows from those runs again.
+            reads_history = any(item.reference.form == "history" for item in function.spec.inputs)
+            if self.plan.kind == "commit" and not (reads_history or is_outdated):
                 reason = "what it reads has changed since the preview. Preview again."
                 self._fail(transaction, step.run, reason)
                 return None
