@@ -1,10 +1,14 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from serving import Host, Team
+from sqlalchemy.util import LRUCache
+from xdist.scheduler import LoadFileScheduling
 
 import tabsdata_lab as td
+from tabsdata_lab.storage.catalog import Catalog
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -28,6 +32,47 @@ ONLY_EMBEDDED = {
     "test_a_network_folder_gets_a_journal_that_is_safe_there",  # it needs the catalog closed
     "test_an_argument_of_the_wrong_type_is_explained",  # a server words that its own way
 }
+
+# The tests in each of these folders share servers that are slow to start.
+ON_ONE_PROCESS = ("browser", "connectors/cloud", "connectors/databases", "executors", "guides")
+
+
+class ByFileOrFolder(LoadFileScheduling):
+    def _split_scope(self, nodeid):
+        folders = (each for each in ON_ONE_PROCESS if nodeid.startswith(f"tests/{each}/"))
+        return next(folders, super()._split_scope(nodeid))
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFileOrFolder(config, log)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every library that any test imports
+
+
+class SharedStatements(LRUCache):
+    """SQLAlchemy's key starts with an engine's own dialect. Its class is enough for catalogs."""
+
+    def get(self, key, default=None):
+        return super().get((type(key[0]), *key[1:]), default)
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__((type(key[0]), *key[1:]), compiled)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def statements_compiled_once():
+    """Each test has a new lab, which would compile all of the catalog's statements again."""
+    statements, initialize = SharedStatements(2000), Catalog.__init__
+
+    def sharing(catalog, label, engine):
+        engine.update_execution_options(compiled_cache=statements)
+        initialize(catalog, label, engine)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Catalog, "__init__", sharing)
+        yield
 
 
 @pytest.fixture(autouse=True)
