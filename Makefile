@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install
 PEERS := $(patsubst benchmarks/peers/%.txt,build/peers/%/.ready,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: demo lab test lint bench
@@ -11,8 +12,9 @@ demo: $(VENV)/.has-lab
 lab: $(VENV)/.has-lab
 	$(BIN)/jupyter lab $(firstword $(wildcard notebooks/01-*.ipynb))
 
+# Three processes keep two cores busy, as a test often waits for a server or a worker.
 test: $(VENV)/.has-test
-	$(BIN)/pytest --nbval --nbval-current-env --numprocesses 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest --nbval --nbval-current-env --numprocesses 3 --no-loadscope-reorder $(TESTS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check
@@ -32,5 +34,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(INSTALL) --quiet --editable ".[$*]"
 	touch $@

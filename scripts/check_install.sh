@@ -25,9 +25,9 @@ run_tutorial() {
 
 git clone --quiet "$checkout" clone
 pip wheel --quiet --no-deps --wheel-dir wheels ./clone
-pip install --quiet wheels/*.whl
+pip install --quiet --no-compile wheels/*.whl
 run_tutorial
 
 pip uninstall --quiet --yes tabsdata-lab
-pip install --quiet "git+file://$checkout"
+pip install --quiet --no-compile "git+file://$checkout"
 run_tutorial
