@@ -1,6 +1,6 @@
 """The algorithm behind a diff: finding, exactly, the rows in which two versions differ.
 
-Files that both versions have are skipped. A large comparison runs in slices, each a range of one
+Stored rows that both versions have are skipped. A large comparison runs in slices, each a range of one
 column, and the rows found spill to disk, so memory stays bounded.
 """
 
@@ -10,7 +10,6 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -32,6 +31,7 @@ from tabsdata_lab.query.dtypes import (
     storage_type,
     widen,
 )
+from tabsdata_lab.query.patched import unshared, written_out
 from tabsdata_lab.query.relations import (
     label_of,
     numbered_rows,
@@ -64,7 +64,7 @@ def compare_by_key(
 
     Return how many rows changed in each column.
     """
-    old, new = _Side("old", *versions), _Side("new", *reversed(versions))
+    old, new = _sides(versions)
     added, removed, changed = buffers
     same = [
         _nearly_equal(old.approximate(name), new.approximate(name), old.common(name), tolerance)
@@ -107,7 +107,7 @@ def compare_rows(
     removed: RowBuffer,
 ) -> None:
     """Fill the buffers with the rows that one version has more copies of than the other."""
-    old, new = _Side("old", *versions), _Side("new", *reversed(versions))
+    old, new = _sides(versions)
     values = {side: [v for name in shared for v in side.equality_keys(name)] for side in (old, new)}
     groups = [f"v{number}" for number in range(len(values[old]))]
     listed = ", ".join(groups)
@@ -136,18 +136,21 @@ def compare_rows(
                     buffer.add(positions, side.restore(raw, positions.is_not_null()))
 
 
+def _sides(versions: tuple[VersionFiles, VersionFiles]) -> tuple[_Side, _Side]:
+    old, new = unshared(*versions)
+    return _Side("old", old, new), _Side("new", new, old)
+
+
 class _Side:
-    """One version in a comparison, without the parts that both versions have."""
+    """One version in a comparison, without the stored rows that both versions have."""
 
     def __init__(self, alias: str, stored: VersionFiles, other: VersionFiles) -> None:
         self.alias = alias
         self.schema = schema_of(stored)
         self._other_schema = schema_of(other)
         self._raw = {name: f"{alias}.c{n}" for n, name in enumerate(self.schema)}
-        parts = _unshared_parts(stored, other)
-        self.paths = [stored.paths[part] for part in parts]
-        self.height = sum(stored.part_rows[part] for part in parts)
-        self._rows = numbered_rows(stored, parts)
+        self.paths, self.height = stored.paths, stored.rows
+        self._rows = numbered_rows(stored)
         self.columns = ", ".join([f"{alias}.position", *self._raw.values()])
 
     def table(self, column: str, conditions: Sequence[str]) -> str:
@@ -195,22 +198,6 @@ class _Side:
     def restore(self, raw: Sequence[pl.Series], mask: pl.Series) -> pl.DataFrame:
         """The rows of raw columns where `mask` is true, in their stored types."""
         return raw_to_frame((column.filter(mask) for column in raw), self.schema)
-
-
-def _unshared_parts(stored: VersionFiles, other: VersionFiles) -> list[int]:
-    """The indexes of the parts that `other` lacks. Parts are named by a hash of their content."""
-    in_other = Counter(_part_names(other))
-    own = []
-    for part, name in enumerate(_part_names(stored)):
-        in_other[name] -= 1
-        if in_other[name] < 0:
-            own.append(part)
-    return own
-
-
-def _part_names(stored: VersionFiles) -> Iterator[tuple[str, int]]:
-    for part, path in enumerate(stored.paths):
-        yield Path(path).name, 0 if part else stored.skip
 
 
 def _batches(cursor: Cursor, sql: str) -> Iterator[list[pl.Series]]:
@@ -316,8 +303,9 @@ def check_unique(stored: VersionFiles, key: Sequence[str]) -> None:
     if _is_unique_by_quick_check(stored.frame().select(pl.nth(positions))):
         return
     columns = ", ".join(f"c{position}" for position in positions)
+    plain = written_out(stored)
     sql = (
-        f"SELECT count(*) OVER (), count(*), {columns} FROM {numbered_rows(stored)} "
+        f"SELECT count(*) OVER (), count(*), {columns} FROM {numbered_rows(plain)} "
         f"GROUP BY {columns} HAVING count(*) > 1 ORDER BY min(position) LIMIT {_EXAMPLES}"
     )
     with open_cursor() as cursor:

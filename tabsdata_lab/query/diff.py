@@ -21,7 +21,6 @@ from tabsdata_lab.query.comparison import (
 from tabsdata_lab.query.database import interruptible
 from tabsdata_lab.query.dtypes import DType
 from tabsdata_lab.query.limits import current_limits
-from tabsdata_lab.query.patched import written_out
 from tabsdata_lab.query.relations import (
     check_window,
     label_of,
@@ -229,8 +228,7 @@ def _differences(request: _Request) -> _Outcome:
     rows: dict[str, Sliced] = dict(zip(get_args(Kind), buffers, strict=True))
     counts: Counter[str] = Counter()
     with translate_errors(versions, "The diff"):
-        old, new = (stored and written_out(stored) for stored in (old, new))
-        for stored in filter(None, (old, new)) if key and not unique else ():
+        for stored in versions if key and not unique else ():
             check_unique(stored, key)
         if old and new and key:
             counts = compare_by_key((old, new), key, compared, tolerance, buffers)

@@ -28,11 +28,10 @@ from tabsdata_lab.query.dtypes import (
     sql_type,
     storage_type,
 )
-from tabsdata_lab.query.patched import written_out
+from tabsdata_lab.query.patched import Overlay, written_out
 from tabsdata_lab.query.relations import (
     check_window,
     label_of,
-    numbered_rows,
     positions_of,
     raw_rows,
     schema_of,
@@ -95,23 +94,25 @@ def page(
     with translate_errors([stored], f"Reading {label_of(stored)}"):
         schema = schema_of(stored)
         if not (sort or filters or search):
-            return Page(stored.frame().slice(offset, limit).collect(), stored.rows)
-        stored = written_out(stored)
+            return Page(stored.files.frame(stored.skip + offset, limit).collect(), stored.rows)
         sorted_by = positions_of([name for name, _ in sort], stored)
         order = [
             f"{_sort_key(f'c{position}', schema[name])} {'DESC' if descends else 'ASC'} NULLS LAST"
             for (name, descends), position in zip(sort, sorted_by, strict=True)
         ]
         where = _Condition(stored, filters, search)
-        matching = f"FROM {numbered_rows(stored)} WHERE {where.sql}"
-        ordered = f"ORDER BY {', '.join([*order, 'position'])}" if order else ""
+        rows = raw_rows(stored, sortable=True)
+        matching = f"FROM {rows.sql} WHERE {where.sql}"
+        is_sorted = order or isinstance(rows.files, Overlay)
+        ordered = f"ORDER BY {', '.join([*order, rows.order])}" if is_sorted else ""
         with open_cursor() as cursor:
             window = f"SELECT * {matching} {ordered} LIMIT {limit} OFFSET {offset}"
-            *raw, positions = columns_of(cursor.sql(window, params=where.values).to_arrow_table())
+            found = cursor.sql(window, params=where.values).to_arrow_table()
+            raw = columns_of(found)[: len(schema)]
             if not (filters or search):
                 total = stored.rows
-            elif len(positions) < limit and (len(positions) or not offset):
-                total = offset + len(positions)
+            elif len(found) < limit and (len(found) or not offset):
+                total = offset + len(found)
             else:
                 total = cursor.execute(f"SELECT count(*) {matching}", where.values).fetchall()[0][0]
         return Page(raw_to_frame(raw, schema), total)
@@ -138,7 +139,7 @@ def _sort_key(raw: str, dtype: DType) -> str:
 
 
 class _Condition:
-    """A WHERE clause over `numbered_rows`, and the values of its parameters."""
+    """A WHERE clause over `raw_rows`, and the values of its parameters."""
 
     def __init__(self, stored: VersionFiles, filters: Sequence[Filter], search: str) -> None:
         self.values: list[Any] = []
@@ -267,16 +268,15 @@ def profile(stored: VersionFiles, columns: Sequence[str] | None = None) -> list[
         profilers = [
             _ColumnProfiler(name, f"c{position}", schema[name]) for name, position in placed
         ]
-        stored = written_out(stored)
         rows, exact = raw_rows(stored), _is_small(stored)
         profiles = []
         for start in range(0, len(profilers), _COLUMNS_AT_ONCE):
             group = profilers[start : start + _COLUMNS_AT_ONCE]
-            stats = _aggregate(cursor, rows, [column.first_pass(exact) for column in group])
+            stats = _aggregate(cursor, rows.sql, [column.first_pass(exact) for column in group])
             aggregates = [
                 column.second_pass(found) for column, found in zip(group, stats, strict=True)
             ]
-            distributions = _aggregate(cursor, rows, aggregates)
+            distributions = _aggregate(cursor, rows.sql, aggregates)
             for column, found, distribution in zip(group, stats, distributions, strict=True):
                 profiles.append(column.profile(stored.rows, found | distribution, exact))
         return profiles
@@ -284,8 +284,9 @@ def profile(stored: VersionFiles, columns: Sequence[str] | None = None) -> list[
 
 def _is_small(stored: VersionFiles) -> bool:
     """Whether every distinct value can be held in memory, as counting them exactly needs."""
-    sizes = (Path(path).stat().st_size for path in stored.paths)
-    return stored.rows <= EXACT_ROWS and sum(sizes) <= EXACT_BYTES
+    if stored.rows > EXACT_ROWS:
+        return False
+    return sum(Path(path).stat().st_size for path in written_out(stored).paths) <= EXACT_BYTES
 
 
 def _aggregate(cursor: Cursor, rows: str, aggregates: list[dict[str, str]]) -> list[dict[str, Any]]:

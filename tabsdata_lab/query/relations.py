@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, reduce
 from itertools import accumulate, groupby
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import duckdb
 import polars as pl
@@ -21,12 +22,16 @@ from tabsdata_lab.exceptions import QueryError, StorageError, did_you_mean
 from tabsdata_lab.model.names import short
 from tabsdata_lab.query.database import Cursor, file_list, fold, identifier
 from tabsdata_lab.query.dtypes import DType, common_type, nested_types, raw_to_sql, sql_names, widen
-from tabsdata_lab.query.patched import written_out
+from tabsdata_lab.query.patched import LAST_TIE, PART_STEP, Overlay, scannable
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.storage.folder import VersionFiles
 from tabsdata_lab.storage.parquet import read_schema, write_parquet
+from tabsdata_lab.storage.patches import Files
 from tabsdata_lab.storage.records import to_microseconds
 from tabsdata_lab.tableframe.frame import scan
+
+# What a query needs of a table: its rows in order, its rows, or only their number.
+Need = Literal["order", "rows", "count"]
 
 POLARS_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
@@ -65,7 +70,7 @@ class Relation:
 
     label: str
     schema: dict[str, DType]
-    versions: Sequence[VersionFiles] = ()
+    versions: Sequence[VersionFiles | Overlay] = ()
     select: str = ""
     frame: pl.DataFrame | pl.LazyFrame | None = None
     scratch: Scratch | None = None  # holds the file of a frame that had to be written out
@@ -89,12 +94,12 @@ class Relation:
 Source = VersionFiles | list[VersionFiles] | Relation | pl.DataFrame | pl.LazyFrame
 
 
-def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
+def relation_of(label: str, source: Source, *, streaming: bool, need: Need = "order") -> Relation:
     """The relation for a source. `streaming` says that it must not be held in memory whole."""
     if isinstance(source, Relation):
         return source
     if isinstance(source, list):
-        return _of_versions(label, list(map(written_out, source)))
+        return _of_versions(label, source, need)
     with translate_errors((), f"Reading {label}"):
         schema = schema_of(source) if isinstance(source, VersionFiles) else source.collect_schema()
     if not schema:
@@ -103,12 +108,16 @@ def relation_of(label: str, source: Source, *, streaming: bool) -> Relation:
             "Read it with lab.read instead."
         )
     if isinstance(source, VersionFiles):
-        source = written_out(source)
-        columns = columns_as(schema, schema, microsecond_times(schema, [source]))
-        as_stored = not source.skip and columns == [f"c{n}" for n in range(len(schema))]
+        if need == "count":
+            nulls = ", ".join(["NULL"] * len(schema))
+            return Relation(label, dict(schema), (), f"SELECT {nulls} FROM range({source.rows})")
+        as_time, found = microsecond_times(schema, [source]), scannable(source)
+        columns = columns_as(schema, schema, as_time)
         # Listing the columns is avoided where it can be: DuckDB is slow to bind many names.
-        select = f"FROM {_plain_scan(source.paths)}" if as_stored else _select(columns, [source])
-        return Relation(label, dict(schema), [source], select)
+        as_stored = columns == [f"c{n}" for n in range(len(schema))]
+        if as_stored and isinstance(found, VersionFiles) and not found.skip:
+            return Relation(label, dict(schema), [found], f"FROM {_plain_scan(found.paths)}")
+        return Relation(label, dict(schema), [found], _select(columns, [found], need))
     return _of_frame(label, source, schema, streaming)
 
 
@@ -144,24 +153,27 @@ def _of_frame(
     return relation
 
 
-def _of_versions(label: str, versions: list[VersionFiles]) -> Relation:
+def _of_versions(label: str, versions: list[VersionFiles], need: Need) -> Relation:
     """The union of several versions. Consecutive versions with one schema share a scan."""
     if not versions:
         raise QueryError(f"{label} covers no version. lab.versions lists those that exist.")
-    runs = [list(run) for _, run in groupby(versions, lambda stored: id(schema_of(stored)))]
-    schemas = [schema_of(run[0]) for run in runs]
-    united = united_schema(schemas)
+    united = united_schema({id(schema): schema for schema in map(schema_of, versions)}.values())
     selects, as_time = [], microsecond_times(united, versions)
-    for run, schema in zip(runs, schemas, strict=True):
-        files = [stored for stored in run for _ in stored.paths]
+    found = list(map(scannable, versions))
+    # An overlay is a run by itself.
+    for _, each in groupby(
+        found, lambda v: object() if isinstance(v, Overlay) else id(schema_of(v))
+    ):
+        run = list(each)
+        plain = [_base_of(one) for one in run]
+        files = [stored for stored in plain for _ in stored.paths]
         history = [
             _per_file([stored.number for stored in files], "BIGINT"),
             f"make_timestamptz({_per_file([_microseconds(stored) for stored in files], 'BIGINT')})",
         ]
-        selects.append(_select([*columns_as(schema, united, as_time), *history], run))
-    return Relation(
-        label, with_added(united, _VERSION_COLUMNS), versions, " UNION ALL ".join(selects)
-    )
+        columns = [*columns_as(schema_of(plain[0]), united, as_time), *history]
+        selects.append(_select(columns, run, need))
+    return Relation(label, with_added(united, _VERSION_COLUMNS), found, " UNION ALL ".join(selects))
 
 
 def united_schema(schemas: Iterable[pl.Schema]) -> dict[str, DType]:
@@ -205,21 +217,33 @@ def microsecond_times(schema: dict[str, DType], versions: list[VersionFiles]) ->
     DuckDB does no arithmetic on TIME_NS, nor compares it with TIME.
     """
     times = {name for name, dtype in schema.items() if dtype == pl.Time}
-    paths = {path for stored in versions for path in stored.paths} if times else ()
-    return times.difference(*map(_nanosecond_times, paths))
+    found = {files for stored in versions for files in _alone(stored)} if times else ()
+    return times.difference(*map(_nanosecond_times, found))
+
+
+def _alone(stored: VersionFiles) -> list[Files]:
+    """Each part by itself, unless patches may have dropped some of its rows."""
+    return [stored.files] if stored.indexes else [Files((path,), ()) for path in stored.paths]
 
 
 @lru_cache(maxsize=_CACHED_PARTS)
-def _nanosecond_times(path: str) -> tuple[str, ...]:
-    """The Time columns of one file that hold nanoseconds."""
-    found = scan([path]).select((pl.col(pl.Time).to_physical() % 1000 != 0).any()).collect()
+def _nanosecond_times(files: Files) -> tuple[str, ...]:
+    """The Time columns that hold nanoseconds."""
+    found = files.frame().select((pl.col(pl.Time).to_physical() % 1000 != 0).any()).collect()
     return tuple(column.name for column in found if column.item())
 
 
-def _select(columns: list[str], run: list[VersionFiles]) -> str:
-    """SQL that selects `columns` from consecutive versions with one schema."""
+def _base_of(found: VersionFiles | Overlay) -> VersionFiles:
+    return found.base if isinstance(found, Overlay) else found
+
+
+def _select(columns: list[str], found: Sequence[VersionFiles | Overlay], need: Need) -> str:
+    """SQL that selects `columns` from an overlay, or from consecutive versions with one schema."""
+    listed, run = ", ".join(columns), list(map(_base_of, found))
+    if isinstance(found[0], Overlay):
+        rows, order = _overlaid(found[0])
+        return f"(SELECT {listed} FROM {rows}{f' ORDER BY {order}' * (need == 'order')})"
     width = len(schema_of(run[0]))
-    listed = ", ".join(columns)
     if not width:  # DuckDB cannot open a file with no columns, but its rows still count.
         counts = [n - s.skip * (i == 0) for s in run for i, n in enumerate(s.part_rows)]
         each = f"SELECT range AS file_index, unnest(range({counts}[range + 1]))"
@@ -229,6 +253,23 @@ def _select(columns: list[str], run: list[VersionFiles]) -> str:
         return f"SELECT {listed} FROM {files}"
     skips = [stored.skip * (part == 0) for stored in run for part in range(len(stored.paths))]
     return f"SELECT {listed} FROM {files} WHERE file_row_number >= {_per_file(skips, 'BIGINT')}"
+
+
+def _overlaid(overlay: Overlay) -> tuple[str, str]:
+    """A subquery of its raw columns and three more, and what to sort that by for its order.
+
+    Those three are not computed, so that DuckDB can skip files or row groups under a LIMIT.
+    """
+    base, dropped, placed = overlay
+    row, order = "part.file_row_number", "row, tie"
+    if base.paths[1:]:
+        row, order = f"part.file_index::BIGINT * {PART_STEP} + {row}", f"file, {order}"
+    kept = (
+        f"SELECT *, part.file_index AS file, part.file_row_number AS row, {LAST_TIE} AS tie "
+        f"FROM {_raw_scan(base.paths, len(schema_of(base)))} "
+        f"ANTI JOIN {_plain_scan([dropped])} AS dropped ON dropped.row = {row}"
+    )
+    return f"({kept} UNION ALL FROM {_plain_scan([placed])})", order
 
 
 def label_of(stored: VersionFiles) -> str:
@@ -274,13 +315,31 @@ def check_window(offset: object, limit: object) -> None:
             raise QueryError(f"A page's {name} is a whole number, zero or more, not {value!r}.")
 
 
-def raw_rows(stored: VersionFiles) -> str:
-    """SQL for a version's raw columns. For a wide table it plans faster than `numbered_rows`."""
-    return numbered_rows(stored) if stored.skip else _raw_scan(stored.paths, len(schema_of(stored)))
+class RawRows(NamedTuple):
+    """SQL for a version's raw columns, which other columns may follow.
+
+    Attributes:
+        order: What to sort by for the version's order. It may be empty unless they are `sortable`.
+        files: Those that are read, of which the temporary ones last as long as this.
+    """
+
+    sql: str
+    order: str
+    files: VersionFiles | Overlay
+
+
+def raw_rows(stored: VersionFiles, *, sortable: bool = False) -> RawRows:
+    found = scannable(stored)
+    if isinstance(found, Overlay):
+        return RawRows(*_overlaid(found), found)
+    if sortable or found.skip or not schema_of(found):
+        return RawRows(numbered_rows(found), "position", found)
+    # For a wide table this plans faster.
+    return RawRows(_raw_scan(found.paths, len(schema_of(found))), "", found)
 
 
 def numbered_rows(stored: VersionFiles, parts: Sequence[int] | None = None) -> str:
-    """A subquery of a version's raw columns and each row's `position`, from all or some parts."""
+    """A subquery of the raw columns and each row's `position`, from all or some plain parts."""
     width = len(schema_of(stored))
     if not width:
         return f"(SELECT range AS position FROM range({stored.rows}))"

@@ -24,6 +24,7 @@ from tabsdata_lab.query.dtypes import WIDE_INTEGERS, DType, field_names, nested_
 from tabsdata_lab.query.parser import Params, Query, check_allowed
 from tabsdata_lab.query.relations import Relation, Source, relation_of, schema_of, translate_errors
 from tabsdata_lab.query.results import BATCH_ROWS, Result, stored_types
+from tabsdata_lab.query.row_order import need_of
 from tabsdata_lab.query.syntax import is_a
 from tabsdata_lab.storage.folder import VersionFiles
 
@@ -152,9 +153,11 @@ class Run:
         listed = [each if isinstance(each, list) else [each] for each in files]
         self._versions = [one for many in listed for one in many if isinstance(one, VersionFiles)]
         self.stored_rows = sum(stored.rows for stored in self._versions)
+        is_patched = any(stored.indexes for stored in self._versions)
+        need = need_of(query.statement) if is_patched else "order"
         with translate_errors(self._versions, "The query", query.sql):
             self._relations = {
-                view: relation_of(view.rstrip(), tables[reference], streaming=lazy)
+                view: relation_of(view.rstrip(), tables[reference], streaming=lazy, need=need)
                 for view, reference in query.views.items()
             }
         for relation in self._relations.values():

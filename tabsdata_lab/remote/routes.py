@@ -32,7 +32,7 @@ from tabsdata_lab.model.tables import Mode, Table
 from tabsdata_lab.query.batches import File, Rows
 from tabsdata_lab.query.diff import MOST_ROWS_AT_ONCE, Diff, Kind
 from tabsdata_lab.query.limits import Limits, current_limits
-from tabsdata_lab.query.patched import written_out
+from tabsdata_lab.query.patched import leading_rows, written_out
 from tabsdata_lab.query.relations import label_of, positions_of, schema_of
 from tabsdata_lab.query.sandbox import run_sandboxed
 from tabsdata_lab.remote.dispatch import LARGE_BYTES, ORDINARY_BYTES, Route
@@ -42,7 +42,6 @@ from tabsdata_lab.security.operations import Method, Operation, operation_of
 from tabsdata_lab.security.users import Users
 from tabsdata_lab.storage.folder import VersionFiles
 from tabsdata_lab.storage.parquet import PARQUET_OPTIONS
-from tabsdata_lab.tableframe.frame import scan
 
 FIRST_DIFF_ROWS = 100
 # A version with no more is sent at once, which spares a second request.
@@ -359,13 +358,8 @@ def _rows_of(files: VersionFiles, columns: list[str] | None, limit: int | None) 
 def _batches(files: VersionFiles, wanted: pl.Expr | None, left: int) -> Iterator[pl.DataFrame]:
     """A row group at a time. polars' own stream would read on after its client had gone."""
     step = PARQUET_OPTIONS["row_group_size"]
-    files = written_out(files)
-    for path, height in zip(files.paths, files.part_rows, strict=True):
-        count = min(height, left)
-        for start in range(0, count, step):
-            piece = scan([path]).slice(start, min(step, count - start))
-            yield (piece if wanted is None else piece.select(wanted)).collect()
-        left -= count
+    for piece in leading_rows(files, min(left, files.rows), step):
+        yield (piece if wanted is None else piece.select(wanted)).collect()
 
 
 # Finding one's way as an agent

@@ -11,7 +11,7 @@ Ranges are frames of `start` and `count`. A row's *position* is its number in th
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, reduce
 from itertools import accumulate
 from pathlib import Path
@@ -219,6 +219,39 @@ def gaps(ranges: pl.DataFrame, start: int, end: int) -> pl.DataFrame:
     bounded = pl.concat([ranges, one_range(end, 1)])
     previous = _END.shift(fill_value=start)
     return bounded.select(start=previous, count=_START - previous).filter(_COUNT > 0)
+
+
+def whole_parts(parts: Files, ranges: pl.DataFrame) -> dict[int, int]:
+    """The numbers of those that the ranges select unchanged, by the position at which each starts."""
+    spans = pl.DataFrame({"rows": parts.rows}, {"rows": pl.Int64}).with_row_index("part")
+    spans = spans.with_columns(first=pl.col("rows").cum_sum() - pl.col("rows")).remove(rows=0)
+    ranges = joined(ranges).with_columns(position=_COUNT.cum_sum() - _COUNT)
+    ranges = ranges.filter(min(filter(None, parts.rows), default=0) <= _COUNT).sort("start")
+    within = pl.col("first") - _START
+    found = spans.join_asof(ranges, left_on="first", right_on="start")
+    found = found.filter(within + pl.col("rows") <= _COUNT)
+    return dict(found.select(pl.col("position") + within, "part").iter_rows())
+
+
+def as_plain(
+    parts: Files, ranges: pl.DataFrame, most: int
+) -> Iterator[tuple[int | TableFrame, int]]:
+    """The rows at these offsets as plain parts, each with its number of rows.
+
+    Each is the number of one of `parts`, or at `most` so many rows to write, which bounds the memory
+    that those out of order take. There is at least one.
+    """
+    whole, rows = whole_parts(parts, ranges), int(ranges["count"].sum())
+    if not rows:
+        yield select(parts, ranges), 0
+    position = 0
+    while position < rows:
+        if position in whole:
+            yield whole[position], (count := parts.rows[whole[position]])
+        else:
+            count = min([most, *(at - position for at in (*whole, rows) if at > position)])
+            yield select(parts, compose(one_range(position, count), ranges)), count
+        position += count
 
 
 def _gather(parts: Files, ranges: pl.DataFrame) -> pl.LazyFrame:

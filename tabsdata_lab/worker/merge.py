@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import polars as pl
@@ -132,47 +131,16 @@ def _patched(base: Version, new: list[Part], ranges: pl.DataFrame, stager: Stage
     stored = stager.files(files)
     offsets = patches.compose(ranges, patches.offsets(stored)) if stored.indexes else ranges
     parts = [part for part in files if not part.is_index]
-    whole = _whole_parts(parts, offsets)
+    whole = [parts[n] for n in patches.whole_parts(stored.parts(), offsets).values()]
     changed = max(
         sum(part.rows for part in parts) - rows, patches.Overlay.of(offsets).moved["count"].sum()
     )
-    rewritten = sum(part.size for part in parts) - sum(part.size for part in whole.values())
+    rewritten = sum(part.size for part in parts) - sum(part.size for part in whole)
     if changed <= rows * MOST_CHANGED and rewritten > SMALLEST_LIMIT:
         return [*without_empty(files), stager.write_index(ranges, before)]
-    return _written_again(parts, offsets, whole, stager)
-
-
-def _whole_parts(parts: list[Part], offsets: pl.DataFrame) -> dict[int, Part]:
-    """Those that a version has unchanged, by the position at which each starts."""
-    starts = accumulate((part.rows for part in parts), initial=0)
-    ranges = patches.joined(offsets).with_columns(position=_COUNT.cum_sum() - _COUNT)
-    spans = pl.DataFrame(
-        [(n, start, part.rows) for n, (part, start) in enumerate(zip(parts, starts, strict=False))],
-        ["part", "first", "rows"],
-        orient="row",
-    )
-    within = pl.col("first") - pl.col("start")
-    found = spans.join_asof(ranges.sort("start"), left_on="first", right_on="start")
-    found = found.filter(pl.col("rows") > 0, within + pl.col("rows") <= _COUNT)
-    return {at: parts[n] for n, at in found.select("part", _POSITION + within).iter_rows()}
-
-
-def _written_again(
-    parts: list[Part], offsets: pl.DataFrame, whole: dict[int, Part], stager: Stager
-) -> list[Part]:
-    """As plain parts. Each is written by itself, which bounds the memory that it takes."""
-    files, rows = stager.files(parts), int(offsets["count"].sum())
-    most = max(1, 2 * LARGE_PART * sum(files.rows) // sum(part.size for part in parts))
-    written: list[Part] = []
-    position = 0
-    while position < rows or not written:
-        if not (part := whole.get(position)):
-            count = min([most, *(at - position for at in (*whole, rows) if at >= position)])
-            wanted = patches.compose(patches.one_range(position, count), offsets)
-            part = stager.write(patches.select(files, wanted))
-        written.append(part)
-        position += part.rows
-    return written
+    most = max(1, 2 * LARGE_PART * sum(p.rows for p in parts) // sum(p.size for p in parts))
+    plain = patches.as_plain(stored.parts(), offsets, most)
+    return [parts[each] if isinstance(each, int) else stager.write(each) for each, _ in plain]
 
 
 def compact_patches(parts: Sequence[Part], stager: Stager) -> list[Part]:
