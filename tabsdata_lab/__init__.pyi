@@ -41,6 +41,7 @@ from .exceptions import CustomException as CustomException
 from .exceptions import PlanFailed as PlanFailed
 from .exceptions import TabsdataError as TabsdataError
 from .functions.loader import ExportedCode as ExportedCode
+from .history.erasure import Erased as Erased
 from .lab import Lab as Lab
 from .model.cron import CronTrigger as CronTrigger
 from .model.functions import ALL_DEPS as ALL_DEPS

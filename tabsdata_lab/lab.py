@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from itertools import islice
@@ -25,7 +25,13 @@ from tabsdata_lab.engine.authorization import require_visible, sees_plan, visibl
 from tabsdata_lab.engine.places import folder_of, open_store
 from tabsdata_lab.engine.plan import Plan, run_view, runs_frame
 from tabsdata_lab.engine.requests import How
-from tabsdata_lab.exceptions import Conflict, NotFound, RegistrationError, TabsdataError
+from tabsdata_lab.exceptions import (
+    Conflict,
+    NotFound,
+    RegistrationError,
+    StorageError,
+    TabsdataError,
+)
 from tabsdata_lab.history import code, listings, lookup, provenance, tags
 from tabsdata_lab.history.integrity import Verified, verify
 from tabsdata_lab.history.vacuum import Vacuumed, vacuum
@@ -204,6 +210,8 @@ class Lab:
         self.connections = Connections(self._store, check_endpoint)
         self._user = owner()
         self.users = Users(self._store.catalog, self._user)
+        with suppress(StorageError):  # whoever may only read it cannot
+            self._finish_erasures()
 
     # Functions
 
@@ -674,7 +682,21 @@ class Lab:
         `older_than` is an age such as `30d`, or a time.
         """
         check_counts(keep_last=keep_last)
-        return vacuum(self._store, self._user, keep_last, older_than, dry_run)
+        vacuumed = vacuum(self._store, self._user, keep_last, older_than, dry_run)
+        if not dry_run:
+            self._finish_erasures()
+        return vacuumed
+
+    @operation("admin", effect="destroys")
+    def erase(self, conditions: Mapping[str, str], dry_run: bool = False) -> td.Erased:
+        """Remove rows, for good, from every version, kept batch, log and error, and from the disk.
+
+        `conditions` has a SQL condition for each table, as in {"customers": "id = 7"}. Where a
+        table has a key, all states of each key that ever matched go. Try `dry_run` first.
+        """
+        from tabsdata_lab.history.erasure import erase
+
+        return erase(self._store, self._user, conditions, dry_run)
 
     @operation("admin", effect="reads")
     def verify(self) -> Verified:
@@ -766,6 +788,14 @@ class Lab:
         in that graph is what checks `read` on its collection."""
         with self._store.catalog.read() as db:
             yield db, self._user.readable(self._store.graph(db))
+
+    def _finish_erasures(self) -> None:
+        with self._store.catalog.read() as db:
+            found = plans.unfinished_erasures(db)
+        if found:
+            from tabsdata_lab.history.erasure import finish
+
+            finish(self._store)
 
     def _files_of(self, ref: str) -> VersionFiles:
         with self._reading() as (db, graph):

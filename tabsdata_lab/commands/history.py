@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tabsdata_lab.commands.definition import Argument, Group, Topic, command, flag, pairs_of
+from tabsdata_lab.commands.definition import (
+    Argument,
+    Group,
+    Topic,
+    UsageError,
+    command,
+    flag,
+    pairs_of,
+)
 from tabsdata_lab.commands.results import Done
 from tabsdata_lab.exceptions import Conflict
 
@@ -13,6 +21,7 @@ if TYPE_CHECKING:
 
     from tabsdata_lab.engine.plan import Plan
     from tabsdata_lab.history.copies import Copied
+    from tabsdata_lab.history.erasure import Erased
     from tabsdata_lab.history.integrity import Verified
     from tabsdata_lab.history.vacuum import Vacuumed
     from tabsdata_lab.lab import Lab
@@ -134,6 +143,35 @@ def verify(lab: Lab) -> Verified:
 def vacuum(lab: Lab, keep_last: int | None, older_than: str | None, dry_run: bool) -> Vacuumed:
     """Free space. With no limit given, only garbage is removed."""
     return lab.vacuum(keep_last, older_than, dry_run)
+
+
+@command(
+    "erase",
+    Argument(
+        "rows",
+        "a table and then a SQL condition in quotes, for each table",
+        many=True,
+        names=("table",),
+    ),
+    flag("dry_run", "only say what would be erased"),
+    flag("confirm", "erase, which cannot be undone"),
+    topic=Topic.HISTORY,
+    examples=('customers "id = 7" --dry-run', 'customers "id = 7" orders "buyer = 7" --confirm'),
+)
+def erase(lab: Lab, rows: list[str], dry_run: bool, confirm: bool) -> Erased:
+    """Remove rows from every version, batch and log, for good.
+
+    Without --confirm, it shows what it would do, and stops.
+    """
+    conditions = dict(zip(rows[::2], rows[1::2], strict=False))
+    if 2 * len(conditions) != len(rows):
+        raise UsageError(
+            'Give each table once, and then its condition in quotes, as in: customers "id = 7".'
+        )
+    erased = lab.erase(conditions, dry_run=dry_run or not confirm)
+    if not (dry_run or confirm):
+        raise Conflict(f"{erased}\nNothing was erased. It cannot be undone, so add --confirm.")
+    return erased
 
 
 def settings_of(**values: Any) -> dict[str, Any]:

@@ -141,11 +141,15 @@ class PlanLock:
 
 
 def _blocker(plan: PlanRecord, others: list[PlanRecord]) -> PlanRecord | None:
-    """The last plan ahead of this one that shares a function. A preview needs no locks."""
+    """The last plan ahead of this one that shares a function.
+
+    A preview needs no locks. An erasure runs alone, since even a preview could copy its rows.
+    """
     wanted = set(plan.functions)
     for other in reversed(others):
         ahead = other.status == "running" and (other.pin is not None or other.id < plan.id)
-        commits = "preview" not in (plan.kind, other.kind)
-        if ahead and commits and not wanted.isdisjoint(other.functions):
+        kinds = plan.kind, other.kind
+        clashes = "preview" not in kinds and not wanted.isdisjoint(other.functions)
+        if ahead and (clashes or "erase" in kinds):
             return other
     return None

@@ -29,6 +29,8 @@ from tabsdata_lab.storage.records import Checkpoint, Contribution, lock_name, no
 from tabsdata_lab.storage.store import Store
 from tabsdata_lab.worker.task import SourceRead
 
+NOTHING_ERASED = "It stopped before its commit, so nothing was erased. Erase again."
+
 _NUMBER = re.compile("[1-9][0-9]*")
 _OUTCOME = ("status", "open", "pending", "holds", "note", "error", "stopped_at")
 
@@ -79,6 +81,8 @@ def _record_crash(db: sa.Connection, graph: Graph, plan: PlanRecord) -> None:
         f"The process that ran plan {plan.id} ended before the plan did, or lost touch with the catalog. "
         "What had not committed left no trace. Recover it, or trigger again."
     )
+    if plan.kind == "erase":
+        plan.error = NOTHING_ERASED
     plan.open = plan.kind != "preview" and _has_work_left(db, graph, plan)
     plans.update(db, plan, *_OUTCOME)
 
@@ -223,6 +227,8 @@ def give_up(db: sa.Connection, graph: Graph, work: list[Owed]) -> None:
 
 def abandon(db: sa.Connection, graph: Graph, plan: PlanRecord, *, must_drop: bool) -> None:
     """Drop all that a stopped plan holds or is owed, with those that it continues."""
+    if (plan.kind, plan.status) == ("erase", "committed"):
+        raise Conflict(f"Plan {plan.id} has erased its rows, which cannot be canceled or undone.")
     family = plans.family(db, plan)
     work = owed_by(db, graph, family)
     is_owed = any(entry.position for entry in work)

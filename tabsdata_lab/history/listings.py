@@ -309,4 +309,4 @@ def _action(plan: Any) -> str:
 def _subject(plan: Any) -> str:
     if plan.continues:
         return f"plan {plan.continues}"
-    return (plan.note or "") if plan.kind == "restore" else subject_of(plan)
+    return (plan.note or "") if plan.kind in ("restore", "erase") else subject_of(plan)

@@ -99,6 +99,11 @@ def failed_inputs(
     run = plans.last_failed_run(db, plan_id, function, lambda run: user.may("read", run.function))
     name = short(run.function)
     user.require(run.read, f"which {name} read")
+    if run.reason == plans.ERASED:
+        raise NotFound(
+            f"An erasure has removed the inputs that {name} had in plan {run.plan}. Trigger it "
+            "again to have it fail anew."
+        )
     if not run.arguments:
         raise NotFound(
             f"{name} failed in plan {run.plan} before it was given anything: {run.reason}"

@@ -152,6 +152,10 @@ class Catalog(ABC):
     def shrink(self) -> None:  # noqa: B027
         """Give the room of deleted rows back to the disk."""
 
+    @abstractmethod
+    def purge(self) -> None:
+        """Write it anew, so that its files have no log or error that has been dropped."""
+
     def reserve_space(self) -> None:  # noqa: B027
         """Set aside the room that a vacuum needs to start on a full disk."""
 

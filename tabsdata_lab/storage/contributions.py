@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -46,6 +46,14 @@ _CLEAR = contributions.update().where(_is_current)
 _END = _CLEAR.where(_row.position == sa.bindparam("at"))
 
 
+class Held(NamedTuple):
+    """A contribution's position, and the commits between which it holds."""
+
+    position: int
+    since: int
+    until: int
+
+
 def between(
     db: sa.Connection,
     place: str,
@@ -65,6 +73,12 @@ def numbered(db: sa.Connection, place: str, numbers: Container[int] | None) -> l
     found = sorted(at for batch, at in db.execute(query) if numbers is None or batch in numbers)
     entries = between(db, place, low=found[0], high=found[-1]) if found else []
     return [entry for entry in entries if numbers is None or entry.batch in numbers]
+
+
+def ever(db: sa.Connection, place: str) -> dict[Held, Contribution]:
+    """With those that only a restore can bring back."""
+    rows = db.execute(_SELECT.add_columns(_row.since, _row.until).where(_row.place == place))
+    return {Held(row.position, row.since, row.until): _built(row[:-2]) for row in rows}
 
 
 def last_with(db: sa.Connection, place: str, as_of: int, identity: str) -> Contribution | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
@@ -19,6 +19,7 @@ from tabsdata_lab.storage.schema import commits, plans, runs
 
 # The note of a running plan whose stop is to drop what it holds. Any other stop drops nothing.
 BEING_CANCELED = "being canceled"
+ERASED = "An erasure has removed this text."
 
 
 class Options(TypedDict, total=False):
@@ -40,7 +41,8 @@ class Options(TypedDict, total=False):
 
 @dataclass
 class PlanRecord:
-    kind: str  # trigger, schedule, refresh, replay, retract, recover, preview, commit or restore
+    # trigger, schedule, refresh, replay, retract, recover, preview, commit, restore or erase
+    kind: str
     named: list[str] = field(default_factory=list)  # these must run
     renew: list[str] = field(default_factory=list)  # these run if they are stale
     reset: bool = False
@@ -154,6 +156,28 @@ def get(db: sa.Connection, plan_id: int) -> PlanRecord:
 
 def open_plans(db: sa.Connection) -> list[PlanRecord]:
     return [PlanRecord(**row._asdict()) for row in db.execute(_OPEN)]
+
+
+def unfinished_erasures(db: sa.Connection) -> list[PlanRecord]:
+    """Those that have committed, and have files left to delete."""
+    return [plan for plan in open_plans(db) if (plan.kind, plan.status) == ("erase", "committed")]
+
+
+def drop_output(db: sa.Connection, plan_ids: Iterable[int]) -> None:
+    """All that these plans have recorded which can quote a row, or name a file of rows."""
+
+    def erased(text: Any) -> Any:
+        return sa.case((text != "", ERASED), else_=text)
+
+    if rows := [{"plan_id": id} for id in plan_ids]:
+        run = runs.c
+        # Only the planner gives a reason for a run that never started.
+        has_run = (run.attempts > 0) | (run.status == "failed")
+        reason = sa.case((has_run, erased(run.reason)), else_=run.reason)
+        texts = {"log": erased(run.log), "error": erased(run.error), "reason": reason}
+        of_plan = runs.update().where(run.plan == sa.bindparam("plan_id"))
+        db.execute(of_plan.values(progress={}, arguments=None, **texts), rows)
+        db.execute(_UPDATE.values(error=erased(plans.c.error), notices=[], kept=None), rows)
 
 
 def status_of(db: sa.Connection, plan_id: int) -> str:

@@ -103,6 +103,19 @@ class PostgresCatalog(Catalog):
             db.execution_options(isolation_level="AUTOCOMMIT")
             db.exec_driver_sql("VACUUM stored_values, function_versions")
 
+    def purge(self) -> None:
+        try:
+            with self._engine.connect() as db:
+                db.execution_options(isolation_level="AUTOCOMMIT")
+                # Every reader waits behind it. ANALYZE replaces the values that were sampled.
+                db.exec_driver_sql("SET lock_timeout = '5s'")
+                try:
+                    db.exec_driver_sql("VACUUM (FULL, ANALYZE) plans, runs")
+                finally:
+                    db.invalidate()  # the pool must not get that setting
+        except sa.exc.DBAPIError as error:
+            raise self._explained(error) from None
+
     def _create(self, db: sa.Connection) -> str:
         # IF NOT EXISTS would need the right to create schemas even where one has been made for us.
         if not sa.inspect(db).has_schema(SCHEMA):

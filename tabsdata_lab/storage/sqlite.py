@@ -395,6 +395,11 @@ class SQLiteCatalog(Catalog):
                     pass
                 self.checkpoint()
 
+    def purge(self) -> None:
+        with self._writer, self._transaction("VACUUM", write=True) as db:
+            if db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar():
+                raise StorageError(f"Something is still reading an earlier state of {self.label}.")
+
     def reserve_space(self) -> None:
         with suppress(OSError):
             if not self._reserve.exists() or self._reserve.stat().st_size < RESERVE_BYTES:

@@ -66,6 +66,7 @@ ARGUMENTS = {
     "delete": {"function": "hr/one"},
     "drop": {"table": "hr/one"},
     "vacuum": {},
+    "erase": {"conditions": {"hr/salaries": "id = 1"}, "dry_run": True},
     "activate": {},
     "secrets.list": {},
     "secrets.set": {"name": "key", "value": "new"},
