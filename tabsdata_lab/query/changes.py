@@ -12,7 +12,7 @@ from tabsdata_lab.exceptions import QueryError, ResultError
 from tabsdata_lab.query.batches import Rows, Spooled
 from tabsdata_lab.query.diff import Diff, Kind, diff_versions
 from tabsdata_lab.query.dtypes import DType, common_type
-from tabsdata_lab.query.relations import label_of, positions_of, schema_of
+from tabsdata_lab.query.relations import label_of, schema_of
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.storage.folder import VersionFiles
 from tabsdata_lab.storage.parquet import write_parquet
@@ -20,6 +20,8 @@ from tabsdata_lab.tableframe.changes import CHANGE
 from tabsdata_lab.tableframe.schemas import align, always_fits
 
 PAGE_CELLS = 4_000_000
+
+_START_OVER = "To start from the table as it is now, trigger the function with reset=True."
 
 
 def changes_between(
@@ -41,16 +43,24 @@ def changes_between(
     before, after = schema_of(old), schema_of(new)
     if not after:
         return _marked(old.frame(), "delete")
-    for stored in (old, new):
-        positions_of(key, stored)
+    for stored in () if unique else (old, new):
+        _check_key(stored, key)
     schema = {name: _shared_type(old, name, dtype) for name, dtype in after.items()}
     if any(before.get(name) != dtype for name, dtype in after.items()):
         # The marks differ, so the diff finds every row changed.
         scratch = Scratch()
         old = _rewritten(old, schema, "update_old", scratch)
         new = _rewritten(new, schema, "update_new", scratch)
-    batches = _batches(diff_versions(old, new, key, unique=unique), list(schema))
+    batches = _batches(diff_versions(old, new, key, unique=True), list(schema))
     return Spooled(Rows(pl.Schema(schema | {CHANGE: pl.String()}), batches).encoded()).lazy()
+
+
+def _check_key(stored: VersionFiles, key: Sequence[str]) -> None:
+    """A version may be from before the key. The diff's own advice is of no use to a function."""
+    try:
+        diff_versions(stored, None, key).compute()
+    except QueryError as error:
+        raise QueryError(f"{str(error).rpartition('. ')[0] or error}. {_START_OVER}") from None
 
 
 def _marked(rows: pl.LazyFrame, kind: str) -> pl.LazyFrame:
@@ -81,7 +91,7 @@ def _rewritten(
         raise QueryError(
             f"A column of {label_of(stored)} has changed its type, and no type holds its values "
             f"from both before and after. {str(error).splitlines()[0].partition('. Cast')[0]}. "
-            "To start from the table as it is now, trigger the function with reset=True."
+            + _START_OVER
         ) from None
     return replace(stored, paths=(path,), part_rows=(count,), skip=0, indexes=())
 

@@ -177,6 +177,8 @@ def test_completion(orders):
         ("%td_trigger load --each ", "day="),
         ('%%td_transformer output_tables=td.Table("t", mode="p', "artition"),
         ("%%td_sql\nSELECT *\nFROM ord", "ers"),
+        ("%td_sql FROM orders@HI", "STORY"),
+        ("%%td_sql\nFROM orders@CH", "ANGES"),
         ("%%td_sql\nFROM orders WHERE id > $lea", "st"),
         ("%%td_transformer\ndef big(ord", "ers"),
     ]:

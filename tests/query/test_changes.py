@@ -90,8 +90,8 @@ def test_a_large_feed_is_paged_and_spooled(feed, monkeypatch):
     ("old", "new", "message"),
     [
         (None, {"id": [1], "_change": ["x"]}, "t@2 has a column _change of its own"),
-        ({"id": [1, 1]}, {"id": [1]}, "not unique in t@1"),
-        ({"no": [1]}, {"id": [1]}, "t@1 has no column 'id'"),
+        ({"id": [1, 1]}, {"id": [1]}, "not unique in t@1: id=1 is in 2 rows. To start"),
+        ({"no": [1]}, {"id": [1]}, "t@1 has no column 'id'. To start"),
         ({"id": [1], "v": [[1]]}, {"id": [1], "v": [1]}, "changed its type.*reset=True"),
     ],
 )
