@@ -28,7 +28,7 @@ _DEFAULTS = vars(_BLANK)
 _READERS: dict[str, Callable[[Any], Any]] = {
     "published": tuple,
     "key": tuple,
-    "content": Content._make,
+    "content": lambda content: Content(*content),  # from format 1, it has only a fingerprint
     "files": lambda files: tuple(map(tuple, files)),
     "changes": lambda changes: {table: Consumed(*each) for table, each in changes.items()},
 }
