@@ -68,7 +68,7 @@ class Comparison:
         kinds |= {"delete": gone.lazy()} if gone.height else {}
         if is_empty(new) and gone.height:  # the types of no rows may be guesses
             kinds = {"delete": align(gone.lazy(), {**schema, **gone.schema})}
-        return concat(rows.with_columns(pl.lit(kind).alias(CHANGE)) for kind, rows in kinds.items())
+        return _marked(kinds)
 
     def _select(self, columns: Sequence[str], *where: str | Parameter) -> pl.LazyFrame:
         listed = self.session.column_list(columns) or "*"
@@ -91,6 +91,18 @@ class Comparison:
                 f"every row, {gone:,} in all. If the source is being refilled, trigger again when "
                 "it is done. If they are gone for good, trigger with confirm=True."
             )
+
+
+def changes_to(rows: pl.LazyFrame, stored: pl.LazyFrame, key: Sequence[str]) -> pl.LazyFrame:
+    """The feed that leaves a table with just these rows."""
+    held = _held_keys(stored, key)
+    kinds = {"insert": _among(rows, held, key, "anti"), "update_new": _among(rows, held, key)}
+    gone = _among(held, rows, key, "anti").collect()
+    return _marked(kinds | ({"delete": gone.lazy()} if gone.height else {}))
+
+
+def _marked(kinds: dict[str, pl.LazyFrame]) -> pl.LazyFrame:
+    return concat(rows.with_columns(pl.lit(kind).alias(CHANGE)) for kind, rows in kinds.items())
 
 
 def check_table(output: Output, key: Sequence[str]) -> None:
@@ -125,9 +137,9 @@ def check_result(
                 raise Refusal(f"it {verb} {first[0]}")
     except Refusal as problem:
         raise ResultError(
-            f"With deletes=True, the function must return every row with its key and {CHANGE} as "
-            f"they are, and {problem}. Filter rows and change the key in the query, or else in a "
-            "transformer that reads the table."
+            f"Its source gives deletes, so the function must return every row with its key and "
+            f"{CHANGE} as they are, and {problem}. Filter rows and change the key in a transformer "
+            "that reads the table, or in the source's query if it has one."
         ) from None
 
 

@@ -101,7 +101,10 @@ def describe(session: PostgresSession, table: TableName) -> SourceTable:
                 "Read it with td.PostgresSource"
             )
     files = {str(each["oid"]): f"{each['file']} {each['attached']}" for each in relations}
-    names = {str(each["oid"]): each["name"] if each["is_readable"] else None for each in leaves}
+    names = {
+        str(each["oid"]): each["name"] if each["is_readable"] and not each["hides_rows"] else None
+        for each in leaves
+    }
     types = {column[0]: column[1] for column in columns}
     digest = hashlib.sha256(json.dumps([columns, key]).encode()).hexdigest()[:16]
     return SourceTable(root["oid"], name, types, key, files, names, digest)

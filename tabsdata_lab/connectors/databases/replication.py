@@ -7,10 +7,9 @@ that did not change. Where the slot cannot say, the table is copied again and co
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 import polars as pl
@@ -22,11 +21,12 @@ from tabsdata_lab.connectors.databases.connector import (
     explain,
     open_session,
 )
+from tabsdata_lab.connectors.databases.deletes import changes_to, check_result
 from tabsdata_lab.connectors.databases.dialects import DIALECTS
 from tabsdata_lab.connectors.databases.pgoutput import Decoder, Snapshot
 from tabsdata_lab.connectors.databases.publication import SourceTable
 from tabsdata_lab.connectors.databases.slot import Slot, drop_statements, lsn_text
-from tabsdata_lab.connectors.databases.source import _stage
+from tabsdata_lab.connectors.databases.source import save_frame, stage_frames
 from tabsdata_lab.connectors.databases.sql import TableName
 from tabsdata_lab.connectors.databases.values import Refusal, item_type
 from tabsdata_lab.connectors.locations import server_address
@@ -35,7 +35,7 @@ from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output
 from tabsdata_lab.security.connections import Credentials, Resolved
-from tabsdata_lab.storage.parquet import count_rows, write_parquet
+from tabsdata_lab.storage.parquet import count_rows
 from tabsdata_lab.tableframe.changes import CHANGE
 from tabsdata_lab.tableframe.frame import scan
 
@@ -131,6 +131,10 @@ class PostgresChanges(DatabaseConnector, SourcePlugin):
         self.initial_values = {_STATE: read.state}
         return frames
 
+    def _check_results(self, given: list[Any], results: list[pl.LazyFrame | None]) -> None:
+        for each in zip(given, results, self.initial_values[_STATE]["keys"], strict=True):
+            check_result(*each)
+
     def _release(self, context: RunContext) -> None:
         with self._session(self._endpoint.resolve(), writes=True) as control:
             slot = Slot(control, context.slot)
@@ -140,6 +144,23 @@ class PostgresChanges(DatabaseConnector, SourcePlugin):
                 context.notice(f"Only its owner may drop a publication. Have them run: {statement}")
             if was_there:
                 context.notice(f"The replication slot {slot.name} has been dropped.")
+
+
+@dataclass
+class _Feed:
+    """One table's share of a run.
+
+    Attributes:
+        last: Its state from the run before, if any.
+        keys: Files of changed keys, as text, each with `net`: rows added, less those removed.
+    """
+
+    table: SourceTable
+    output: Output
+    last: Any
+    state: dict[str, Any]
+    why_copied: str
+    keys: list[str] = field(default_factory=list)
 
 
 class _Read:
@@ -221,84 +242,84 @@ class _Read:
             slot.await_writers()  # the slot lacks what they wrote, so the snapshot must see it
 
     def _read(self, names: list[TableName]) -> list[pl.LazyFrame | None]:
-        reader = self._reader
+        reader, context = self._reader, self._context
         reader.begin_snapshot(len(names))
         # To a snapshot from before a TRUNCATE a table looks empty, so the locks come first.
         reader.run(f"LOCK {', '.join(map(reader.quote_table, names))} IN ACCESS SHARE MODE")
         snapshot = reader.run("SELECT pg_current_snapshot()::text")[0][0]
         tables = self._described(reader, names)
         members = publication.members(reader, self._slot.name) or {}
-        outputs = self._context.outputs or [Output(table.name) for table in tables]
-        lasts = [self._last["tables"].get(output.table) for output in outputs]
-        states = [_state_of(table, members.get(table.oid), self._members) for table in tables]
-        reasons = [
-            self._lost or _why_copied(*each) for each in zip(tables, lasts, states, strict=True)
+        outputs = context.outputs or [Output(table.name) for table in tables]
+        feeds = [
+            self._feed(t, to, members.get(t.oid)) for t, to in zip(tables, outputs, strict=True)
         ]
-        followed = [
-            (t, last) for t, last, why in zip(tables, lasts, reasons, strict=True) if not why
-        ]
-        position, keys = self._start, dict[int, list[str]]()
-        if followed or not (position or self._lost or self._context.in_preview):
-            position, keys = self._changed_keys(followed, Snapshot.parse(snapshot))
+        followed, position = [feed for feed in feeds if not feed.why_copied], self._start
+        if followed or not (position or self._lost or context.in_preview):
+            position = self._collect_keys(followed, Snapshot.parse(snapshot))
         if not self._is_new_slot:
             self._slot.unlock()
-        frames = []
-        for table, output, last, state, why in zip(
-            tables, outputs, lasts, states, reasons, strict=True
-        ):
-            if not why and table.oid in keys:
-                reader.text_columns = state["texts"] = last["texts"]
-                frames.append(self._changes(table, keys[table.oid]))
-            else:
-                reader.text_columns = ()
-                rows = self._copy(table, output, why or "its replica identity has changed")
-                frames.append(rows)
-                # A number that no decimal held made its column text, so later ones must be too.
-                schema = rows.collect_schema()
-                state["texts"] = [n for n in table.types if item_type(schema[n]) == pl.String]
-        by_table = {output.table: state for output, state in zip(outputs, states, strict=True)}
-        self.state = {"position": position, "snapshot": snapshot, "tables": by_table}
+        frames = [self._copy(feed) if feed.why_copied else self._changes(feed) for feed in feeds]
+        self.state = {
+            "position": position,
+            "snapshot": snapshot,
+            "tables": {feed.output.table: feed.state for feed in feeds},
+            "keys": [table.key for table in tables],
+        }
         start, end = lsn_text(self._last["position"]), lsn_text(position)
-        self._context.origin = f"WAL from {start} to {end}" if keys else "a copy"
+        context.origin = f"WAL from {start} to {end}" if followed else "a whole copy"
         return frames
 
-    def _changed_keys(
-        self, followed: list[tuple[SourceTable, Any]], now: Snapshot
-    ) -> tuple[int, dict[int, list[str]]]:
-        """The next position. And for each table whose changes it can tell, files with their keys
-        as text, and `net`: how many rows with that key were added, less those removed."""
+    def _feed(self, table: SourceTable, output: Output, member: str | None) -> _Feed:
+        last = self._last["tables"].get(output.table)
+        if self._context.outputs and self._context.stored_rows(output) is None:
+            last = None  # the lab's table has been dropped
+        member = member if member in self._members else None
+        state: dict[str, Any] = {"member": member, "files": table.files}
+        state |= {"columns": list(table.types), "definition": table.definition}
+        if dropped := [
+            name for name in (last["columns"] if last else ()) if name not in table.types
+        ]:
+            self._context.notice(
+                f"{table.name} no longer has {', '.join(dropped)}. {short(output.table)} keeps the "
+                "last values, until it is started over with reset=True."
+            )
+        return _Feed(table, output, last, state, self._lost or _why_copied(table, last, state))
+
+    def _collect_keys(self, followed: list[_Feed], now: Snapshot) -> int:
+        """Returns the next position."""
         reader, end = self._reader, self._slot.flushed_end()
-        tables = {int(oid): table for table, last in followed for oid in last["files"]}
-        keys = {oid: table.key for oid, table in tables.items()}
+        feeds = {int(oid): feed for feed in followed for oid in feed.last["files"]}
+        keys = {oid: feed.table.key for oid, feed in feeds.items()}
         decoder = Decoder(keys, Snapshot.parse(self._last["snapshot"]), now, end)
-        files: dict[int, list[str]] = {table.oid: [] for table, _ in followed}
         for name, value in _STYLES.items():
             reader.run(f"SET LOCAL {name} = {value}")
         for messages in self._slot.peek(reader, end):
             for oid, counts in decoder.count(messages).items():
                 if counts:
-                    rows = pl.DataFrame(list(counts), _aliases(tables[oid]), orient="row")
+                    rows = pl.LazyFrame(list(counts), _aliases(feeds[oid].table), orient="row")
                     net = pl.Series("net", list(counts.values()), pl.Int32)
-                    files[tables[oid].oid].append(self._save(rows.lazy().with_columns(net)))
-        for table, last in followed:
+                    feeds[oid].keys.append(save_frame(rows.with_columns(net), self._folder))
+        for feed in followed:
+            table = feed.table
             pairs = zip(map(reader.quote, table.key), _aliases(table), strict=True)
             listed = ", ".join(f"format('%s', {column}) AS {alias}" for column, alias in pairs)
             # A new partition may have come with rows.
-            for oid in table.leaves.keys() - last["files"].keys():
-                added = reader.read([f"SELECT {listed}, 1 AS net FROM {table.leaves[oid]}"])
-                files[table.oid] += (self._save(rows.lazy()) for rows in added)
+            for oid in table.leaves.keys() - feed.last["files"].keys():
+                for added in reader.read([f"SELECT {listed}, 1 AS net FROM {table.leaves[oid]}"]):
+                    feed.keys.append(save_frame(added.lazy(), self._folder))
         for name in _STYLES:
             reader.run(f"SET LOCAL {name} TO DEFAULT")
         for oid in decoder.unkeyed:
-            files.pop(tables[oid].oid, None)
-        return decoder.position, files
+            feeds[oid].why_copied = "its replica identity has changed"
+        return decoder.position
 
-    def _changes(self, table: SourceTable, files: list[str]) -> pl.LazyFrame | None:
-        if not files:
-            return None
+    def _changes(self, feed: _Feed) -> pl.LazyFrame | None:
         reader = self._reader
-        netted = self._save(scan(files).group_by(*_aliases(table)).agg(pl.sum("net")))
-        old, new = _lookups(reader, table)
+        reader.text_columns = feed.state["texts"] = feed.last["texts"]
+        if not feed.keys:
+            return None
+        sums = scan(feed.keys).group_by(*_aliases(feed.table)).agg(pl.sum("net"))
+        netted, (old, new) = save_frame(sums, self._folder), _lookups(reader, feed.table)
 
         def frames() -> Iterator[pl.DataFrame]:
             for start in range(0, max(count_rows(netted), 1), _KEYS_AT_ONCE):
@@ -312,16 +333,26 @@ class _Read:
         paths = list(filter(count_rows, self._staged(frames())))
         return scan(paths) if paths else None
 
-    def _copy(self, table: SourceTable, output: Output, why: str) -> pl.LazyFrame:
+    def _copy(self, feed: _Feed) -> pl.LazyFrame:
+        table, stored = feed.table, self._context.stored_rows(feed.output)
+        self._reader.text_columns = ()
         frames = self._reader.read([f"SELECT * FROM {table.name}"])
-        if (stored := self._context.stored_rows(output)) is None:
-            kind = pl.lit("insert").alias(CHANGE)
-            return scan(self._staged(frame.with_columns(kind) for frame in frames))
-        self._context.notice(
-            f"{table.name} was copied afresh, since {why if self._last['tables'] else _NEW}. The "
-            f"rows that it no longer has are deleted from {short(output.table)}."
+        if stored is None:
+            frames = (frame.with_columns(pl.lit("insert").alias(CHANGE)) for frame in frames)
+        rows = scan(self._staged(frames))
+        # A number that no decimal holds makes its column text, and later ones must be text too.
+        schema = rows.collect_schema()
+        others = (
+            n for n, type in table.types.items() if not type.startswith(("text", "character"))
         )
-        return _compared(scan(self._staged(frames)), stored, table.key)
+        feed.state["texts"] = [name for name in others if item_type(schema[name]) == pl.String]
+        if stored is None:
+            return rows
+        self._context.notice(
+            f"{table.name} was copied afresh, since {feed.why_copied if feed.last else _NEW}. The "
+            f"rows that it no longer has are deleted from {short(feed.output.table)}."
+        )
+        return changes_to(rows, stored, table.key)
 
     def _staged(self, frames: Iterable[pl.DataFrame]) -> list[str]:
         def counted() -> Iterator[pl.DataFrame]:
@@ -330,20 +361,7 @@ class _Read:
                 self._source.progress(self._rows, note="rows read")
                 yield frame
 
-        return _stage(counted(), self._folder, self._source._count_staged)
-
-    def _save(self, rows: pl.LazyFrame) -> str:
-        path = str(Path(self._folder, f"{uuid.uuid4().hex}.parquet").resolve())
-        write_parquet(rows, path)
-        return path
-
-
-def _state_of(table: SourceTable, member: str | None, trusted: set[str]) -> dict[str, Any]:
-    return {
-        "member": member if member in trusted else None,
-        "definition": table.definition,
-        "files": table.files,
-    }
+        return stage_frames(counted(), self._folder, self._source._count_staged)
 
 
 def _why_copied(table: SourceTable, last: Any, now: dict[str, Any]) -> str:
@@ -393,17 +411,3 @@ def _lookups(session: PostgresSession, table: SourceTable) -> tuple[str, str]:
         f"AS {CHANGE} FROM {given} JOIN {table.name} t ON {on}"
     )
     return old, new
-
-
-def _compared(rows: pl.LazyFrame, stored: pl.LazyFrame, key: list[str]) -> pl.LazyFrame:
-    """The changes that take a table with the keys of `stored` to `rows`."""
-    before, now = (each.select(pl.selectors.by_name(key)) for each in (stored, rows))
-    before = before.cast({name: rows.collect_schema()[name] for name in key})
-    kinds = {
-        "insert": rows.join(before, on=key, how="anti"),
-        "update_new": rows.join(before, on=key, how="semi"),
-        "update_old": before.join(now, on=key, how="semi"),
-        "delete": before.join(now, on=key, how="anti"),
-    }
-    marked = (each.with_columns(pl.lit(kind).alias(CHANGE)) for kind, each in kinds.items())
-    return pl.concat(marked, how="diagonal")

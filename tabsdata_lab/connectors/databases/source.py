@@ -296,7 +296,7 @@ class SQLSource(DatabaseConnector, SourcePlugin):
             recent = session.lower_bound(column, lowest)
             or_null = f" OR {session.quote(column)} IS NULL"
             bounded = ["SELECT * FROM (", *query, ") q WHERE ", *recent, or_null]
-        paths = read = _stage(
+        paths = read = stage_frames(
             self._with_progress(session.read(bounded)), folder, self._count_staged
         )
         is_incremental = bool(state) if cursor else self._has_parameters()
@@ -324,7 +324,9 @@ class SQLSource(DatabaseConnector, SourcePlugin):
         """One query's change feed, or None if its table lacks nothing."""
 
         def read(query: Query) -> pl.LazyFrame:
-            return scan(_stage(self._with_progress(session.read(query)), folder, lambda path: None))
+            return scan(
+                stage_frames(self._with_progress(session.read(query)), folder, lambda path: None)
+            )
 
         context, schema = self._context, new.collect_schema()
         key = [find_column(name, schema, "key") for name in self._key()]
@@ -399,7 +401,9 @@ def _checked_parameters(given: object, what: str, error: type[Exception]) -> dic
     return values
 
 
-def _stage(frames: Iterable[pl.DataFrame], folder: str, staged: Callable[[str], None]) -> list[str]:
+def stage_frames(
+    frames: Iterable[pl.DataFrame], folder: str, staged: Callable[[str], None]
+) -> list[str]:
     """Write frames to bounded Parquet files with one schema, at least one, and return their paths.
 
     Each file is written in another thread while the rows of the next arrive.
@@ -408,7 +412,7 @@ def _stage(frames: Iterable[pl.DataFrame], folder: str, staged: Callable[[str], 
     def write(chunk: list[pl.DataFrame]) -> str:
         parts = [frame.lazy() for frame in chunk]
         schema = _common_schema(parts)
-        path = _save(pl.concat([_cast(part, schema) for part in parts]), folder)
+        path = save_frame(pl.concat([_cast(part, schema) for part in parts]), folder)
         staged(path)
         return path
 
@@ -426,14 +430,14 @@ def _stage(frames: Iterable[pl.DataFrame], folder: str, staged: Callable[[str], 
     ]
 
 
-def _save(frame: pl.LazyFrame, folder: str | Path) -> str:
+def save_frame(frame: pl.LazyFrame, folder: str | Path) -> str:
     path = str(Path(folder, f"{uuid.uuid4().hex}.parquet").resolve())
     write_parquet(frame, path)
     return path
 
 
 def _rewrite(path: str, schema: pl.Schema) -> str:
-    new = _save(_cast(scan([path]), schema), Path(path).parent)
+    new = save_frame(_cast(scan([path]), schema), Path(path).parent)
     Path(path).unlink()
     return new
 
