@@ -8,6 +8,7 @@ from .connectors.cloud.objects import S3Destination as S3Destination
 from .connectors.cloud.objects import S3Source as S3Source
 from .connectors.cloud.web import HTTPSource as HTTPSource
 from .connectors.databases.destination import SQLDestination as SQLDestination
+from .connectors.databases.replication import PostgresChanges as PostgresChanges
 from .connectors.databases.source import SQLSource as SQLSource
 from .connectors.databases.vendors import MariaDBDestination as MariaDBDestination
 from .connectors.databases.vendors import MariaDBSource as MariaDBSource

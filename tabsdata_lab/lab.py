@@ -248,17 +248,21 @@ class Lab:
         return done[0] if target is None or "::" in target else done
 
     @operation("develop", on=_ITS, effect="destroys")
-    def delete(self, function: FunctionName) -> None:
-        """Remove a function, and any work owed to it. Its tables and their history stay."""
+    def delete(self, function: FunctionName) -> str | None:
+        """Remove a function, and any work owed to it. Its tables and their history stay.
+
+        If it had a replication slot, that is dropped, and the result says how that went.
+        """
         from tabsdata_lab.functions import registration
 
-        with self._store.catalog.write() as db:
+        with self._engine.releasing_slots() as notices, self._store.catalog.write() as db:
             graph = self._store.graph(db)
             found = self._user.known(graph).function(_name_of(function))
             # What it reads through `@NEW` is still there for whatever writes its tables next.
             owed = [] if found.new_inputs else recovery.owed_work(db, graph, [found.name])
             recovery.give_up(db, graph, owed)
             registration.delete(db, self._store, self._user, found)
+        return " ".join(notices) or None
 
     @operation("develop", on=_ITS, effect="destroys")
     def drop(self, table: str) -> None:
@@ -837,7 +841,11 @@ class Lab:
     ) -> list[Saved]:
         from tabsdata_lab.functions.registration import register
 
-        return register(self._store, load_key(), self._user, submissions, take_over, again)
+        with self._engine.releasing_slots() as notices:
+            saved = register(self._store, load_key(), self._user, submissions, take_over, again)
+        if notices:
+            saved[0].registration.notices.extend(notices)
+        return saved
 
     def _registered(self, names: Sequence[str]) -> dict[str, str]:
         from tabsdata_lab.functions import notebooks

@@ -2,19 +2,20 @@ import os
 import random
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import polars as pl
 import psycopg
 import pytest
-from connectors.databases.servers import LogicalPostgres
+from connectors.databases.servers import PASSWORD, LogicalPostgres
 from connectors.databases.systems import System, url_of
 from polars.testing import assert_frame_equal
-from support import stopped, wait_for
+from support import fail_if, ids, stopped, wait_for
 
 import tabsdata_lab as td
 from tabsdata_lab.connectors.databases import replication
 from tabsdata_lab.connectors.databases.pgoutput import Snapshot
-from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
+from tabsdata_lab.exceptions import SourceConfigurationError, SourceError, TabsdataError
 
 SEEDS = int(os.environ.get("TDLAB_TEST_REPLICATION_SEEDS", "1"))
 LARGE = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, {}) n)"
@@ -39,7 +40,7 @@ class Shop(System):
         return self.server.admin(sql, "shop")
 
     def source(self, tables="t"):
-        return replication.PostgresChanges(self.url, tables)
+        return td.PostgresChanges(self.url, tables)
 
     def follow(self, lab, *tables, name="sync", key="id", replace=False, body=lambda *rows: rows):
         outputs = [td.Table(table, mode="merge", key=key) for table in tables or ["t"]]
@@ -250,6 +251,13 @@ def test_a_transaction_counts_once_whichever_side_of_the_snapshot_it_ends(shop, 
     assert shop.pull(source) is None
 
 
+def test_a_server_that_has_gone_back_is_copied_afresh(shop):
+    source = shop.source()
+    shop.pull(source)
+    source.initial_values[replication._STATE]["position"] += 1 << 40
+    assert shop.pull(source).height == 2
+
+
 def test_ids_of_transactions_wrap_around():
     snapshot = Snapshot.parse(f"{2**32 - 2}:{2**32 + 5}:{2**32 - 2},{2**32 + 3}")
     assert [xid for xid in (2**32 - 3, 2**32 - 2, 3, 4, 5) if snapshot.sees(xid)] == [2**32 - 3, 4]
@@ -360,7 +368,7 @@ def test_a_missing_setting_and_right_are_named_with_their_statements(postgres):
     postgres.sql("CREATE TABLE t (id int PRIMARY KEY)")
     said = "ALTER ROLE tester REPLICATION; ALTER SYSTEM SET wal_level = logical. Then restart"
     with pytest.raises(SourceError, match=said):
-        postgres.pull(replication.PostgresChanges(postgres.url, "t"))
+        postgres.pull(td.PostgresChanges(postgres.url, "t"))
 
 
 def test_an_owner_can_publish_for_a_user_who_only_reads(shop):
@@ -396,3 +404,239 @@ def test_its_tables_must_merge_by_the_source_s_keys(shop, lab):
     shop.follow(lab, key="v")
     stopped(lab.trigger, "sync", naming=["key=['id']"])
     assert shop.publications() == []
+
+
+# In a lab
+
+
+def test_a_table_is_mirrored_and_copied_afresh_where_the_log_cannot_tell(shop, lab):
+    shop.sql("CREATE TYPE mood AS ENUM ('sad'); ALTER TABLE t ADD m mood DEFAULT 'sad'")
+    shop.follow(lab)
+    assert shop.slots() == []
+    said = shop.sync(lab)
+    [(slot, _)] = shop.slots()
+    assert slot in said
+    assert (shop.sync(lab), lab.versions("t").height) == ("", 1)
+    steps = {
+        "UPDATE t SET id = 3 WHERE id = 1": None,
+        "TRUNCATE t; INSERT INTO t VALUES (2, 'c'), (4, 'd'), (5, 'e'), (6, 'f')": "truncated",
+        "ALTER TABLE t ADD n int DEFAULT 7": "columns have changed",
+        "ALTER TABLE t ALTER n TYPE int USING n + 1": "rewritten",
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'glad'": "columns have changed",
+        f"SELECT pg_drop_replication_slot('{slot}'); DELETE FROM t WHERE id = 2": "slot is gone",
+        f"DROP PUBLICATION {slot}; DELETE FROM t WHERE id = 4": "publication was altered",
+        "ALTER TABLE t ALTER v SET NOT NULL, ADD CONSTRAINT u UNIQUE (v); "
+        "ALTER TABLE t REPLICA IDENTITY USING INDEX u; DELETE FROM t WHERE id = 5; "
+        "ALTER TABLE t REPLICA IDENTITY DEFAULT": "replica identity",
+        "UPDATE t SET v = 'last'": None,
+        "TRUNCATE t": "truncated",
+    }
+    for change, reason in steps.items():
+        shop.sql(change)
+        said = shop.sync(lab)
+        assert reason in said if reason else not said, change
+
+
+def test_a_dropped_or_renamed_column_is_not_passed_over(shop, lab):
+    shop.sql("ALTER TABLE t ADD n int DEFAULT 7")
+    shop.follow(lab)
+    shop.sync(lab)
+    shop.sql("ALTER TABLE t RENAME n TO m")
+    stopped(lab.trigger, "sync", naming=["If a column was renamed"])
+    shop.sql("ALTER TABLE t DROP m")
+    assert "no longer has n. t keeps the last values" in lab.trigger("sync").notices[0]
+
+
+def test_a_slot_whose_wal_the_server_gave_up_is_made_again(shop, lab):
+    shop.follow(lab)
+    shop.sync(lab)
+    shop.admin("ALTER SYSTEM SET max_slot_wal_keep_size = 0; SELECT pg_reload_conf()")
+
+    def is_lost():
+        shop.admin("DELETE FROM t WHERE id = 1; CHECKPOINT; SELECT pg_switch_wal(); CHECKPOINT")
+        return shop.sql("SELECT wal_status FROM pg_replication_slots") == [("lost",)]
+
+    try:
+        wait_for(is_lost)
+    finally:
+        shop.admin("ALTER SYSTEM RESET ALL; SELECT pg_reload_conf()")
+    assert "lost its WAL" in shop.sync(lab)
+
+
+def test_partitions_come_and_go(shop, lab):
+    shop.sql(
+        "DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id); "
+        "CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (10); "
+        "CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (1, 'a'), (11, 'b')"
+    )
+    shop.follow(lab)
+    shop.sync(lab)
+    shop.sql(
+        "CREATE TABLE high (v text, id int PRIMARY KEY); DELETE FROM t WHERE id = 11; "
+        "INSERT INTO high VALUES ('moved', 11), ('new', 12); "
+        "ALTER TABLE t ATTACH PARTITION high FOR VALUES FROM (10) TO (20); "
+        "UPDATE t SET id = 13 WHERE id = 1"
+    )
+    assert not shop.sync(lab)
+    shop.sql("UPDATE t SET id = 2 WHERE id = 13")
+    assert not shop.sync(lab)
+    for change in (
+        "TRUNCATE low",
+        "ALTER TABLE t DETACH PARTITION high; DELETE FROM high WHERE id = 11; "
+        "ALTER TABLE t ATTACH PARTITION high FOR VALUES FROM (10) TO (20)",
+        "DROP TABLE high",
+    ):
+        shop.sql(change)
+        assert "copied afresh" in shop.sync(lab)
+
+
+def test_the_slot_moves_only_past_what_is_committed(shop, lab):
+    def sync(rows):
+        fail_if("broken")
+        return rows
+
+    shop.follow(lab, body=sync)
+    Path("broken").touch()
+    stopped(lab.trigger, "sync")
+    Path("broken").unlink()
+    lab.recover()
+    shop.sql("DELETE FROM t WHERE id = 1")
+    Path("broken").touch()
+    stopped(lab.trigger, "sync")
+    before = shop.slots()
+    shop.sql("INSERT INTO t VALUES (3, 'c')")
+    stopped(lab.trigger, "sync")
+    assert shop.slots() == before
+    Path("broken").unlink()
+    assert not shop.sync(lab)
+    # This is also what a crash right after the commit leaves: the slot has the changes still.
+    assert shop.slots() == before
+    shop.server.kill()
+    shop.server.start()
+    assert (shop.sync(lab), lab.versions("t").height) == ("", 2)
+    assert shop.slots() != before
+
+
+def test_an_idle_table_frees_the_wal_of_busy_ones(shop, lab):
+    shop.follow(lab)
+    shop.sync(lab)
+    shop.admin("CREATE TABLE busy AS SELECT generate_series(1, 1000); CHECKPOINT")
+    [(written,)] = shop.sql("SELECT pg_current_wal_lsn()::text")
+    shop.admin("CHECKPOINT")
+    lab.trigger("sync")
+    plan = lab.trigger("sync")
+    assert shop.sql(f"SELECT restart_lsn >= '{written}' FROM pg_replication_slots") == [(True,)]
+    assert lab.versions("t").height == 1
+    assert f"slot {shop.slots()[0][0]} holds" in str(plan.view())
+    lab.connections.add("shop", shop.url)
+    assert f"slot {shop.slots()[0][0]} holds" in lab.connections.test("shop")
+
+
+def test_restore_reset_and_replay(shop, lab):
+    shop.follow(lab)
+    shop.sync(lab)
+    shop.sql("DELETE FROM t WHERE id = 1")
+    shop.sync(lab)
+    lab.restore("t@1")
+    assert not shop.sync(lab)
+    shop.sql("INSERT INTO t VALUES (3, 'c')")
+    shop.sync(lab)
+    lab.restore("t@1")
+    assert "moved past the lab's position" in shop.sync(lab)
+    with pytest.raises(TabsdataError, match=r"no longer|cannot"):
+        lab.replay("sync")
+    shop.sql("DELETE FROM t WHERE id = 2")
+    shop.sync(lab, reset=True)
+    shop.sql("DELETE FROM t WHERE id = 3")
+    assert (shop.sync(lab), len(shop.slots())) == ("", 1)
+
+
+def test_a_preview_changes_nothing_on_the_server(shop, lab):
+    shop.follow(lab)
+    preview = lab.preview("sync")
+    assert (shop.slots(), shop.publications()) == ([], [])
+    shop.sql("DELETE FROM t WHERE id = 1")
+    preview.commit()
+    assert ids(lab, "t") == [1, 2]
+    shop.sync(lab)
+    before = shop.slots()
+    shop.sql("INSERT INTO t VALUES (3, 'c')")
+    preview = lab.preview("sync")
+    shop.sql("DELETE FROM t WHERE id = 2")
+    preview.commit()
+    assert (ids(lab, "t"), shop.slots()) == ([2, 3], before)
+    assert not shop.sync(lab)
+
+
+def test_a_copy_of_the_lab_leaves_the_slot_alone_until_it_is_activated(shop, lab, tmp_path):
+    shop.follow(lab)
+    shop.sync(lab)
+    before = shop.slots()
+    lab.copy(tmp_path / "copy")
+    with td.Lab(tmp_path / "copy") as copy:
+        shop.sql("DELETE FROM t WHERE id = 1")
+        assert "this lab is a copy" in shop.sync(copy)
+        assert (copy.delete("sync"), shop.slots()) == (None, before)
+        assert not shop.sync(lab)
+        shop.follow(copy)
+        copy.activate()
+        shop.sql("INSERT INTO t VALUES (3, 'c')")
+        shop.sync(copy)
+        shop.sql("DELETE FROM t WHERE id = 2")
+        assert (shop.sync(copy), len(shop.slots())) == ("", 1)
+
+
+def test_a_slot_follows_its_tables_and_goes_with_its_function(shop, lab):
+    shop.sql("CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (1), (2)")
+    shop.follow(lab, name="before")
+    lab.trigger("before")
+    [(slot, _)] = shop.slots()
+    shop.follow(lab, "t", "u", replace=True)
+    shop.sql("DELETE FROM t WHERE id = 1")
+    assert "afresh" not in shop.sync(lab)
+    shop.follow(lab, "t")
+    shop.sync(lab)
+    assert shop.sql("SELECT tablename FROM pg_publication_tables") == [("t",)]
+    shop.sql("DELETE FROM u WHERE id = 1")
+    shop.follow(lab, "t", "u")
+    shop.sync(lab)
+    shop.check(lab, "u")
+    shop.follow(lab, "t")
+    lab.drop("u")
+    shop.follow(lab, "t", "u")
+    shop.sync(lab)
+    shop.check(lab, "u")
+    assert [name for name, _ in shop.slots()] == shop.publications() == [slot]
+    assert f"{slot} has been dropped" in lab.delete("sync")
+    assert (shop.slots(), shop.publications()) == ([], [])
+
+
+@pytest.mark.parametrize("way", ["register", "preview"])
+def test_a_slot_goes_when_its_function_reads_in_another_way(shop, lab, way):
+    shop.follow(lab)
+    shop.sync(lab)
+    plain = td.publisher(td.PostgresSource(shop.url, "t"), "t", name="sync")(lambda rows: rows)
+    done = lab.register(plain) if way == "register" else lab.preview_edit(plain).commit()
+    assert "has been dropped" in " ".join(done.notices)
+    assert (shop.slots(), shop.publications()) == ([], [])
+
+
+def test_a_slot_that_cannot_be_reached_is_named_with_the_statement_that_drops_it(shop, lab):
+    shop.follow(lab)
+    shop.sync(lab)
+    shop.admin("ALTER ROLE tester NOLOGIN")
+    try:
+        said = lab.delete("sync")
+    finally:
+        shop.admin("ALTER ROLE tester LOGIN")
+    assert PASSWORD not in said
+    assert said in lab.audit()["subject"]
+    shop.sql(said.partition("run: ")[2])
+    assert (shop.slots(), shop.publications()) == ([], [])
+
+
+def test_a_function_that_would_lose_a_delete_is_stopped(shop, lab):
+    shop.follow(lab, body=lambda rows: rows.filter(pl.col("v") != ""))
+    shop.sync(lab)
+    shop.sql("DELETE FROM t WHERE id = 1")
+    stopped(lab.trigger, "sync", naming=["must return every row"])
