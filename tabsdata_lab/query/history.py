@@ -45,7 +45,7 @@ CELLS_AT_ONCE = 16_000_000  # are compared, or else all those of one version
 VALIDITY = dict.fromkeys(("_valid_from", "_valid_to"), pl.Datetime("us", "UTC"))
 _BLOCK = 64  # rows. DuckDB joins quickly only on equal values, so ranges are cut into blocks.
 _SCHEMA_OFFSET = 1 << 44  # between the rows of one schema and those of the next
-_MOST_KNOWN = 16
+_MOST_KNOWN = 8
 _NO_FILES = Files((), ())
 _VERSION, _START, _COUNT, _COPIES = map(pl.col, DIFFERENCES)
 
@@ -124,7 +124,7 @@ def _changes(stored: _Stored, is_unique: bool) -> pl.DataFrame:
 
     known = max([_Known([_NO_FILES], {}, DIFFERENCES.to_frame()), *_known], key=shared)
     last = shared(known) - 1
-    found = [known.changes.filter(last >= _VERSION)]
+    found = [known.changes.filter(_VERSION.le(last))]
     if last + 1 < len(versions):
         new = differences(versions[last:], stored.offsets).with_columns(_VERSION + last)
         has_both = ((_COPIES > 0).any() & (_COPIES < 0).any()).over("version")
@@ -179,16 +179,17 @@ class _Stored:
         seen: set[Part] = set()
         for version in versions:
             new = tuple(part for part in dict.fromkeys(version.parts) if part not in seen)
-            seen.update(new)
             folder.check_present(replace(version, parts=new))
             whole = folder.stored(version)
             schema = schema_of(whole)
             has_rows = bool(version.rows and schema)
             schemas[has_rows][id(schema)] = schema
             self.versions.append(whole.files if has_rows else _NO_FILES)
-            parts = [folder.stored(replace(version, parts=(p,))) for p in new if not p.is_index]
-            self.files += parts
-            by_schema.setdefault(id(schema), []).extend(parts)
+            # Offsets are remembered by `versions`, so they must follow from nothing else.
+            seen.update(new := new if has_rows else ())
+            for part in (part for part in new if not part.is_index):
+                self.files.append(folder.stored(replace(version, parts=(part,))))
+                by_schema.setdefault(id(schema), []).append(self.files[-1])
         # The types of a version with no rows, which are often guesses, widen no others.
         self.schema = united_schema(schemas[True].values())
         for name, dtype in united_schema(schemas[False].values()).items():
@@ -240,14 +241,12 @@ class _Stored:
             if parts.is_empty():
                 continue
             schema = schema_of(group)
-            columns = dict(
-                zip(self.schema, columns_as(schema, self.schema, self._as_time), strict=True)
-            )
-            columns |= {
-                name: f"c{n}" for n, name in enumerate(schema) if raw and name in self._alike
-            }
+            as_read = {name: f"c{n}" for n, name in enumerate(schema) if name in self._alike}
+            columns = columns_as(schema, self.schema, self._as_time)
+            if raw:
+                columns = list(map(as_read.get, self.schema, columns))
             selects.append(
-                f"SELECT {', '.join(columns.values())}, position + {first} "
+                f"SELECT {', '.join(columns)}, position + {first} "
                 f"FROM {numbered_rows(group, parts.to_list())}"
             )
         names = ", ".join(self.names.values())

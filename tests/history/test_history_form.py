@@ -93,6 +93,34 @@ def test_columns_come_go_and_change_their_type(lab):
     assert [row[:2] for row in states(lab)[:2]] == [(1, "1"), (1, "1.0")]
 
 
+def test_tables_that_share_files_and_start_with_no_rows(lab):
+    for table, empty in (("other", {"id": pl.String}), ("t", {"id": pl.Int64})):
+        lab.register(passing("pub", "in.parquet", td.Table(table, key="id"), "load"))
+        load(lab, pl.DataFrame(schema=empty))
+        assert lab.sql(f"FROM {table}@HISTORY").shape == (0, 3)
+        load(lab, id=[1])
+        assert lab.sql(f"SELECT id FROM {table}@HISTORY").rows() == [(1,)]
+
+
+def test_an_erased_key_has_no_history(lab):
+    declare(lab)
+    for n in range(3):
+        load(lab, id=[1, 2], v=[n, n // 2])
+    assert len(states(lab)) == 5
+    lab.erase({"t": "id = 1"})
+    assert states(lab) == [(2, 0, 1, 3), (2, 1, 3, None)]
+
+
+def test_a_developers_query_and_a_reader_without_the_right(lab, team):
+    declare(lab)
+    team.user("dev", main="read develop").register(td.sql_transformer("FROM t@HISTORY", "h"))
+    load(lab, id=[1])
+    load(lab, id=[2])
+    assert states(lab, "h") == [(1, 1, 2), (2, 2, None)]
+    with pytest.raises(NotFound, match="no table"):
+        team.user("other", sales="read").read("t@HISTORY")
+
+
 def test_versions_from_before_the_key(lab):
     declare(lab, key=None)
     load(lab, name=["a"])
@@ -219,7 +247,6 @@ def test_a_clock_that_went_back_and_a_version_that_was_never_the_newest(lab):
     assert states(lab) == [(0, 1, 3), (2, 3, None)]
 
 
-@pytest.mark.parametrize("reached", ["embedded", "served"])
 def test_a_function_gets_the_times_of_the_commits(lab):
     declare(lab)
     lab.register(passing("tr", "t@HISTORY", "whole", "keep"))
