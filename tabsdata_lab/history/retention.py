@@ -143,8 +143,10 @@ class Needed:
         self.versions[table].add(head)
         for reference in (item.reference for item in function.spec.inputs if item.table == table):
             with suppress(NotFound, Conflict):  # a tag or a time that names nothing needs nothing
-                numbers = select_numbers(reference, head, number_at, first or None)
-                self.versions[table].update(filter(None, numbers))
+                # A range passes over the repeats of HEAD only until the next version.
+                for anchor in (first or None, None):
+                    numbers = select_numbers(reference, head, number_at, anchor)
+                    self.versions[table].update(filter(None, numbers))
             back = max((p.back for p in reference.points if isinstance(p, Head)), default=0)
             self.versions[table].update(range(max(head - back, 1), head))
 

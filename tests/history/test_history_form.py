@@ -276,6 +276,15 @@ def test_a_function_gets_the_times_of_the_commits(lab):
     assert states(lab)[2:4] == [(1, 6, 5, 6), (1, 6, 7, None)]
 
 
+@pytest.mark.parametrize("form", ["HISTORY", "INITIAL..HEAD"])
+def test_a_vacuum_keeps_repeats(lab, form):
+    declare(lab)
+    lab.register(td.sql_transformer(f"FROM t@{form}", "h"))
+    for _ in range(3):
+        load(lab, id=[1])
+    assert "t" not in lab.vacuum(keep_last=1).versions
+
+
 def test_batches_that_were_owed(lab):
     declare(lab, "merge")
 
