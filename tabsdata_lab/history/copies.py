@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from tabsdata_lab.engine.planner.staged_results import StagedResults
 from tabsdata_lab.engine.recovery import owed_work
 from tabsdata_lab.exceptions import Conflict, StorageError
+from tabsdata_lab.history import erasure
 from tabsdata_lab.model.names import short
 from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import activation, plans, schema, users, versions
@@ -62,6 +63,7 @@ def copy(source: Store, target: Store) -> Copied:
         try:
             with source.catalog.read() as db:
                 count = _replace_catalog(db, source, target, mover)
+            erasure.finish(target)
             return Copied(count, len(mover.moved), sum(mover.moved.values()))
         except Damage as damage:
             # A plan that ended, or a vacuum, may have removed it rightly.
@@ -168,12 +170,16 @@ def _replace_catalog(db: sa.Connection, source: Store, target: Store, mover: _Mo
     with target.catalog.erase() as there:
         _check_replaceable(db, there, target)
         _move_all(db, mover)  # under this lock, no vacuum of the copy can take them
+        copied_upto = plans.last_id(there)
         for table in _TABLES:
             there.execute(table.delete())
             for rows in _batches(db, table):
                 for row in rows if table is schema.functions else ():
                     row["folder"] = target.portable(Path(source.resolved(row["folder"])))
                 there.execute(table.insert(), rows)
+        # The copy has files of its own, which each new erasure has yet to delete.
+        erasures = schema.plans.update().filter_by(kind="erase", status="committed")
+        there.execute(erasures.where(schema.plans.c.id > copied_upto).values(open=True))
         lab = db.execute(sa.select(schema.lab.c.id, schema.lab.c.graph_revision)).one()
         there.execute(schema.lab.update(), lab._asdict() | {"copied": _last_work(db)})
         return len(versions.live_versions(there))

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -27,7 +29,8 @@ from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Function, Spec
 from tabsdata_lab.model.wiring import reachable
-from tabsdata_lab.query import scratch
+from tabsdata_lab.query import patched, scratch
+from tabsdata_lab.query.relations import POLARS_ERRORS
 from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import checkpoints, file_lists, plans, schema, versions
 from tabsdata_lab.storage.contributions import Held
@@ -38,7 +41,9 @@ from tabsdata_lab.storage.records import Contribution, Version, now
 from tabsdata_lab.storage.store import Store
 from tabsdata_lab.worker.task import Rows
 
-_TRIES = 3
+T = TypeVar("T")
+
+_RETRIES = 2
 _PART_OR_DRAFT = re.compile(rf"({PARTS}/{PART_NAME.pattern})(\.\w+\.draft)?")
 _STAGED = re.compile(f"{STAGING}/([1-9][0-9]*)/.+")
 _UNFINISHED = "; its old files are not all deleted yet"
@@ -103,17 +108,17 @@ def erase(store: Store, user: User, conditions: Mapping[str, str], dry_run: bool
         by_table = {store.graph(db).table(name): text for name, text in conditions.items()}
     if len(by_table) < len(conditions):
         raise TabsdataError("A table is named twice. Join its conditions with OR.")
-    # This refuses a bad condition, and fetches the files, before any plan has to wait.
-    erasure = _Erasure(store, by_table)
     if dry_run:
-        return erasure.search()
+        return _retried(store, by_table, _Erasure.search)
+    # This refuses a bad condition, and fetches the files, before any plan has to wait.
+    _retried(store, by_table, lambda erasure: erasure.searches)
     handle = PlanHandle()
     with PlanLock(store, handle) as lock:
         try:
             with lock.acquire(_Erase(user=user, tables=tuple(by_table))) as (_, locked):
                 plan = locked.plan
             store.note_plan(plan)
-            erased = _commit(store, by_table, plan)
+            erased = _retried(store, by_table, partial(_commit, store, plan))
         except BaseException as error:
             if handle.plan is not None:
                 _record_failure(store, handle.plan, error)
@@ -129,7 +134,6 @@ class _Erase(Request):
     tables: tuple[str, ...]
 
     def resolve(self, db: sa.Connection, store: Store, graph: Graph, user: User) -> PlanRecord:
-        _Lineage(db, self.tables).check_no_held_batch(db, graph)
         return PlanRecord("erase", note=f"from {', '.join(map(short, self.tables))}")
 
 
@@ -142,37 +146,46 @@ def _record_failure(store: Store, plan: PlanRecord, error: BaseException) -> Non
             plans.update(db, plan, error=recovery.NOTHING_ERASED, **outcome)
 
 
-def _commit(store: Store, conditions: dict[str, str], plan: PlanRecord) -> Erased:
-    """A vacuum takes no locks, so it may change the lists of files meanwhile."""
-    for _ in range(_TRIES):
+def _retried(store: Store, conditions: dict[str, str], work: Callable[[_Erasure], T]) -> T:
+    """A vacuum and packing take no locks, so they may change lists and delete files meanwhile."""
+    for _ in range(_RETRIES):
         erasure = _Erasure(store, conditions)
-        erased = replace(erasure.search(), dry_run=False)
-        changes = list(erasure.rewritten(staging_path(plan.staging)))
-        staged = {
-            part.digest: part
-            for new_versions, new_batches in changes
-            for parts in [v.parts for v in new_versions] + [e.parts for e in new_batches.values()]
-            for part in parts
-            if part.path.startswith(STAGING)
-        }.values()
-        if not store.folder.is_cache:
-            store.folder.flush(part.path for part in staged)
-        store.folder.place(staged)
-        with store.catalog.write() as db:
-            recovery.check_still_running(db, store.catalog, plan)
-            if plans.stop_requested(db, plan.id):
-                raise Stopped
-            if erasure.is_outdated(db):
-                continue
-            store.folder.publish(staged)
-            for table, (new_versions, new_batches) in zip(conditions, changes, strict=True):
-                _save(db, table, new_versions, new_batches)
-            erasure.lineage.drop_traces(db)
-            # It stays open until `finish` is done.
-            outcome = {"status": "committed", "stopped_at": now(), "notices": erased.lines()}
-            plans.update(db, plan, note=f"{plan.note}{_UNFINISHED}", **outcome)
-        return erased
-    raise Conflict("Those tables kept changing, so nothing was erased. Erase again.")
+        try:
+            return work(erasure)
+        except (TabsdataError, *POLARS_ERRORS):
+            with store.catalog.read() as db:
+                if not erasure.is_outdated(db):
+                    raise
+    return work(_Erasure(store, conditions))
+
+
+def _commit(store: Store, plan: PlanRecord, erasure: _Erasure) -> Erased:
+    erased = replace(erasure.search(), dry_run=False)
+    changes = list(erasure.rewritten(staging_path(plan.staging)))
+    staged = {
+        part.digest: part
+        for _, new_versions, new_batches in changes
+        for parts in [v.parts for v in new_versions] + [e.parts for e in new_batches.values()]
+        for part in parts
+        if part.path.startswith(STAGING)
+    }.values()
+    if not store.folder.is_cache:
+        store.folder.flush(part.path for part in staged)
+    store.folder.place(staged)
+    with store.catalog.write() as db:
+        recovery.check_still_running(db, store.catalog, plan)
+        if plans.stop_requested(db, plan.id):
+            raise Stopped
+        if erasure.is_outdated(db):
+            raise Conflict("Those tables kept changing, so nothing was erased. Erase again.")
+        store.folder.publish(staged)
+        for change in changes:
+            _save(db, *change)
+        erasure.lineage.drop_traces(db)
+        # It stays open until `finish` is done.
+        outcome = {"status": "committed", "stopped_at": now(), "notices": erased.lines()}
+        plans.update(db, plan, note=f"{plan.note}{_UNFINISHED}", **outcome)
+    return erased
 
 
 def _save(
@@ -186,7 +199,11 @@ def _save(
     file_lists.save(db, lists)
     for version in changed:
         update = schema.versions.update().filter_by(table=table, number=version.number)
-        db.execute(update.values(rows=version.rows, size=sum(p.size for p in version.parts)))
+        # A packed version lists more bytes than are its own.
+        size, listed = schema.versions.c.size, sum(part.size for part in version.parts)
+        db.execute(
+            update.values(rows=version.rows, size=sa.case((size < listed, size), else_=listed))
+        )
     for held, entry in batches.items():
         which = {"place": table, "position": held.position, "since": held.since}
         record = db.execute(sa.select(schema.contributions).filter_by(**which)).one().record
@@ -198,26 +215,28 @@ class _Erasure:
     """Of one state of the catalog."""
 
     def __init__(self, store: Store, conditions: dict[str, str]) -> None:
-        self._store = store
+        self._store, self._conditions = store, conditions
+        self._counts: list[dict[Held, int]] = []  # of each contribution's erased rows
         with store.catalog.read() as db:
-            graph = store.graph(db)
             self.lineage = _Lineage(db, conditions)
-            self.lineage.check_no_held_batch(db, graph)
-            histories = [History.read(db, graph, table) for table in conditions]
-            self._ranges = [history.ranges(db) for history in histories]
-        self._searches = [Search(store.folder, each, conditions[each.table]) for each in histories]
+            self.lineage.check_no_held_batch(db, store.graph(db))
+            self._histories = self._read(db)
+            self._ranges = [history.ranges(db) for history in self._histories]
+
+    def _read(self, db: sa.Connection) -> list[History]:
+        return [History.read(db, self._store.graph(db), table) for table in self._conditions]
 
     def is_outdated(self, db: sa.Connection) -> bool:
-        graph = self._store.graph(db)
-        return any(
-            search.history != History.read(db, graph, search.history.table)
-            for search in self._searches
-        )
+        return self._read(db) != self._histories
+
+    @cached_property
+    def searches(self) -> list[Search]:
+        folder = self._store.folder
+        return [Search(folder, each, self._conditions[each.table]) for each in self._histories]
 
     def search(self) -> Erased:
         rows, numbers, batches, notices = {}, {}, {}, list[str]()
-        self._counts: list[dict[Held, int]] = []
-        for search, ranges in zip(self._searches, self._ranges, strict=True):
+        for search, ranges in zip(self.searches, self._ranges, strict=True):
             search.run()
             history, name = search.history, short(search.history.table)
             own = {h: Rows.of_parts(name, 0, e.parts) for h, e in history.batches.items()}
@@ -228,7 +247,7 @@ class _Erasure:
             numbers[name] = [number for number, count in gone.items() if count]
             batches[name] = sorted({history.batches[h].batch for h in counts if counts[h]})
             notices += search.notices()
-        lineage, digests = self.lineage, {d for search in self._searches for d in search.found}
+        lineage, digests = self.lineage, {d for search in self.searches for d in search.found}
         with self._store.catalog.read() as db:
             others = versions.heads(db, self._store.graph(db).tables - lineage.named).keys()
             destinations, logs = lineage.destinations(db), len(lineage.plans(db))
@@ -240,9 +259,11 @@ class _Erasure:
         notices += [text.format(", ".join(names)) for text, names in found if names]
         return Erased(rows, numbers, batches, logs, downstream, destinations, notices, dry_run=True)
 
-    def rewritten(self, staging: str) -> Iterator[tuple[list[Version], dict[Held, Contribution]]]:
+    def rewritten(
+        self, staging: str
+    ) -> Iterator[tuple[str, list[Version], dict[Held, Contribution]]]:
         """For each table, the versions and the contributions that change. Call `search` first."""
-        for search, counts in zip(self._searches, self._counts, strict=True):
+        for search, counts in zip(self.searches, self._counts, strict=True):
             new_versions, new_batches = [], {}
             for version in search.history.live:
                 if (parts := search.rewritten(version.parts, staging)) != version.parts:
@@ -253,7 +274,7 @@ class _Erasure:
                 new = replace(entry, parts=search.rewritten(entry.parts, staging), rows=left)
                 if new != entry:
                     new_batches[held] = new
-            yield new_versions, new_batches
+            yield search.history.table, new_versions, new_batches
 
 
 def _names(full_names: Iterable[str]) -> list[str]:
@@ -384,6 +405,7 @@ def finish(store: Store, own: int = 0) -> None:
         store.check_not_duplicated()
         _delete_parts(store)
         _delete_staged(store, found[-1].id)
+        patched.clear_cache()
         scratch.sweep()
         store.catalog.purge()
         with store.catalog.write() as db:

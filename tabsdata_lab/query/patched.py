@@ -236,4 +236,8 @@ def _kept(make: Callable[[Files, int], Any], stored: VersionFiles) -> Any:
 
 def _forget() -> None:
     _expiry_lock.release()
+    clear_cache()
+
+
+def clear_cache() -> None:
     _cached.cache_clear()

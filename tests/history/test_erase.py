@@ -25,6 +25,7 @@ from support import (
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import Conflict, NotFound, QueryError, StorageError
+from tabsdata_lab.history.erased_rows import Search
 
 SECRET = "zelda-quux"
 HER = {"people": f"email = '{SECRET}'"}
@@ -151,7 +152,10 @@ def test_batches_that_were_merged_by_an_earlier_key(lab):
     check_erases(lab)
 
 
-def test_patches_are_renumbered(lab):
+def test_patches_are_renumbered(lab, monkeypatch):
+    Path("temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(Path("temporary").resolve()))
+
     def rows(numbers, salt):
         noise = pl.format("{}-{}", pl.col("id").hash(salt), pl.col("id").hash(salt + 9))
         return people(*numbers).with_columns(noise=noise)
@@ -161,8 +165,10 @@ def test_patches_are_renumbered(lab):
     publish(lab, MERGED, *batches, rows([7, 8, 59_999], 4))
     assert len(lab._files_of("people").indexes) == 4
     lab.vacuum(keep_last=3)  # so that only rows which patches have replaced are left of the others
+    assert lab.sql("SELECT max(id) FROM people").item() == 70_000 and traces("temporary", SECRET)
     gone = pl.col("id").is_in([7, 59_999]) | (pl.col("id") % 1_000 == 0)
     check_erases(lab, {"people": "id IN (7, 59999) OR people.id % 1000 = 0 -- a comment"}, gone)
+    assert traces("temporary", SECRET) == []
     publish(lab, MERGED, rows([8], 5))
     assert ids(lab, "people")[:7] == [1, 2, 4, 5, 6, 8, 9]
     check = lab.erase({"people": "id >= 0"})
@@ -268,7 +274,11 @@ def test_logs_failed_plans_previews_and_garbage(lab):
     people(7, 3).write_parquet("in.parquet")
     failed = failing("strict", lab.trigger, "load")
     assert SECRET in failed.error and traces(lab.path / "staging", SECRET)
+    lab.copy("backup")
     check_erases(lab)
+    assert traces("backup", SECRET)
+    lab.copy("backup")
+    assert traces("backup", SECRET) == []
     assert failed.error == "An erasure has removed this text."
     assert "kept" in lab.plan(1).logs()
     with pytest.raises(NotFound, match="An erasure has removed the inputs"):
@@ -329,6 +339,13 @@ def test_a_vacuum_meanwhile_is_not_undone(lab, monkeypatch):
     monkeypatch.setattr(lab._store.folder, "place", lambda p: (lab.vacuum(keep_last=1), place(p)))
     assert lab.erase(HER).versions == {"people": [2]}
     assert (list(history(lab)), traces(lab.path, SECRET)) == ([2], [])
+
+
+def test_a_dry_run_starts_again_if_its_files_go(lab, monkeypatch):
+    publish(lab, "people", people(1, 7), people(2, 7))
+    run = Search.run
+    monkeypatch.setattr(Search, "run", lambda search: (lab.vacuum(keep_last=1), run(search)))
+    assert lab.erase(HER, dry_run=True).versions == {"people": [2]}
 
 
 def test_opening_the_lab_finishes_after_a_crash(lab):
