@@ -117,11 +117,18 @@ def _take_over(
     # Kept as they were, so that a late batch is still known to be late if this plan fails too.
     plan.pending |= {name: earlier.pending[name] for name in plan.pending.keys() & earlier.pending}
     # Any other read has been superseded.
-    staged.reads = {
-        name: read
-        for name, read in staged.reads.items()
-        if name in earlier.pending or read.committed is not None or earlier.kind == "preview"
-    }
+    reads, staged.reads = (
+        staged.reads,
+        {
+            name: read
+            for name, read in staged.reads.items()
+            if name in earlier.pending or read.committed is not None or earlier.kind == "preview"
+        },
+    )
+    if earlier.holds:
+        dropped = set(earlier.named) - staged.reads.keys() - earlier.pending.keys()
+        missed = {name for name in dropped if name not in reads or reads[name].may_be_new}
+        plan.options["missed"] = sorted(missed.union(plan.options.get("missed", ())))
     for key, read in (
         staged.reads.items() if plan.kind == "commit" and "replay" not in plan.options else ()
     ):
@@ -131,6 +138,7 @@ def _take_over(
         read, checkpoint = staged.reads[name], state.checkpoint(name)
         if (
             read.files
+            and not read.is_dated
             and (files := unloaded(read, loaded_files(db, checkpoint, read))) != read.files
         ):
             keep_only(read, files)

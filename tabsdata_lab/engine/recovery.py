@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from tabsdata_lab.engine.catalog_state import read_state
 from tabsdata_lab.engine.planner.agenda import owed
-from tabsdata_lab.engine.planner.staged_results import StagedResults, is_only_copy
+from tabsdata_lab.engine.planner.staged_results import StagedResults, is_only_copy, values_of
 from tabsdata_lab.engine.planner.state import NO_CHECKPOINT
 from tabsdata_lab.exceptions import Conflict, StorageError
 from tabsdata_lab.model.graph import Graph
@@ -162,9 +162,8 @@ def _drop_superseded(
             if not (is_wanted and "params" in plan.options and checkpoint.given != plan.given()):
                 del pending[name]
             continue
-        content = repr(
-            (read.fingerprint or read.rows_digest, [f[0] for f in read.files], read.given)
-        )
+        paths, values = [file[0] for file in read.files], values_of(name, read, graph)
+        content = repr((read.fingerprint or read.rows_digest, paths, values))
         batch = (name, content if any(read.content) else f"plan {read.plan}")
         loaded = loaded_files(db, checkpoint, read)
         # An older plan was recovered in between, and this one still has the newest data.
@@ -174,13 +173,26 @@ def _drop_superseded(
             and checkpoint.read_by < read.plan
             and not (read.replaceable or read.files or read.repeats(checkpoint.content))
         )
-        if batch not in held_elsewhere and is_only_copy(name, read, graph, checkpoint, loaded):
+        is_added = batch in held_elsewhere or _has_batch_at(db, graph, name, read)
+        if not is_added and is_only_copy(name, read, graph, checkpoint, loaded):
             holds.append(name)
             batches.add(batch)
         elif not newest:
             del pending[name]
+    for name, read in reads.items() if holds else ():
+        # What was read with a held batch is the lookup of its time.
+        is_lookup = name in graph.functions and name not in graph.wiring.feeds
+        if is_lookup and name in plan.pending and not (read.replaceable or read.files):
+            pending[name] = plan.pending[name]
     plan.pending, plan.holds = pending, holds
     return batches
+
+
+def _has_batch_at(db: sa.Connection, graph: Graph, name: str, read: SourceRead) -> bool:
+    """Whether a later plan has read the same again, and put it in this read's place."""
+    places = graph.functions[name].places if name in graph.functions else ()
+    found = (contributions.between(db, p, low=read.position, high=read.position) for p in places)
+    return any(read.content.matches(entry.content) for each in found for entry in each)
 
 
 def loaded_files(

@@ -195,6 +195,19 @@ class Wiring:
         """The functions from which a batch that came twice would leave its rows twice."""
         return self.feeders(filter(self.is_keyless, self.accumulators))
 
+    @cached_property
+    def counted(self) -> set[str]:
+        """The tables whose batches an accumulator or a destination counts."""
+        return self._counted_by(self.feeds, self.accumulators)
+
+    @cached_property
+    def counted_keyless(self) -> set[str]:
+        return self._counted_by(self.feed_keyless, filter(self.is_keyless, self.accumulators))
+
+    def _counted_by(self, readers: Iterable[str], accumulators: Iterable[str]) -> set[str]:
+        read = {table for name in readers for table in self.feeds[name].tables}
+        return read.union(*map(self.accumulated, accumulators))
+
     def is_keyless(self, name: str) -> bool:
         function = self._functions[name]
         if function.kind == "subscriber":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -146,6 +146,15 @@ class Contribution:
     files: tuple[tuple[str, str], ...] = ()  # each path, and its digest
     connector: str = ""  # its digest
     is_incremental: bool = False
+
+    @property
+    def builds_on_earlier(self) -> bool:
+        """Whether its table, as of it, also has the batches before."""
+        return self.mode != "replace" or self.is_cumulative
+
+    def agrees_with(self, values: Mapping[str, str]) -> bool:
+        """Whether it has these values, for those of the parameters that it has."""
+        return all(self.params.get(name, text) == text for name, text in values.items())
 
 
 class Seen(NamedTuple):

@@ -23,14 +23,14 @@ class Changes(NamedTuple):
     new: pl.LazyFrame
 
 
-def as_changes(frame: pl.LazyFrame, receiver: str) -> Changes | None:
-    """None if it has no `_change`, or only one that is evidently data. `receiver` is for errors."""
-    if frame.collect_schema().get(CHANGE) not in (pl.String, pl.Enum, pl.Categorical):
+def as_changes(frame: pl.LazyFrame, receiver: str, *, may_be_data: bool = True) -> Changes | None:
+    """None if it has no `_change`, or one that may be data and evidently is. `receiver` is for errors."""
+    dtype, kind = frame.collect_schema().get(CHANGE), pl.col(CHANGE).cast(pl.String)
+    if dtype not in (pl.String, pl.Enum, pl.Categorical, pl.Null):
         return None
-    kind = pl.col(CHANGE).cast(pl.String)
     values = frame.select(kind.unique().sort()).collect().to_series()
     if len(others := values.filter(~values.is_in(KINDS).fill_null(False))):
-        if len(others) == len(values):
+        if may_be_data and len(others) == len(values) > values.null_count():
             return None
         raise ResultError(
             f"{CHANGE} is {others[0]!r} in a row for {receiver}. A merge obeys that column, so it "

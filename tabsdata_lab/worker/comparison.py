@@ -73,11 +73,10 @@ def column_differs(first: Sequence[str], second: Sequence[str], rows: int) -> bo
     That settles most comparisons, and reads little.
     """
     if rows < _FOOTERS_FROM:
-        both = scan([*first, *second]).select(pl.first()).collect().to_series()
-        hashes = both.hash()
+        hashes = scan([*first, *second]).select(hash=pl.first().hash()).collect().to_series()
         return bool(hashes[:rows].sum() != hashes[rows:].sum())
     column = pl.nth(_likeliest_to_differ(first, second))
-    sums = pl.collect_all(scan(paths).select(column.hash().sum()) for paths in (first, second))
+    sums = pl.collect_all(scan(paths).select(sum=column.hash().sum()) for paths in (first, second))
     return not sums[0].equals(sums[1])
 
 

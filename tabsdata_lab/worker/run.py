@@ -25,7 +25,8 @@ from tabsdata_lab.functions.payload import opened
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output, Spec
 from tabsdata_lab.query.limits import limited
-from tabsdata_lab.tableframe.changes import needs_key
+from tabsdata_lab.storage.parquet import read_schema
+from tabsdata_lab.tableframe.changes import CHANGE, needs_key
 from tabsdata_lab.tableframe.frame import as_lazy, concat
 from tabsdata_lab.worker import comparison, incremental_state
 from tabsdata_lab.worker.parameters import bound_values
@@ -123,6 +124,8 @@ class _Run:
             arguments, has_changes = self._with_changes(arguments)
             if not has_changes:
                 return Result({}, is_repeat=True)
+        if any(map(self._has_applied_changes, arguments)):
+            self.task = self.stager.task = replace(self.task, merges_changes=True)
         is_repeat = self.task.reading is not None and self._repeats_inputs(arguments)
         if self.task.action == "read" or (is_repeat and self.reading.skips_repeat):
             return Result({}, is_repeat=is_repeat)
@@ -162,6 +165,14 @@ class _Run:
         with limited(self.task.limits) if self.task.limits else nullcontext():
             frame = history_frame(history_of(versions, keys[-1], self.stager.folder))
             return replace(argument, versions=((staged_as(versions[-1], frame, self.stager),),))
+
+    def _has_applied_changes(self, argument: Argument) -> bool:
+        """Whether it is `@NEW` of a merge table, and those batches were change feeds."""
+        if argument.input.reference.form != "new" or not (argument.head and argument.head.key):
+            return False
+        first = (self.stager.path(rows.version.parts[0]) for rows in argument.ranges())
+        is_data = CHANGE in dict(argument.head.columns)
+        return not is_data and any(CHANGE in read_schema(path) for path in first)
 
     def _with_changes(self, arguments: tuple[Argument, ...]) -> tuple[tuple[Argument, ...], bool]:
         """With each pair of versions as its change feed, and whether there is anything to do."""
@@ -229,6 +240,7 @@ class _Run:
             notice=notices.append,
             delivery=task.delivery,
             feeds_append=any(output.behaviour.only_adds_rows for output in self.spec.outputs),
+            tables=len(self.spec.outputs),
             loaded_before=self._loaded_before,
             has_new_params=self.reading.has_new_params,
             reread=reread,

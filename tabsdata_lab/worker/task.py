@@ -133,7 +133,9 @@ class Target:
     rows: What makes the table's next version when applied in order, with None for the returned
         rows. If there are none, those are only staged.
     compared: An earlier contribution, to say whether the returned rows are the same.
-    overlap_on: The columns on which to look for a row that both have; empty for all that they share.
+    following: For a late batch, the next one, with which they are compared too.
+    overlap_on: The columns on which to look for a row that they and the last of those both have;
+        empty for all that they share.
     skips_same: The same rows, even with wider types, are not applied again.
     """
 
@@ -142,8 +144,14 @@ class Target:
     previous: Columns | None = None  # the columns of HEAD, to which schema changes are relative
     reset: bool = False
     compared: Rows | None = None
+    following: Rows | None = None
     overlap_on: tuple[str, ...] | None = None
     skips_same: bool = False
+
+    @property
+    def kept(self) -> Columns | None:
+        """The columns that it goes on from."""
+        return None if self.reset else self.previous
 
 
 @dataclass(frozen=True)
@@ -191,12 +199,23 @@ class SourceRead:
     at: int = 0
     committed: int | None = None
     for_accumulator: bool = False
+    may_correct: bool = False  # it was taken for an earlier batch, so a replay may settle that
+    is_dated: bool = False  # by the clock, so that the same files make another batch each time
     replaceable: bool = False  # the next run would read the same again, or it was nothing new
 
     @property
     def content(self) -> Content:
         is_empty = bool(self.slots) and not self.paths()
         return Content() if is_empty else Content(self.fingerprint, self.rows_digest)
+
+    @property
+    def may_be_new(self) -> bool:
+        has_cursor = self.state is not None and not self.fingerprint
+        return bool(self.paths()) and (has_cursor or not self.replaceable)
+
+    def has_moved_from(self, state: Any) -> bool:
+        """Whether it has a cursor, and that is another. A file source's state is no cursor."""
+        return not self.fingerprint and self.state not in (None, state)
 
     def repeats(self, last: Content) -> bool:
         """An incremental source is believed."""
@@ -285,7 +304,9 @@ class Task:
     def versions(self) -> list[Version]:
         """Those that the run is given or builds on."""
         given = [rows for argument in self.arguments for rows in argument.ranges()]
-        earlier = [rows for to in self.targets.values() for rows in (*to.rows, to.compared)]
+        earlier = [
+            rows for to in self.targets.values() for rows in (*to.rows, to.compared, to.following)
+        ]
         earlier += chain(*self.reading.stored.values()) if self.reading else ()
         return [rows.trimmed().version for rows in (*given, *earlier) if rows]
 

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import groupby
 
 import polars as pl
+from polars.selectors import by_name
 
 from tabsdata_lab.exceptions import ResultError
 from tabsdata_lab.model.names import short
@@ -49,8 +50,10 @@ def write_table(
         notices += validation.schema_changes(target, new.columns, pl.Schema())
         return replace(written, parts=new.parts, columns=new.columns)
     ranges = [rows or Rows.of(new) for rows in target.rows if rows or new]  # type: ignore[arg-type]
-    made, changed, schema, gone = _fold(ranges, output, target.previous, stager)
-    notices += validation.schema_changes(target, made.columns, schema if new else pl.Schema())
+    made, changed, schema, gone = _fold(ranges, output, target.kept, stager, new)
+    found = validation.schema_changes(target, made.columns, schema if new else pl.Schema())
+    if found and (made.columns != target.previous or not _lacked_them(ranges[0], schema, stager)):
+        notices += found
     if checks and made.columns and output.accumulates:
         validation.run_checks(table, checks, stager.scan(made.parts), stager.scan(changed))
     if gone and target.rows[1:] == (None,):
@@ -60,6 +63,12 @@ def write_table(
         undo = f". To undo this, restore {table}@{base.number}" if base.identity else ""
         remarks.append(f"it {verb} {rows} of {table}{undo}")
     return replace(written, parts=tuple(_compact(made.parts, stager)), columns=made.columns)
+
+
+def _lacked_them(earlier: Rows, returned: pl.Schema, stager: Stager) -> bool:
+    """Whether the last row so far has none of the columns that the returned rows lack either."""
+    last = _frame(earlier._replace(start=max(earlier.start, earlier.end - 1)), stager).collect()
+    return all(column.has_nulls() for column in last if column.name not in returned)
 
 
 def as_stored(
@@ -92,7 +101,7 @@ def _stage(frame: pl.LazyFrame, target: Target, stager: Stager) -> Version:
         rows, unique = stager.scan(parts), output.behaviour.has_unique_key
         if stager.task.merges_changes and output.behaviour.updates_rows:
             _check_is_obeyed(rows, target)
-        if changes := _changes_in(rows, output, target.previous):
+        if changes := _changes_in(rows, output, target.kept):
             validation.check_key(table, output.key, changes.old, unique=False)
         validation.check_key(table, output.key, changes.new if changes else rows, unique=unique)
     if not output.accumulates:
@@ -103,13 +112,13 @@ def _stage(frame: pl.LazyFrame, target: Target, stager: Stager) -> Version:
 def _changes_in(rows: pl.LazyFrame, output: Output, stored: Columns | None) -> Changes | None:
     """A table that has a `_change` of its own keeps it as data."""
     obeys = output.behaviour.updates_rows and CHANGE not in dict(stored or ())
-    return as_changes(rows, short(output.table)) if obeys else None
+    return as_changes(rows, short(output.table), may_be_data=not stored) if obeys else None
 
 
 def _check_is_obeyed(rows: pl.LazyFrame, target: Target) -> None:
     table = short(target.output.table)
     require_change(rows, table)
-    if CHANGE in dict(target.previous or ()):
+    if CHANGE in dict(target.kept or ()):
         raise ResultError(
             f"{table} keeps {CHANGE} as data, so it would store deleted rows. Merge the changes "
             "into a new table."
@@ -117,11 +126,10 @@ def _check_is_obeyed(rows: pl.LazyFrame, target: Target) -> None:
 
 
 def _compared(new: Version, target: Target, stager: Stager) -> Written:
-    if target.compared is None:
-        return Written((), (), new.parts)
-    is_same, on = _is_same(target.compared, new, target.skips_same, stager), target.overlap_on
-    overlaps = on is not None and (
-        is_same or comparison.overlap(_frame(target.compared, stager), stager.scan(new.parts), on)
+    others, on = list(filter(None, (target.compared, target.following))), target.overlap_on
+    is_same = any(_is_same(other, new, target.skips_same, stager) for other in others)
+    overlaps = bool(others and on is not None) and (
+        is_same or comparison.overlap(_frame(others[-1], stager), stager.scan(new.parts), on or ())
     )
     return Written((), (), new.parts, is_same, overlaps)
 
@@ -174,9 +182,13 @@ def _whole(rows: Rows, stager: Stager) -> Version:
 
 
 def _fold(
-    ranges: Sequence[Rows], output: Output, head: Columns | None, stager: Stager
+    ranges: Sequence[Rows],
+    output: Output,
+    head: Columns | None,
+    stager: Stager,
+    new: Version | None = None,
 ) -> tuple[Version, list[Part], pl.Schema, int]:
-    """Apply rows in order.
+    """Apply rows in order. `new` are those among them that the function has just returned.
 
     Returns the result, and its new or changed parts. Of the last rows after the first, it returns
     the schema, and how many rows they removed.
@@ -184,7 +196,11 @@ def _fold(
     table, first = short(output.table), ranges[0]
     base = _whole(first, stager)
     is_batch = not first.version.identity
-    if is_batch and (changes := _changes_in(stager.scan(base.parts), output, head)):
+    if (
+        is_batch
+        and output.behaviour.updates_rows
+        and (changes := _changes_in(stager.scan(base.parts), output, head))
+    ):
         schema = changes.new.collect_schema()
         base = _version(output.table, stager.store(changes.new, schema), schema, output.key)
     changed = list(base.parts) if is_batch else []
@@ -203,16 +219,17 @@ def _fold(
             base = _version(output.table, changed, returned, output.key)
             continue
         if not _fits(stored, returned) and not frame.select(pl.len()).collect().item():
-            frame = pl.LazyFrame() if removed is None else stored.to_frame().lazy()
+            frame = pl.LazyFrame() if removed is None else frame.select(by_name(output.key))
             returned = frame.collect_schema()
         with _about(table):
             schema = unite_schemas(stored, returned)
-        validation.check_no_rename(output, base, returned)
+        if new and {name for name, _ in new.columns} >= set(returned):
+            validation.check_no_rename(output, base, returned)
         combine = partial(merge, removed=removed) if removed is not None else COMBINE[output.mode]
         base = _with_schema(base, schema, stager)
-        parts, new, gone = combine(frame, base, schema, output.key, stager)
+        parts, written, gone = combine(frame, base, schema, output.key, stager)
         base = _version(output.table, parts, schema, output.key)
-        changed = parts if changed else new
+        changed = parts if changed else written
     return base, changed or list(base.parts), returned, gone
 
 

@@ -210,3 +210,28 @@ def test_wiring_that_cannot_give_changes_is_refused(lab, load, inputs, message):
     lab.register(passing("pub", "in.csv", "plain", "other"))
     with pytest.raises(RegistrationError, match=message):
         lab.register(td.transformer(inputs, MIRROR, name="copy")(lambda *frames: frames[0]))
+
+
+def test_a_table_that_obeys_changes_does_not_begin_to_store_them(lab):
+    lab.register(passing("pub", "in.csv", MIRROR, "load"))
+    Path("in.csv").write_text("id,_change\n1,insert\n")
+    lab.trigger("load")
+    Path("in.csv").write_text("id,_change\n1,update\n")
+    with pytest.raises(PlanFailed, match="_change is 'update'"):
+        lab.trigger("load")
+
+
+def test_a_delete_never_takes_a_key_that_only_rounds_to_its_own(lab):
+    lab.register(passing("pub", "in.parquet", MIRROR, "load"))
+    for frame in ({"id": [1], "amount": [10]}, {"id": [1.5], "amount": "x", "_change": "delete"}):
+        pl.DataFrame(frame).write_parquet("in.parquet")
+        lab.trigger("load")
+    assert state(lab) == {1: 10}
+
+
+def test_the_new_batches_of_a_merge_table_are_its_change_feeds(lab):
+    lab.register(passing("pub", "in.csv", td.Table("orders", mode="merge", key="id"), "load"))
+    lab.register(td.sql_transformer("SELECT id FROM orders@NEW", MIRROR))
+    Path("in.csv").write_text("id,_change\n1,delete\n")
+    with pytest.raises(PlanFailed, match="have lost its _change"):
+        lab.trigger("load")

@@ -262,7 +262,9 @@ class FileSource(FilePaths, SourcePlugin):
         context.origin = ", ".join(file.name for file in files[:_MOST_IN_ORIGIN])
         if more := len(files[_MOST_IN_ORIGIN:]):
             context.origin += f" and {more:,} more"
-        if context.feeds_append and any(slots) and not context.was_reread:
+        # With a table for each path, None only leaves that table as it is.
+        joins = context.feeds_append and context.tables < len(slots)
+        if joins and any(slots) and not context.was_reread:
             for path, slot in zip(self._paths, slots, strict=True):
                 if not slot and not has_wildcard(path):
                     self._context.notice(

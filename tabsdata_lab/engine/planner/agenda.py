@@ -199,8 +199,15 @@ class Agenda:
             later = self._state.ledger(table).since(position + 1)
             later = (entry for entry in later if entry.rows is not None)
             end = next((entry.position for entry in islice(later, back, None)), end)
-        own = self.later_than(position - 1)
-        return list(takewhile(lambda entry: (entry.covers or entry.position) < end, own))
+        batch, is_whole = self._state.ledger(table).get(position), bool(points)
+
+        def was_given(entry: Contribution) -> bool:
+            basis = entry.basis or entry.position
+            # A later run for the same day goes back to that day's batch.
+            is_same_day = is_whole and batch and batch.given and entry.agrees_with(batch.params)
+            return basis >= position and bool((entry.covers or basis) < end or is_same_day)
+
+        return list(filter(was_given, self.later_than(position - 1)))
 
 
 def changed_triggers(function: Function, state: State, checkpoint: Checkpoint) -> list[str]:

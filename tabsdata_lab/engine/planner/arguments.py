@@ -14,7 +14,7 @@ from tabsdata_lab.engine.planner.stops import HistoryRemoved
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.references import Head, select_numbers
 from tabsdata_lab.model.specs import Function, Input, Output
-from tabsdata_lab.storage.records import LAST_POSITION, Consumed, Contribution, Version, replace
+from tabsdata_lab.storage.records import LAST_POSITION, Contribution, Version, replace
 from tabsdata_lab.worker.task import Argument, Rows
 
 Table = tuple[Rows, ...]
@@ -30,7 +30,7 @@ class Arguments:
         new: For `@NEW`, the batches of each table, where they are not just that one.
         lookups: The version of each other table, where that is not to be HEAD.
         reset: The reset that it is part of. What has not yet started over is none of its own.
-        changes: For `@CHANGES`, the versions to compare.
+        own: The contribution that the run is to make.
     """
 
     agenda: Agenda
@@ -40,7 +40,7 @@ class Arguments:
     new: Mapping[str, list[Contribution]] = field(default_factory=dict)
     lookups: Mapping[str, int] | None = None
     reset: int = 0
-    changes: Mapping[str, Consumed] = field(default_factory=dict)
+    own: Contribution | None = None
 
     @staticmethod
     def between(
@@ -62,19 +62,40 @@ class Arguments:
         if table in function.outputs or table in state.wiring.loops.get(function.name, ()):
             is_old = self.reset and head and head.reset != self.reset and writer != function.name
             versions = self._by_batch(item, 0 if is_old else self.position - 1)
-        elif item.reference.form == "changes" and table in self.changes:
-            old, new = (state.version(table, number) for number in self.changes[table][:2])
+        elif item.reference.form == "changes" and self.own and table in self.own.changes:
+            old, new = (state.version(table, number) for number in self.own.changes[table][:2])
             versions = [self._readable(old), self._readable(new)]
         elif item.reference.form == "new":
             versions, output = [self._new_rows(item, head)], Output(table, "append")
         elif table in self.agenda.feed.tables and head:
-            versions = self._by_batch(item, self.basis)
+            versions = self._by_batch(item, self._with_own_values(table, self.basis))
         else:
-            then = state.version(table, (self.lookups or {}).get(table, 0))
-            versions = self._by_version(item, then if then and not then.absent else head)
+            versions = self._lookup(item, head)
         if not output.accumulates:  # its last rows have replaced all others
             output = Output(table, "append")
         return Argument(item, tuple(versions), head, output)
+
+    def _with_own_values(self, table: str, upto: int) -> int:
+        """A table that replaces has a batch for each day. The position of the one for this run's."""
+        own, ledger = self.own, self.state.ledger(table)
+        last = own and own.params and ledger.latest(upto)
+        if not (own and last) or last.builds_on_earlier:
+            return upto
+        # Those of the clock are left out, since an earlier plan never has the same.
+        wanted = {n: text for n, text in own.params.items() if n in own.given or n in last.given}
+        found = (e for e in ledger.back(upto) if e.rows is not None and e.agrees_with(wanted))
+        entry = next(found, last)
+        return upto if entry is last else entry.position
+
+    def _lookup(self, item: Input, head: Version | None) -> list[Table]:
+        then = self.state.version(item.table, (self.lookups or {}).get(item.table, 0))
+        if not then or then.absent:
+            return self._by_version(item, head)
+        # A batch of its own time may have come late, as this one has.
+        late = self.agenda.feed.tables and self.state.ledger(item.table).latest(self.basis)
+        if late and late.position > then.position and late.version > then.number:
+            return self._by_batch(item, self.basis)
+        return self._by_version(item, then)
 
     def _new_rows(self, item: Input, head: Version | None) -> Table:
         table, ledger = item.table, self.state.ledger(item.table)

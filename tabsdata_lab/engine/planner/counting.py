@@ -141,9 +141,25 @@ class CountingTurn(Turn):
         if not (due.is_late or self.transaction.owed_from):
             return None
         plan = due.position // POSITIONS_A_PLAN if due.is_late else owed_from
-        return {
-            table: self.state.history.number_after(table, plan) for table in self.agenda.lookups
-        }
+        then = {t: self.state.history.number_after(t, plan) for t in self.agenda.lookups}
+        for table, number in then.items():
+            if self._was_never_made(table, number, due.position):
+                raise stops.lacks_lookup(self.name, table)
+        return then
+
+    def _was_never_made(self, table: str, number: int, position: int) -> bool:
+        """Whether a failure kept a lookup from the version of that time, and it has a later one."""
+        state, behind = self.state, self.wiring.published_behind(table)
+        head, then = state.head(table), state.version(table, number)
+        if not (head and then and head.position > position):
+            return False
+        is_recovered = position // POSITIONS_A_PLAN == self.round.plan.staging
+        missed = self.round.plan.options.get("missed", ()) if is_recovered else ()
+        if any(state.graph.writers.get(published) in missed for published in behind):
+            return True
+        arrived = filter(None, (state.ledger(published).latest(position) for published in behind))
+        own = state.ledger(table).latest(position)
+        return any(e.position > max(then.position, own.position if own else 0) for e in arrived)
 
     def take_out(self, position: int, reason: Reason, old: Contribution | None) -> None:
         table = self.round.plan.options["retract"][0] if reason == "retract" else None
@@ -185,8 +201,8 @@ class CountingTurn(Turn):
                 raise stops.has_gathered_batches(table)
         if new.first:
             taken = Arguments.between(self.function, self.state, new.first, new.position)
-        given = (due.position, due.basis, taken, due.lookups, self.checkpoint.reset, new.changes)
-        arguments = Arguments(self.agenda, self.state, *given).all()
+        given = (due.position, due.basis, taken, due.lookups, self.checkpoint.reset)
+        arguments = Arguments(self.agenda, self.state, *given, new).all()
         self.redo_later(due.position)
         step = self.run(new, arguments=arguments)
         for table in self.agenda.lookups if due.batches else ():
@@ -304,13 +320,14 @@ class CountingTurn(Turn):
     def with_nothing_due(self) -> Steps:
         """Its first run, new parameters, an edit, or else a repeat."""
         agenda, function = self.agenda, self.function
-        shown = {t: entry for t in sorted(agenda.feed.causes) if (entry := agenda.shown(t))}
+        shown = {t: entry for t in sorted(agenda.feed.causes) if (entry := self._asked_for(t))}
         if not shown:
             self.skipped = "its feed has no batch"
             return
         basis = max(entry.position for entry in shown.values())
         has_same_feed = agenda.newest() and not agenda.feed.published.isdisjoint(self.last.feed)
-        if not (agenda.at(basis) or (self.accumulates and has_same_feed)):
+        is_named = self.asked and any(e.params.keys() & self.round.given for e in shown.values())
+        if not (agenda.at(basis) or (self.accumulates and has_same_feed and not is_named)):
             yield from self.work_out(basis, "new")
             return
         if self.asked and function.spec.params and not function.new_inputs:
@@ -335,9 +352,26 @@ class CountingTurn(Turn):
         elif self.is_needless_repeat():
             self.skipped = "its inputs are a repeat"
         elif function.name not in self.round.succeeded or self.inputs_differ():
-            yield from self.repeat(last, Arguments(agenda, self.state, last.position, basis))
+            yield from self.repeat(
+                last, Arguments(agenda, self.state, last.position, basis, own=last)
+            )
         if last.position == agenda.newest_upto(basis).position:
             self.checkpoint = replace(self.checkpoint, code=function.digest)
+
+    def _asked_for(self, table: str) -> Contribution | None:
+        """The batch that a table shows or, if it replaces, its last with the values that are given."""
+        shown, given = self.agenda.shown(table), self.round.given if self.asked else {}
+        if not (shown and shown.params.keys() & given) or table in self.function.new_inputs:
+            return shown
+        wanted = {
+            name: text for name, text in self.values(given, self.round.at).items() if name in given
+        }
+        if shown.agrees_with(wanted) or shown.builds_on_earlier or self.round.confirmed:
+            return shown
+        for entry in self.state.ledger(table).back():
+            if entry.rows is not None and entry.agrees_with(wanted):
+                return entry
+        raise stops.has_other_values(self.name, table, shown.params)
 
     def is_needless_repeat(self) -> bool:
         return False

@@ -7,14 +7,25 @@ from __future__ import annotations
 
 from itertools import islice
 
+from tabsdata_lab.engine.planner.agenda import changed_triggers
 from tabsdata_lab.engine.planner.arguments import Arguments
 from tabsdata_lab.engine.planner.turn import Steps, Turn, identity
-from tabsdata_lab.storage.records import Contribution, replace
+from tabsdata_lab.storage.records import Contribution, Seen, replace
 
 _SCANNED = 64  # batches of an input, to find the newest of each published table behind it
 
 
 class NewestTurn(Turn):
+    def is_triggered(self) -> bool:
+        """A batch that is owed may look up its tables, so it then runs first."""
+        function, state = self.function, self.state
+        is_looked_up = not self.transaction.is_own and not self.wiring.feeds.keys().isdisjoint(
+            state.graph.dependents([function.name])
+        )
+        return super().is_triggered() or (
+            is_looked_up and bool(changed_triggers(function, state, self.checkpoint))
+        )
+
     def work(self, is_triggered: bool) -> Steps:
         function, last, round = self.function, self.checkpoint, self.round
         if not self.named and function.name in round.succeeded and not self.inputs_differ():
@@ -54,9 +65,13 @@ class NewestTurn(Turn):
         for batch in (arrived[-1:] if new.first else arrived) or [new]:
             is_known = batch.position <= self.checkpoint.position
             number = max(batch.batch, self.checkpoint.batch + (not is_known))
-            entry = replace(new, position=batch.position, basis=batch.position, batch=number)
             entry = replace(
-                entry, published=batch.published, identity=identity(entry.basis, values)
+                new,
+                position=batch.position,
+                basis=batch.position,
+                batch=number,
+                published=batch.published,
+                identity=identity(batch.position, values),
             )
             self.outputs.record_newest(entry, result, may_replace=is_known)
             self.count(entry)
@@ -79,6 +94,10 @@ class NewestTurn(Turn):
             entry.rows is None or (entry.position < last.position and entry.change != "edit")
             for _, entry in changes
         )
+        # With a parameter's earlier value, an input shows that batch again.
+        has_moved = any(last.read.get(h.table, Seen.of(h)).first != h.first for h in heads)
+        if has_moved and not (changes or self.function.new_inputs):
+            is_outdated = is_outdated or max(head.position for head in heads) != last.position
         changes = [] if is_outdated else [c for c in changes if c[1].position > last.position]
         for head in heads:
             if is_outdated or head.table not in last.read:

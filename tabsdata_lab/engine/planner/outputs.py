@@ -127,7 +127,8 @@ class Outputs:
         rows = sum(part.rows for part in written.returned)
         added = before.added if before and change != "new" else number
         new = replace(new, rows=rows, parts=written.returned, added=added)
-        if before and written.is_same and change == "edit":
+        is_same = before and written.is_same and (before.mode, before.key) == (new.mode, new.key)
+        if before and is_same and change == "edit":
             new = replace(new, version=before.version, change=before.change)
             ledger.set_rows(new, announced=False)
         else:
@@ -141,8 +142,8 @@ class Outputs:
         for table, written in result.written.items():
             ledger, number = self._state.ledger(table), self._state.next_number(table)
             old = ledger.get(new.position) if may_replace else None
-            entry = replace(new, parts=written.parts, version=number, added=number)
-            entry = replace(entry, rows=sum(part.rows for part in written.parts))
+            rows = sum(part.rows for part in written.parts)
+            entry = replace(new, rows=rows, parts=written.parts, version=number, added=number)
             if old:
                 kept = {name: getattr(old, name) for name in ("batch", "published", "origin")}
                 entry = replace(entry, added=old.added, change="edit", **kept)
@@ -242,6 +243,10 @@ class Outputs:
             sizes = state.heads[table].rows, version.rows
             kept = min(self._rows_before.get(table, 0), *sizes)
             correction.went, correction.came = (size - kept for size in sizes)
+        elif correction and correction.batches and table in state.heads:
+            # A merge may lose rows of other batches too.
+            lost = state.heads[table].rows - version.rows
+            correction.went = max(correction.went, correction.came + lost)
         state.made[table] = version
         ledger.mark_built(version)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from itertools import compress, islice
 from typing import Any
 
@@ -15,8 +16,8 @@ from tabsdata_lab.engine.planner.staged_results import without_files
 from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.turn import Steps
 from tabsdata_lab.model.names import short
-from tabsdata_lab.storage.records import Content, Contribution, replace
-from tabsdata_lab.worker.task import Reading, Result, Rows, SourceRead, Written
+from tabsdata_lab.storage.records import Checkpoint, Content, Contribution, replace
+from tabsdata_lab.worker.task import Reading, Result, Rows, SourceRead, Target, Written
 
 _RECENT = 8  # batches for which a table may have got None, and its last rows still be compared
 _DIGEST_KEPT = 16  # characters of a file's digest, in format 1
@@ -24,6 +25,7 @@ _DIGEST_KEPT = 16  # characters of a file's digest, in format 1
 
 class SourceTurn(CountingTurn):
     def with_nothing_due(self) -> Steps:
+        """Read its source, and take that for a new batch, a repeat or an edit."""
         function, round, newest = self.function, self.round, self.agenda.newest()
         self._key = round.key_of(function.name)
         read = self._staged_read()
@@ -31,34 +33,74 @@ class SourceTurn(CountingTurn):
         kept = read or (None if self.asked else newest)
         given, at = (kept.given, kept.at or round.at) if kept else (round.given, round.at)
         position = read.position if read else max(round.position, self.checkpoint.position + 1)
-        last = self._last_batch(given, at, newest)
         self._new = self.blank(position, self._next_number(None), given, at, 0)
+        is_late = read and read.committed is None and position < self.checkpoint.position
+        last = self._alike(self.agenda.own.back(position)) if is_late else self._last_batch(newest)
         self._reading = self._how_to_read(last)
         read = read or self._inputs_as_read()
-        if last is None:
-            yield from self._new_batch(read, None)
-            return
-        is_edited = self.is_edited(last)
-        starts_appending = function.appends_to_table and last.files and not self.last.files
-        if read is None and (is_edited or starts_appending or self._is_asked_again()):
-            # What its rows build on depends on what the source gives.
-            reread = _files_of(last) if self.last.files and is_edited else ()
+        if read is None and self._must_read_first(last):
+            reread = _files_of(last) if last and self.last.files and self.is_edited(last) else ()
             step = self._step(None, action="read", reading=replace(self._reading, reread=reread))
             yield step
+            assert step.source is not None
             read = step.source
-        if read and read.committed is not None:
+            is_late = self._takes_held_place(read, last)
+        if read is None or last is None or is_late:
+            yield from self._new_batch(read, last)
+        elif read.committed is not None:
             yield from self._replace(self.agenda.at(read.position) or last, read, "edit")
-            return
-        if read and starts_appending:
+        else:
+            yield from self._edit_or_batch(read, last)
+
+    def _must_read_first(self, last: Contribution | None) -> bool:
+        """Whether what its rows build on depends on what the source gives."""
+        if self._overtaken_reads(last):
+            return True
+        return bool(
+            last
+            and (self.is_edited(last) or self._starts_appending(last) or self._is_asked_again())
+        )
+
+    def _starts_appending(self, last: Contribution) -> bool:
+        return bool(self.function.appends_to_table and last.files and not self.last.files)
+
+    def _edit_or_batch(self, read: SourceRead, last: Contribution) -> Steps:
+        is_edited = self.is_edited(last)
+        if self._starts_appending(last):
             read = _without_known_files(read, last)
-        if read and is_edited and self._is_same_batch(read, last):
+        if is_edited and self._is_same_batch(read, last):
             yield from self._replace(last, read, "edit")
-        elif read and self._cannot_tell(read, last, is_edited):
+        elif self._cannot_tell(read, last, is_edited):
             yield from self._replace(last, read, "edit", must_repeat=True)
         else:
             yield from self._new_batch(read, last)
-            if read and self.last.code not in (None, function.digest):
+            if self.last.code not in (None, self.function.digest):
                 self._note_edit_is_not_applied(read)
+
+    def _has_same_values(self, other: Contribution | SourceRead | Checkpoint) -> bool:
+        return self.shown_values(other.given, other.at or self._new.at) == self._new.params
+
+    def _alike(self, entries: Iterable[Contribution]) -> Contribution | None:
+        """The first of these that has rows, and the values of the new batch."""
+        return next((e for e in entries if e.rows is not None and self._has_same_values(e)), None)
+
+    def _overtaken_reads(self, last: Contribution | None) -> list[SourceRead]:
+        """What failed plans hold for these values, where batches with others have come since."""
+        held, after = self.state.held.get(self.function.name, ()), last.position if last else 0
+        return [
+            read
+            for read in held
+            if after < read.position < self.checkpoint.position and self._has_same_values(read)
+        ]
+
+    def _takes_held_place(self, read: SourceRead, last: Contribution | None) -> bool:
+        """A failed day that is loaded again is that batch, and comes before the later days."""
+        for held in self._overtaken_reads(last):
+            if read.content.matches(held.content):
+                read.position, read.batch = held.position, held.batch
+                self._new = replace(self._new, position=held.position, batch=held.batch)
+                return True
+        return False
 
     def _staged_read(self) -> SourceRead | None:
         read = self.round.reads.get(self._key)
@@ -71,11 +113,9 @@ class SourceTurn(CountingTurn):
             )
         return read
 
-    def _last_batch(
-        self, given: dict[str, str], at: int, newest: Contribution | None
-    ) -> Contribution | None:
+    def _last_batch(self, newest: Contribution | None) -> Contribution | None:
         """The last one with these parameters. Each table has its own, since only some may change."""
-        last = self.last_with(0, given, at)
+        last = self.last_with(0, self._new.given, self._new.at)
         return last or (None if self.function.spec.params else newest)  # from when it had a feed
 
     def _how_to_read(self, last: Contribution | None) -> Reading:
@@ -137,9 +177,9 @@ class SourceTurn(CountingTurn):
         read.position, read.given, read.at = new.position, new.given, new.at
         read.batch = new.batch if self._reading.replays else self._next_number(read.content)
         # A plugin whose cursor moved on gives the same rows again from the old one. Files may not.
-        moves_on = not read.fingerprint and read.state not in (None, step.checkpoint.state)
         is_old = read.was_reread or self._reading.replays or read.repeats(self._last_content)
-        read.replaceable = moves_on or is_old or not read.paths()
+        read.replaceable = read.has_moved_from(step.checkpoint.state) or is_old or not read.paths()
+        read.is_dated = not read.is_incremental and any(p.timezone for p in function.spec.params)
         read.for_accumulator = function.name in self.wiring.feeds
         step.source = self.round.reads[self._key] = read
 
@@ -155,7 +195,7 @@ class SourceTurn(CountingTurn):
         return step
 
     def _is_same_batch(self, read: SourceRead, last: Contribution) -> bool:
-        has_moved = not read.fingerprint and read.state not in (None, self.checkpoint.state)
+        has_moved = read.has_moved_from(self.checkpoint.state)
         has_no_inputs = not (read.slots or read.fingerprint)  # so only a trigger brings a batch
         is_same = read.repeats(self._last_content) or (has_no_inputs and not self.asked)
         return read.was_reread or (is_same and not (has_moved or last.retracted))
@@ -171,7 +211,7 @@ class SourceTurn(CountingTurn):
         """Whether other rows than last time may be a correction as well as a new batch."""
         name, has_state = self.function.name, read.state is not None and not read.fingerprint
         is_believed = self.round.confirmed or read.is_incremental or has_state
-        if is_believed or not last.rows or read.position < last.position:
+        if is_believed or not last.rows:
             return False
         if name not in self.wiring.feed_accumulators or not self.function.outputs:
             return False
@@ -192,13 +232,7 @@ class SourceTurn(CountingTurn):
         function, position = self.function, self._new.position
         is_late = position < self.checkpoint.position
         targets = self.targets(dict.fromkeys(function.outputs, position), "new")
-        earlier = {table: self._last_rows(table) for table in targets}
-        following = {table: self._next_rows(table) for table in targets if is_late}
-        for table, target in targets.items():
-            if not is_late:
-                targets[table] = self.outputs.compared(target, earlier[table], skips_same=True)
-            elif function.name in self.wiring.feed_keyless and not self.round.confirmed:
-                targets[table] = self.outputs.compared(target, following[table], overlap_on=())
+        targets = {table: self._with_neighbours(to, is_late) for table, to in targets.items()}
         skips = self._reading.skips_repeat or is_late
         self._reading = replace(self._reading, drops_same=not is_late, skips_repeat=skips)
         step = self._step(read, targets=targets)
@@ -207,22 +241,24 @@ class SourceTurn(CountingTurn):
         assert step.source is not None
         read = step.source
         self.round.notice(*read.notices)
+        following = next(self.agenda.later_than(position), None) if is_late else None
+        if following and following.batch <= read.batch:  # its function had another name meanwhile
+            read.batch = self._next_number(None)
         new = self._described(replace(self._new, batch=read.batch), read, result, last)
         # Where it returned None for new rows, that is noted too, for a replay.
         has_new_rows = read.paths() and not read.content.matches(self._last_content)
         is_noted = not result.is_repeat and bool(result.written or has_new_rows)
         is_new = function.kind == "subscriber" and not result.is_repeat
         for table in targets:
-            written, old = result.written.get(table), earlier[table]
-            if written and written.overlaps and (later := following[table]):
-                raise stops.repeats_next_batch(
-                    table, new.batch, later.batch, self.round.plan.staging
-                )
-            if old and (result.is_repeat or (written and written.is_same and not is_late)):
-                self._note_source(table, old, new)
-                if written and written.parts:
+            written, old = result.written.get(table), self._last_rows(table, is_late)
+            if (old and result.is_repeat) or (written and written.is_same):
+                if old and not is_late:
+                    self._note_source(table, old, new)
+                if old and written and written.parts:
                     self.outputs.add_version(table, written, step, old.position, repeats=True)
             elif written or is_noted:
+                if written and not self.round.confirmed:
+                    self._check_not_overtaken(table, read, written)
                 is_new = True
                 self.record(table, new, "new", written, step)
         number = last.batch if last and not is_new else new.batch
@@ -236,8 +272,33 @@ class SourceTurn(CountingTurn):
             step.skipped += ". A replay sends them again" * (function.kind == "subscriber")
         self._advance(read, result, number, is_late)
 
-    def _last_rows(self, table: str) -> Contribution | None:
+    def _with_neighbours(self, target: Target, is_late: bool) -> Target:
+        """Its rows are no batch if they are those before it, or those that a later night brought."""
+        table, wiring = target.output.table, self.wiring
+        target = self.outputs.compared(target, self._last_rows(table, is_late), skips_same=True)
+        if not (is_late and table in wiring.counted and not self.round.confirmed):
+            return target
+        following = self.outputs.compared(Target(target.output), self._next_rows(table)).compared
+        overlap_on = () if following and table in wiring.counted_keyless else None
+        return replace(target, following=following, overlap_on=overlap_on, skips_same=True)
+
+    def _check_not_overtaken(self, table: str, read: SourceRead, written: Written) -> None:
+        """Stop where a later read of its source may have corrected, or undone, a held batch."""
+        if not self.last.read_by > read.plan > 0:
+            return
+        plan, later = self.round.plan.staging, self._next_rows(table)
+        is_day_again = table in self.wiring.counted_keyless and self._is_asked_again()
+        if later and (written.overlaps or is_day_again):
+            raise stops.repeats_next_batch(table, read.batch, later.batch, plan)
+        is_last = next(self.state.ledger(table).since(self._new.position), None) is None
+        is_snapshot = not (read.is_incremental or read.files) and self._has_same_values(self.last)
+        if is_last and is_snapshot and (old := self._last_rows(table, is_late=True)):
+            raise stops.source_went_back(self.name, table, old.batch, plan)
+
+    def _last_rows(self, table: str, is_late: bool) -> Contribution | None:
         new = self._new
+        if is_late:
+            return self._alike(self.state.ledger(table).back(new.position))
         last = self.last_with(0, new.given, new.at, table)
         if not self.function.spec.params and not (
             last and (last.rows is not None or last.retracted)
@@ -247,8 +308,7 @@ class SourceTurn(CountingTurn):
         return last
 
     def _next_rows(self, table: str) -> Contribution | None:
-        later = self.state.ledger(table).since(self._new.position + 1)
-        return next((entry for entry in later if entry.rows is not None), None)
+        return self._alike(self.state.ledger(table).since(self._new.position + 1))
 
     def _note_edit_is_not_applied(self, read: SourceRead) -> None:
         if read.slots and not read.paths() and self.function.name in self.wiring.feed_accumulators:
@@ -363,6 +423,8 @@ class SourceTurn(CountingTurn):
             targets[table] = self.outputs.compared(
                 targets[table], unchanged[table], skips_same=True
             )
+        if read:
+            read.may_correct = True
         self._new = replace(self._new, position=old.position, batch=old.batch)
         self._reading = replace(self._reading, last=Content(), drops_same=False)
         step = self._step(read, targets=targets)
@@ -372,8 +434,12 @@ class SourceTurn(CountingTurn):
         self.round.notice(*read.notices)
         if must_repeat and not self.outputs.are_same(step, result):
             raise stops.correction_or_batch(self.name, old.batch, is_edited=self.is_edited(old))
-        later = [e for e in self.agenda.later_than(old.position) if e.identity == old.identity]
-        taken = next((entry for entry in later if read.repeats(entry.content)), None)
+        held = self.state.held.get(function.name, ())
+        later: list[Contribution | SourceRead] = [
+            *(e for e in self.agenda.later_than(old.position) if e.identity == old.identity),
+            *(other for other in held if self._has_same_values(other) and not other.may_correct),
+        ]
+        taken = next((other for other in later if read.repeats(other.content)), None)
         if taken and not read.repeats(old.content):
             raise stops.source_has_later_batch(self.name, old.batch, taken.batch)
         new = replace(self._described(self._new, read, result, old), repeats=old.repeats)

@@ -9,7 +9,8 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from tabsdata_lab.model.graph import Graph
-from tabsdata_lab.storage.records import Checkpoint, Part
+from tabsdata_lab.model.parameters import Values, set_values
+from tabsdata_lab.storage.records import Checkpoint, Part, from_microseconds
 from tabsdata_lab.worker.task import Result, Rows, Slot, SourceRead
 
 if TYPE_CHECKING:
@@ -70,7 +71,13 @@ def signature(step: Run) -> str:
         and (step.source.slots, step.reading and step.source.repeats(step.reading.last)),
         [[list(map(content, each)) for each in argument.versions] for argument in step.arguments],
         [
-            (t, list(map(content, (*to.rows, to.compared))), to.previous, to.reset, to.overlap_on)
+            (
+                t,
+                list(map(content, (*to.rows, to.compared, to.following))),
+                to.previous,
+                to.reset,
+                to.overlap_on,
+            )
             for t, to in step.targets.items()
         ],
     )
@@ -92,9 +99,16 @@ def is_only_copy(
     wanted = read.for_accumulator or name in graph.wiring.feeds
     if not wanted or read.replaceable or read.committed is not None:
         return False
-    if read.files:
+    if read.files and not read.is_dated:
         return bool(unloaded(read, loaded))
-    return not (read.repeats(checkpoint.content) and read.given == checkpoint.given)
+    is_same = values_of(name, read, graph) == values_of(name, checkpoint, graph)
+    return not (is_same and read.repeats(checkpoint.content))
+
+
+def values_of(name: str, run: SourceRead | Checkpoint, graph: Graph) -> Values:
+    """The parameters that a run was given, with those that its function takes from the clock."""
+    params = graph.functions[name].spec.params if name in graph.functions else ()
+    return set_values(params, {}, from_microseconds(run.at)) | run.given
 
 
 def unloaded(read: SourceRead, loaded: set[tuple[str, str]]) -> list[Any]:

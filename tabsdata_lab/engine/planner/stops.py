@@ -49,7 +49,7 @@ class HistoryRemoved(Unavailable):
     """The last version that a vacuum has taken from a history."""
 
 
-def lacks_rows(name: str, what: Unavailable, *, counts: bool) -> NotFound:
+def lacks_rows(name: str, what: Unavailable, *, counts: bool, corrects: bool) -> NotFound:
     if isinstance(what, WrittenOtherwise):
         return NotFound(
             f"{name} has changed its write mode or key since {what}, so the table cannot be put "
@@ -60,6 +60,11 @@ def lacks_rows(name: str, what: Unavailable, *, counts: bool) -> NotFound:
         return NotFound(
             f"{name} needs {what}, which a vacuum has removed. For the history since then, have it "
             f"read {history_from(table, int(number) + 1)}."
+        )
+    if corrects:
+        return NotFound(
+            f"This correction needs {what} for {name}, and a vacuum has removed that or the lab never "
+            f"kept it. If it is a lookup, replay {name} first. Otherwise correct the tables downstream."
         )
     ways = (
         "Replay all batches of the function that made it. If it is new to this function, trigger "
@@ -104,9 +109,32 @@ def correction_or_batch(name: str, batch: int, *, is_edited: bool) -> Conflict:
 
 def repeats_next_batch(table: str, batch: int, following: int, plan: int) -> Conflict:
     return Conflict(
-        f"Batch {batch} of {short(table)} has rows that are also in batch {following}, which may be "
-        f"its correction. If so, cancel plan {plan} to drop it. To add it all the same, recover "
+        f"Batch {batch} of {short(table)} has rows or a day that are also in batch {following}, which "
+        f"may be its correction. If so, cancel plan {plan} to drop it. To add it all the same, recover "
         "with confirm=True."
+    )
+
+
+def source_went_back(name: str, table: str, batch: int, plan: int) -> Conflict:
+    return Conflict(
+        f"Since plan {plan}, {short(table)} has been given the rows of batch {batch} again, so what "
+        f"that plan holds is out of date. Cancel plan {plan} to drop it. To add it all the same, "
+        f"recover with confirm=True, and then trigger {name}."
+    )
+
+
+def has_other_values(name: str, table: str, params: dict[str, str]) -> Conflict:
+    values = ", ".join(f"{param}={text}" for param, text in params.items())
+    return Conflict(
+        f"{short(table)} holds the rows for {values}, and has no batch for the values that {name} was "
+        "given. Trigger its function with those, or give confirm=True to use the rows that it holds."
+    )
+
+
+def lacks_lookup(name: str, table: str) -> Conflict:
+    return Conflict(
+        f"{name} looks up {short(table)} as at the time of its batch, but the plan that was to make "
+        "that version failed. To use the newest version, recover with confirm=True."
     )
 
 

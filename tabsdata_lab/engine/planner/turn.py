@@ -92,7 +92,8 @@ class Turn(ABC):
             yield from self.work(is_triggered)
             yield from self._build()
         except Unavailable as what:
-            raise stops.lacks_rows(self.name, what, counts=name in self.wiring.feeds) from None
+            counts, corrects = name in self.wiring.feeds, self.round.corrects
+            raise stops.lacks_rows(self.name, what, counts=counts, corrects=corrects) from None
         self._save()
 
     def is_triggered(self) -> bool:
