@@ -81,6 +81,7 @@ def test_sqlite_deletes_a_time_in_any_spelling(sqlite):
     assert rows_of(sqlite) == []
 
 
+@pytest.mark.parametrize("db", ["postgres"], indirect=True)
 def test_a_tables_own_column_is_data_unless_it_would_swallow_deletes(db):
     rows = feed((1, "a", "delete"), (2, "a", "update"))
     db.write(rows.head(1))

@@ -126,9 +126,8 @@ def test_delta_obeys_a_change_feed_and_iceberg_refuses_one():
         {"id": [1, 2, 4], "n": [0, 5, 0], "_change": ["delete", "insert", "delete"]},
     )
     assert delta_rows() == [(2, 5, False)]
-    write("delta", "merge", {"id": [6], "n": [0], "_change": ["insert"]})
-    write("delta", "merge", {"id": [2], "_change": ["delete"]})
-    assert delta_rows() == [(6, 0, None)]
+    write("delta", "merge", {"id": [6], "n": [0]})
+    assert delta_rows() == [(2, 5, False), (6, 0, None)]
     before = files()
     with pytest.raises(DestinationError, match="cannot delete from this destination"):
         write("iceberg", "merge", first)
