@@ -28,7 +28,7 @@ from tabsdata_lab.engine.planner.transaction import Changes
 from tabsdata_lab.exceptions import Conflict, StorageError, TabsdataError
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
-from tabsdata_lab.storage import checkpoints, contributions, plans, versions
+from tabsdata_lab.storage import checkpoints, contributions, leases, plans, versions
 from tabsdata_lab.storage.catalog import CatalogDisconnected
 from tabsdata_lab.storage.folder import STAGING, staging_path
 from tabsdata_lab.storage.plans import PlanRecord
@@ -91,6 +91,8 @@ class PlanWriter:
             progress = self._planner.progress_after(step, number, self._saved_revision)
             self._write_progress(db, progress, with_reads=True)
         self._note_saved(progress)
+        if leases.size_of(staged.values()) >= leases.LARGE:
+            self._store.after_large_commit()
         return Committed(number, at, changes)
 
     def _check_writers(self, db: sa.Connection, graph: Graph, step: Commit) -> None:

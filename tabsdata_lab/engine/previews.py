@@ -16,7 +16,7 @@ from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import checkpoints, plans, versions
 from tabsdata_lab.storage.folder import Damage, Folder, VersionFiles, part_path
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import Part
+from tabsdata_lab.storage.records import Part, Version
 from tabsdata_lab.storage.store import Store
 
 if TYPE_CHECKING:
@@ -93,35 +93,49 @@ def diffs(store: Store, user: User, plan_id: int) -> dict[str, Diff]:
                 f"Plan {plan_id} has no diffs: it is {plan.note or plan.status}, and not an "
                 "open preview. Preview a function, or diff two versions."
             )
-        return {
-            short(table): _diff(db, store.folder, plan, table, made)
+        compared = {
+            table: (made, *_compared(db, plan, table, made))
             for table, made in tables.items()
             if user.may("read", table)
         }
+    return {short(table): _diff(store, plan, table, *each) for table, each in compared.items()}
 
 
-def _diff(
-    db: sa.Connection, folder: Folder, plan: PlanRecord, table: str, made: dict[str, Any]
-) -> Diff:
-    from tabsdata_lab.query.diff import diff_versions  # which loads DuckDB
-
-    old = versions.numbered(db, table, [made["old"]]).get(made["old"])
+def _compared(
+    db: sa.Connection, plan: PlanRecord, table: str, made: dict[str, Any]
+) -> tuple[Version | None, Version | None]:
+    """The version before the preview's, and the one that its commit has made."""
+    found = versions.numbered(db, table, [made["old"], made["new"]])
+    old, new = found.get(made["old"]), found.get(made["new"])
     # A later commit under that number belongs to another table, which took a dropped one's name.
     if made["old"] and (old is None or old.removed or (old.commit or 0) > (plan.pin or 0)):
         raise _gone(plan, table, made["old"])
-    before = None
-    if old and not old.absent:
-        folder.check_present(old)
-        before = folder.stored(old)
+    is_own = new and not new.removed and plans.get(db, new.plan or 0).staging == plan.staging
+    return old, new if is_own else None
+
+
+def _diff(
+    store: Store,
+    plan: PlanRecord,
+    table: str,
+    made: dict[str, Any],
+    old: Version | None,
+    committed: Version | None,
+) -> Diff:
+    from tabsdata_lab.query.diff import diff_versions  # which loads DuckDB
+
+    before = store.readable(old) if old and not old.absent else None
     parts = [Part(*part) for part in made["parts"]]
     try:
-        files = tuple(_staged_or_committed(folder, part) for part in parts)
+        files = tuple(_staged_or_committed(store.folder, part) for part in parts)
+        _, rows, indexes = store.folder.files(parts)
+        after = VersionFiles(short(table), made["new"], files, rows, indexes=indexes)
     except Damage:
         if plan.open:
             raise
-        raise _gone(plan, table, made["new"]) from None
-    _, rows, indexes = folder.files(parts)
-    after = VersionFiles(short(table), made["new"], files, rows, indexes=indexes)
+        if not committed:
+            raise _gone(plan, table, made["new"]) from None
+        after = store.readable(committed)  # it has been packed
     key = made["key"] if old is None or old.key == tuple(made["key"]) else ()
     return diff_versions(before, after, key or None, unique=bool(key))
 

@@ -94,6 +94,7 @@ from tabsdata_lab.functions.sources import (
 from tabsdata_lab.model.functions import TabsdataFunction
 from tabsdata_lab.security.connections import Connection
 from tabsdata_lab.security.secrets import EnvironmentSecret, HashiCorpSecret, Secret
+from tabsdata_lab.storage.folder import Lease
 from tabsdata_lab.tableframe.expressions import Expr
 from tabsdata_lab.tableframe.frame import TableFrame
 
@@ -583,7 +584,10 @@ class Writer:
                 "neither from its structure nor from the text that made it. Write it out with "
                 "literals where it is assigned or declared, or build it inside the function"
             )
-        if isinstance(value, pl.LazyFrame) and value.explain(optimized=False).startswith("DF ["):
+        # Packing may delete the files that a frame of one of the lab's versions scans.
+        if isinstance(value, pl.LazyFrame) and (
+            Lease.is_held_by(value) or value.explain(optimized=False).startswith("DF [")
+        ):
             rows = self.expression(pl.LazyFrame.collect(value), name)
             is_table = type(value) is TableFrame
             return f"{self.expression(TableFrame, '')}({rows})" if is_table else f"{rows}.lazy()"

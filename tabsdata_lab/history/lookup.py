@@ -23,9 +23,9 @@ from tabsdata_lab.model.references import (
 )
 from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import versions
-from tabsdata_lab.storage.folder import VersionFiles
+from tabsdata_lab.storage.folder import Lease, VersionFiles
 from tabsdata_lab.storage.parquet import read_schema
-from tabsdata_lab.storage.records import Version
+from tabsdata_lab.storage.records import Part, Version
 from tabsdata_lab.storage.store import Store
 from tabsdata_lab.tableframe.changes import needs_key
 
@@ -97,17 +97,28 @@ def history(
     found = resolve(db, graph, reference, table)
     if not (key := key_for(graph, found[-1], None)):
         raise QueryError(needs_key(short(table), "HISTORY"))
-    return partial(history_of, found, key, store.folder)
+
+    def build() -> Relation:
+        stored, leases = zip(*map(store.leased, found), strict=True)
+        relation, lease = history_of(stored, key, store.folder), Lease(*leases)
+        relation.versions = [replace(each, lease=lease) for each in relation.versions]
+        return relation
+
+    return build
 
 
 def readable(store: Store, version: Version) -> VersionFiles:
-    store.folder.check_present(version)
-    return store.folder.stored(version)
+    return store.readable(version)
 
 
 def schema_of(store: Store, version: Version) -> pl.Schema:
-    smallest = min(version.parts, key=lambda part: (part.is_index, part.size))
-    return read_schema(readable(store, replace(version, parts=(smallest,))).paths[0])
+    def smallest(parts: tuple[Part, ...]) -> tuple[Part]:
+        return (min(parts, key=lambda part: (part.is_index, part.size)),)
+
+    version, _lease = store.leased(version, smallest)
+    version = replace(version, parts=smallest(version.parts))
+    store.folder.check_present(version)
+    return read_schema(store.folder.stored(version).paths[0])
 
 
 def relations(
@@ -115,7 +126,10 @@ def relations(
 ) -> dict[Reference, Any]:
     """What each name in a query stands for, all from one state. A table wins over a frame."""
     found: dict[Reference, Any] = {}
-    histories: dict[Reference, Callable[[], Relation]] = {}
+    later: dict[Reference, Callable[[], Any]] = {}  # once the catalog transaction has ended
+
+    def stored(reference: Reference, meant: list[Version]) -> Any:
+        return list(map(store.readable, meant)) if reference.is_many else store.readable(meant[0])
 
     def is_compared(earlier: Reference) -> bool:
         return any(other.name == earlier.name and other != earlier for other in references)
@@ -132,15 +146,17 @@ def relations(
                 found[reference] = frame
                 continue
             if reference.form == "history":
-                histories[reference] = history(db, store, graph, reference, table)
-                continue
-            if _is_before_the_first(db, reference, table) and is_compared(reference):
-                first = readable(store, resolve(db, graph, Reference(table), table)[0])
-                found[reference] = first.frame().clear().collect()
-                continue
-            stored = [readable(store, each) for each in resolve(db, graph, reference, table)]
-            found[reference] = stored if reference.is_many else stored[0]
-    return found | {reference: build() for reference, build in histories.items()}
+                later[reference] = history(db, store, graph, reference, table)
+            elif _is_before_the_first(db, reference, table) and is_compared(reference):
+                head = resolve(db, graph, Reference(table), table)[0]
+                later[reference] = partial(_no_rows, store, head)
+            else:
+                later[reference] = partial(stored, reference, resolve(db, graph, reference, table))
+    return found | {reference: build() for reference, build in later.items()}
+
+
+def _no_rows(store: Store, version: Version) -> pl.DataFrame:
+    return schema_of(store, version).to_frame()
 
 
 def _is_before_the_first(db: sa.Connection, reference: Reference, table: str) -> bool:

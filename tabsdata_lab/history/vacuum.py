@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
 
@@ -41,6 +41,9 @@ class Vacuumed:
 
     Attributes:
         batches: For each table, those whose rows go, so that they cannot be replayed from it.
+        files, bytes: What the removal frees, apart from packing.
+        packed: How many versions were packed or, in a dry run, would be tried.
+        packed_bytes: What that freed, which a dry run cannot tell.
     """
 
     versions: dict[str, list[int]]
@@ -48,6 +51,8 @@ class Vacuumed:
     bytes: int
     dry_run: bool
     batches: dict[str, list[int]] = field(default_factory=dict)
+    packed: int = 0
+    packed_bytes: int = 0
 
     @property
     def count(self) -> int:
@@ -70,6 +75,12 @@ class Vacuumed:
             f"{'could' if self.dry_run else 'can'} no longer be replayed."
             for table, numbers in self.batches.items()
         ]
+        if self.packed:
+            lines.append(
+                f"Would then try to pack {self.packed:,} version(s)."
+                if self.dry_run
+                else f"Packed {self.packed:,} version(s), which freed {size_text(self.packed_bytes)} more."
+            )
         return "\n".join([f"{first} {size_text(self.bytes)}.", *lines])
 
 
@@ -80,7 +91,16 @@ def vacuum(
     older_than: timedelta | datetime | str | None,
     dry_run: bool,
 ) -> Vacuumed:
-    sweep = partial(_sweep, store, user, keep_last, older_than, dry_run)
+    from tabsdata_lab.history import packing  # a listing loads this module
+
+    removed = _remove(store, partial(_sweep, store, user, keep_last, older_than, dry_run), dry_run)
+    if dry_run:
+        return removed
+    packed = packing.pack(store)
+    return replace(removed, packed=packed.versions, packed_bytes=packed.bytes)
+
+
+def _remove(store: Store, sweep: Callable[[int | None], Vacuumed], dry_run: bool) -> Vacuumed:
     with suppress(WriteFailed):
         return sweep(None)
     # The disk is full. The reserve has room to record a few versions, whose files make room for more.
@@ -108,8 +128,9 @@ def _sweep(
 ) -> Vacuumed:
     """Remove the garbage, and at `most` so many versions."""
     from tabsdata_lab.functions import drafts  # slow to import, and a listing loads this module
+    from tabsdata_lab.history import packing
 
-    folder = store.folder
+    folder, packed = store.folder, 0
     store.check_not_duplicated()
     # Listing a large bucket takes longer than a plan waits for the lock.
     stored = {path: size for path, size in folder.sizes(PARTS).items() if _PART.fullmatch(path)}
@@ -134,6 +155,10 @@ def _sweep(
         garbage = _garbage(db, stored, open_plans)
         freed = registry.prune_values(db, drafts.needed_values(db, open_plans))
         if dry_run:
+            packed = sum(
+                j.base is not None and packing.is_free(db, store, j)
+                for j in packing.jobs(db, store)
+            )
             db.rollback()
     files = {path: stored[path] for path in garbage}
     for stray in orphans.among(folder):
@@ -144,7 +169,7 @@ def _sweep(
         _delete_garbage(store, garbage)
         store.catalog.shrink()
     removed = {short(table): numbers for table, numbers in doomed.items()}
-    return Vacuumed(removed, len(files), sum(files.values()) + freed, dry_run, batches)
+    return Vacuumed(removed, len(files), sum(files.values()) + freed, dry_run, batches, packed)
 
 
 def _cutoff(older_than: timedelta | datetime | str, now: datetime) -> datetime:

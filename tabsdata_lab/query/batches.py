@@ -38,6 +38,7 @@ class File:
     """A stored file, to be sent as it is."""
 
     path: str
+    lease: object = None  # keeps it from being packed until it has been sent
 
     def encoded(self) -> Iterator[bytes]:
         with Path(self.path).open("rb") as file:

@@ -274,7 +274,8 @@ def rows(
 @_route(Lab.read)
 def parts(lab: Lab, ref: Ref, content: str | None = None) -> list[File]:
     """The Parquet files of a version, whose rows in order are its own. In JSON, each is in Base64."""
-    return list(map(File, written_out(_pinned(lab, ref, content)).paths))
+    files = written_out(_pinned(lab, ref, content))
+    return [File(path, files.lease) for path in files.paths]
 
 
 @_route(Lab.sql, most_bytes=LARGE_BYTES)
@@ -336,8 +337,7 @@ def _described(found: Diff) -> dict[str, Any]:
 
 def _content_of(files: VersionFiles) -> str:
     """A digest that tells a version from one of the same number in a table that was made anew."""
-    names = " ".join(Path(path).name for path in files.paths)
-    return hashlib.sha256(names.encode()).hexdigest()[:16]
+    return hashlib.sha256(f"{files.committed_at} {files.rows}".encode()).hexdigest()[:16]
 
 
 def _pinned(lab: Lab, ref: str, content: str | None) -> VersionFiles:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -24,6 +24,13 @@ class FileList(NamedTuple):
 
     def starts_with(self, prefix: Sequence[Part]) -> bool:
         return _names(self.parts[: len(prefix)]) == _names(prefix)
+
+    def replacing(self, old: Sequence[Part], new: Sequence[Part]) -> FileList:
+        """Later indexes select by position, so both prefixes must make the same number of rows."""
+        assert sum(part.rows for part in old) == sum(part.rows for part in new)
+        return (
+            self._replace(parts=(*new, *self.parts[len(old) :])) if self.starts_with(old) else self
+        )
 
 
 def _names(parts: Sequence[Part]) -> list[tuple[str, bool]]:
@@ -57,14 +64,17 @@ def starting_with(db: sa.Connection, prefix: Sequence[Part]) -> list[FileList]:
     return [each for each in listing(db, prefix[-1].digest) if each.starts_with(prefix)]
 
 
-def replace_prefix(db: sa.Connection, old: Sequence[Part], new: Sequence[Part]) -> None:
-    """In every list that starts with the files `old`. The `new` ones must have been published.
-
-    Later indexes select by position, so both must make the same number of rows.
-    """
-    assert sum(part.rows for part in old) == sum(part.rows for part in new)
-    found = starting_with(db, old)
-    save(db, [each._replace(parts=(*new, *each.parts[len(old) :])) for each in found])
+def replace_prefix(
+    db: sa.Connection,
+    old: Sequence[Part],
+    new: Sequence[Part],
+    *further: tuple[Sequence[Part], Sequence[Part]],
+) -> None:
+    """In every list that starts with the files `old`, and then any `further` prefixes of those lists."""
+    lists = starting_with(db, old)
+    for pair in ((old, new), *further):
+        lists = [each.replacing(*pair) for each in lists]
+    save(db, lists)
 
 
 def save(db: sa.Connection, lists: Sequence[FileList]) -> None:
@@ -78,3 +88,39 @@ def save(db: sa.Connection, lists: Sequence[FileList]) -> None:
             key = {"place": table, "position": position, "since": commit}
             update = schema.contributions.update().filter_by(**key)
             db.execute(update.values(parts=contributions.parts_to_json(parts)))
+
+
+class Stored(NamedTuple):
+    """What packing needs to know of a version."""
+
+    files: FileList
+    schema: str
+    is_restored: bool
+    tried: int  # the version against which it was found not to be worth packing, or 0
+
+
+def histories(db: sa.Connection, size: int) -> list[list[Stored]]:
+    """The kept versions, oldest first, of each table that has had one of this size."""
+    large = sa.select(_version.table).where(_version.size >= size)
+    query = sa.select(schema.versions).where(_version.table.in_(large), ~_version.removed)
+    rows = db.execute(query.order_by(_version.table, _version.number)).all()
+    found: dict[str, list[Stored]] = {}
+    for row, parts in zip(rows, versions.parts_of(db, [row.parts for row in rows]), strict=True):
+        files = FileList(row.table, row.number, row.commit, parts)
+        stored = Stored(files, row.schema, bool(row.copy_of), row.origin.get(versions.TRIED, 0))
+        found.setdefault(row.table, []).append(stored)
+    return list(found.values())
+
+
+def note_tried(db: sa.Connection, version: FileList, against: int) -> None:
+    key = {"table": version.table, "number": version.number, "commit": version.commit}
+    if origin := db.scalar(sa.select(_version.origin).filter_by(**key)):
+        origin[versions.TRIED] = against
+        db.execute(schema.versions.update().filter_by(**key).values(origin=origin))
+
+
+def forget_unlisted(db: sa.Connection, digests: Iterable[str]) -> list[str]:
+    """Those of these parts that no list has."""
+    unlisted = [digest for digest in digests if not listing(db, digest)]
+    db.execute(schema.parts.delete().where(schema.parts.c.digest.in_(unlisted)))
+    return unlisted

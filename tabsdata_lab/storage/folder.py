@@ -8,18 +8,21 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from stat import S_ISREG
+from typing import Any
+
+import polars as pl
 
 from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.model.names import short
 from tabsdata_lab.storage.parquet import digest_of, make_durable
 from tabsdata_lab.storage.patches import Files
 from tabsdata_lab.storage.records import Part, Version
-from tabsdata_lab.tableframe.frame import TableFrame
+from tabsdata_lab.tableframe.frame import TableFrame, wrap
 
 CATALOG = "catalog.db"
 SETTINGS = "lab.json"
@@ -119,6 +122,29 @@ def _has_digest(path: str, digest: str, modified: int) -> bool:
     return True
 
 
+class Lease:
+    """While this object lives, its version is not packed. See `leases`. A pickled copy holds nothing."""
+
+    def __init__(self, *others: Lease | None) -> None:
+        self._others = others
+
+    def __reduce__(self) -> Any:
+        return Lease, ()
+
+    def held_by(self, frame: pl.LazyFrame) -> TableFrame:
+        """The same query, with this object in its plan, and so in that of any frame made from it."""
+        return wrap(frame.pipe_with_schema(self._unchanged))
+
+    @staticmethod
+    def is_held_by(frame: pl.LazyFrame) -> bool:
+        """Whether any lease is."""
+        state = frame.__getstate__()
+        return __name__.encode() in state and b"_unchanged" in state
+
+    def _unchanged(self, frame: pl.LazyFrame, schema: Any) -> pl.LazyFrame:
+        return frame
+
+
 @dataclass(frozen=True)
 class VersionFiles:
     """A version's files. Without `indexes`, their rows in order are the version's. The first has
@@ -134,6 +160,7 @@ class VersionFiles:
     committed_at: datetime | None = None  # None until its plan commits
     skip: int = 0  # leading rows that are left out, for `@NEW`
     indexes: tuple[int, ...] = ()  # which of the files are those of patches
+    lease: Lease | None = field(default=None, compare=False, repr=False)
 
     @property
     def files(self) -> Files:
@@ -144,7 +171,8 @@ class VersionFiles:
         return sum(self.part_rows) - self.skip
 
     def frame(self) -> TableFrame:
-        return self.files.frame(self.skip)
+        frame = self.files.frame(self.skip)
+        return self.lease.held_by(frame) if self.lease else frame
 
     def __str__(self) -> str:
         return f"{self.table}@{self.number}"
@@ -225,14 +253,18 @@ class Folder:
     def check_present(self, version: Version) -> None:
         """Catch a missing or altered file before it can be read as something else."""
         with Damage.to(version):
-            for part in version.parts:
-                file = self.locate(part.path)
-                try:
-                    intact = is_intact(file, part.digest, part.size)
-                except OSError:
-                    raise Damage(file, missing=True) from None
-                if not intact:
-                    raise Damage(file, missing=False)
+            self.check_parts(version.parts)
+
+    def check_parts(self, parts: Iterable[Part]) -> None:
+        """As `check_present`. Raises Damage."""
+        for part in parts:
+            file = self.locate(part.path)
+            try:
+                intact = is_intact(file, part.digest, part.size)
+            except OSError:
+                raise Damage(file, missing=True) from None
+            if not intact:
+                raise Damage(file, missing=False)
 
     def check_stored(self, version: Version) -> None:
         """As `check_present`, for a version that is not about to be read."""

@@ -118,9 +118,8 @@ class Mirror(Folder):
             missing.append(path)
         return missing
 
-    def check_present(self, version: Version) -> None:
-        with Damage.to(version):
-            self.fetch(part.path for part in version.parts)
+    def check_parts(self, parts: Iterable[Part]) -> None:
+        self.fetch(part.path for part in parts)
 
     def check_stored(self, version: Version) -> None:
         def check(part: Part) -> None:

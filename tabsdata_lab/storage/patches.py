@@ -11,11 +11,11 @@ Ranges are frames of `start` and `count`. A row's *position* is its number in th
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, reduce, wraps
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import polars as pl
 
@@ -31,7 +31,12 @@ _IS_APART = (_END.shift() != _START).fill_null(True)
 _ENDLESS = 1 << 62
 _INDEX = pl.get_index_type()
 _WIDE_GAP = 1 << 18  # rows
+_MANY_RANGES = 1 << 14
+_LARGE_INDEXES = 256 << 10  # bytes, which take megabytes of memory
+_SMALL_PARTS = 64 << 20  # bytes, which can be held in memory
 _ROWS_BEFORE = "rows_before"
+
+_Result = TypeVar("_Result")
 
 
 class Files(NamedTuple):
@@ -76,7 +81,11 @@ def one_range(start: int, count: int) -> pl.DataFrame:
 
 def to_ranges(numbers: pl.Series) -> pl.DataFrame:
     """Row numbers in any order, with those that follow each other joined."""
-    return joined(numbers.cast(pl.Int64).to_frame("start").with_columns(count=pl.lit(1, pl.Int64)))
+    return joined(_singly(numbers))
+
+
+def _singly(numbers: pl.Series) -> pl.DataFrame:
+    return numbers.cast(pl.Int64).to_frame("start").with_columns(count=pl.lit(1, pl.Int64))
 
 
 def joined(ranges: pl.DataFrame) -> pl.DataFrame:
@@ -110,8 +119,21 @@ def compose(outer: pl.DataFrame, inner: pl.DataFrame) -> pl.DataFrame:
 def write_index(ranges: pl.DataFrame, rows_before: int, path: str | Path) -> int:
     """Returns what it adds to the number of rows. That is in the file, so its digest covers it."""
     metadata = PARQUET_OPTIONS["metadata"] | {_ROWS_BEFORE: str(rows_before)}
-    ranges.write_parquet(path, **PARQUET_OPTIONS | {"metadata": metadata})
-    return int(ranges["count"].sum()) - rows_before
+    rows = int(ranges["count"].sum())
+    if ranges.height > max(0.9 * rows, _MANY_RANGES):
+        _write_order(ranges, path, metadata)
+    else:
+        ranges.write_parquet(path, **PARQUET_OPTIONS | {"metadata": metadata})
+    return rows - rows_before
+
+
+def _write_order(ranges: pl.DataFrame, path: str | Path, metadata: dict[str, str]) -> None:
+    """For rows in another order. This encoding, which polars cannot write, is a quarter smaller."""
+    from pyarrow.parquet import write_table
+
+    table = _singly(to_numbers(ranges)).to_arrow().replace_schema_metadata(metadata)
+    encoding = {"use_dictionary": False, "column_encoding": "DELTA_BINARY_PACKED"}
+    write_table(table, path, PARQUET_OPTIONS["row_group_size"], compression="zstd", **encoding)
 
 
 def rows_added_by(path: str | Path) -> int | None:
@@ -120,26 +142,47 @@ def rows_added_by(path: str | Path) -> int | None:
         before = pl.read_parquet_metadata(file).get(_ROWS_BEFORE, "")
     if not (before.isdecimal() and len(before) < 18 and read_schema(path) == RANGES):
         return None
-    ranges = _read_index(path)
+    ranges = read_index(path)
     fit = _START.is_between(0, int(before)) & _COUNT.is_between(1, int(before) - _START)
     return int(ranges["count"].sum()) - int(before) if ranges.filter(fit).equals(ranges) else None
 
 
-def _read_index(path: str | Path) -> pl.DataFrame:
+def read_index(path: str | Path) -> pl.DataFrame:
     return pl.read_parquet(Path(path).read_bytes())
 
 
-@lru_cache(maxsize=8)  # files never change
+def _cached(work: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Files never change. Of the results for large indexes, only the last is kept."""
+    small, large = lru_cache(maxsize=8)(work), lru_cache(maxsize=1)(work)
+
+    @wraps(work)
+    def cached(files: Files, *more: int) -> _Result:
+        is_large = _size(files.paths[n] for n in files.indexes) > _LARGE_INDEXES
+        return (large if is_large else small)(files, *more)
+
+    return cached
+
+
+def _size(paths: Iterable[str]) -> int:
+    return sum(Path(path).stat().st_size for path in paths)
+
+
+@_cached
 def offsets(files: Files, first: int = 0) -> pl.DataFrame:
     """The version's rows, as ranges of offsets. The files before the `first` count as one part."""
     before = list(accumulate(files.rows, initial=0))
+    steps = [(read_index(files.paths[n]), n) for n in reversed(files.indexes) if n >= first]
     # The parts that come after an index follow on from the rows that it selects from.
-    steps = (
-        pl.concat([_read_index(files.paths[n]), one_range(before[n], _ENDLESS)])
-        for n in reversed(files.indexes)
-        if n >= first
-    )
-    return reduce(compose, steps, one_range(0, before[-1]))
+    if 16 * sum(index.height for index, _ in steps) < max(before[-1], _MANY_RANGES):
+        ranges = (pl.concat([index, one_range(before[n], _ENDLESS)]) for index, n in steps)
+        return reduce(compose, ranges, one_range(0, before[-1]))
+    # So many ranges are quicker as single numbers.
+    numbers = pl.int_range(before[-1], dtype=_INDEX, eager=True)
+    for index, n in steps:
+        later = sum(max(rows, 0) for rows in files.rows[n:])
+        following = pl.int_range(before[n], before[n] + later, dtype=_INDEX, eager=True)
+        numbers = pl.concat([to_numbers(index), following], rechunk=True).gather(numbers)
+    return to_ranges(numbers)
 
 
 class Overlay(NamedTuple):
@@ -161,7 +204,7 @@ class Overlay(NamedTuple):
         return cls(ranges, marked.filter(~is_moved).drop("before"), marked.filter(is_moved))
 
 
-@lru_cache(maxsize=8)
+@_cached
 def _whole_overlay(files: Files) -> Overlay:
     return Overlay.of(offsets(files))
 
@@ -176,7 +219,8 @@ def _select(parts: Files, overlay: Overlay) -> TableFrame:
     ranges, in_order, moved = overlay
     if ranges.is_empty():
         return wrap(scan(parts.paths[:1]).clear())
-    if moved["count"].sum() > in_order["count"].sum():
+    share = moved["count"].sum() / ranges["count"].sum()
+    if share > 1 / 2 or (share > 1 / 16 and _size(parts.paths) <= _SMALL_PARTS):
         return wrap(_gather(parts, ranges))
     rows, offset = _scan_in_order(parts, in_order)
     if moved.height:

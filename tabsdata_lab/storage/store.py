@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,11 +20,19 @@ import sqlalchemy as sa
 
 from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.model.graph import Graph
-from tabsdata_lab.storage import activation, registry, schema
+from tabsdata_lab.storage import activation, leases, registry, schema, versions
 from tabsdata_lab.storage.catalog import Catalog
-from tabsdata_lab.storage.folder import CATALOG, PARTS, STAGING, Folder, make_folder
+from tabsdata_lab.storage.folder import (
+    CATALOG,
+    PARTS,
+    STAGING,
+    Folder,
+    Lease,
+    VersionFiles,
+    make_folder,
+)
 from tabsdata_lab.storage.plans import PlanRecord
-from tabsdata_lab.storage.records import to_microseconds
+from tabsdata_lab.storage.records import Part, Version, to_microseconds
 
 MARKER = "tabsdata-lab.json"
 LAST_PLAN = "last-plan.json"
@@ -35,12 +45,15 @@ class Store:
         self.path, self.catalog, self.folder = path, catalog, folder
         self._storage_is_separate = (folder.root, catalog.label) != (path, str(path / CATALOG))
         self._cached: tuple[str, Graph] | None = None
+        self.leases = leases.Leases(folder.root)
+        self.after_large_commit: Callable[[], None] = lambda: None
         is_new = not path.exists()
         try:
             make_folder(path)
             pair(catalog, folder, apart=self._storage_is_separate)
             activation.follow_move(catalog)
             catalog.reserve_space()
+            self.leases.make_file()
         except BaseException:
             catalog.close()
             if is_new:
@@ -52,6 +65,36 @@ class Store:
         """Refuse to change a storage that a duplicate of this catalog has gone on with."""
         if self._storage_is_separate:
             check_not_duplicated(self.catalog, self.folder)
+
+    def readable(self, version: Version) -> VersionFiles:
+        """Its files, which packing leaves alone as long as the result lives."""
+        version, lease = self.leased(version)
+        if not lease:
+            self.folder.check_present(version)
+        return replace(self.folder.stored(version), lease=lease)
+
+    def leased(
+        self, version: Version, choose: Callable[[tuple[Part, ...]], Iterable[Part]] = tuple
+    ) -> tuple[Version, Lease | None]:
+        """If it can be packed: the version as it is stored now, with the chosen files present, and a
+        lease on it. Call it outside a catalog transaction."""
+        if leases.size_of(version.parts) < leases.LARGE:
+            return version, None
+        lease = self.leases.take(version.table, version.number)
+        version = self._as_stored_now(version)
+        while True:
+            try:
+                self.folder.check_present(replace(version, parts=tuple(choose(version.parts))))
+                return version, lease
+            except StorageError:
+                # A packer on another machine sees no lease on this one's copies of a bucket's files.
+                if version == (version := self._as_stored_now(version)):
+                    raise
+
+    def _as_stored_now(self, version: Version) -> Version:
+        with self.catalog.read() as db:
+            now = versions.numbered(db, version.table, [version.number]).get(version.number)
+        return now if now and not now.removed and now.commit == version.commit else version
 
     def is_active(self) -> bool:
         with self.catalog.read() as db:

@@ -27,6 +27,7 @@ from tabsdata_lab.storage.schema import (
 )
 
 LATEST = 2**31 - 1  # a commit number past all others
+TRIED = "tried"  # a note that packing keeps in a version's origin
 
 _MILLISECOND = timedelta(milliseconds=1)
 _ORIGIN = ("identity", "key", "position", "changed", "first", "reset", "absent")
@@ -97,7 +98,8 @@ def _build(db: sa.Connection, rows: list[Any]) -> list[Version]:
             files,
             columns[row.schema],
             row.rows,
-            **{**row.origin, "key": tuple(row.origin["key"])},
+            key=tuple(row.origin["key"]),
+            **{name: value for name, value in row.origin.items() if name not in ("key", TRIED)},
             removed=row.removed,
             run=row.run,
             copy_of=row.copy_of,
