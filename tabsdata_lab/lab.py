@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from tabsdata_lab.functions.registration import Registration, Saved
     from tabsdata_lab.functions.submission import Candidate, Submission
     from tabsdata_lab.history.copies import Copied
+    from tabsdata_lab.history.packer import Packer
 
 
 def check_counts(**counts: int | None) -> None:
@@ -503,7 +504,7 @@ class Lab:
         with self._reading() as (db, graph):
             name = function and code.full_name(db, graph, self._user, function)
             plan_id = None if plan is None else _number_of(plan)
-            return provenance.failed_inputs(db, self._store.folder, self._user, plan_id, name)
+            return provenance.failed_inputs(db, self._store, self._user, plan_id, name)
 
     # Tables
 
@@ -634,7 +635,7 @@ class Lab:
         with self._reading() as (db, graph):
             old, new = (lookup.one_version(db, graph, ref) for ref in (old_ref, new_ref))
         columns = lookup.key_for(graph, new, key)
-        before, after = (lookup.readable(self._store, version) for version in (old, new))
+        before, after = (self._store.readable(version) for version in (old, new))
         unique = old.key == new.key == columns
         return diff_versions(before, after, columns, tolerance, unique=unique).compute()
 
@@ -675,18 +676,21 @@ class Lab:
         from tabsdata_lab.history.restore import restore
 
         chosen = [tables] if isinstance(tables, str) else tables
-        return Plan(self._engine, restore(self._store, self._user, _restore_point(to), chosen))
+        plan = Plan(self._engine, restore(self._store, self._user, _restore_point(to), chosen))
+        self._packer.wake()
+        return plan
 
     @operation("admin", effect="destroys")
     def vacuum(
         self, keep_last: int | None = None, older_than: Age = None, dry_run: bool = False
     ) -> Vacuumed:
-        """Remove garbage, and the versions past every limit given that nothing needs.
+        """Remove garbage, and the versions past every limit given that nothing needs. Pack the rest.
 
         `older_than` is an age such as `30d`, or a time.
         """
         check_counts(keep_last=keep_last)
-        vacuumed = vacuum(self._store, self._user, keep_last, older_than, dry_run)
+        with self._packer.paused():
+            vacuumed = vacuum(self._store, self._user, keep_last, older_than, dry_run)
         if not dry_run:
             self._finish_erasures()
         return vacuumed
@@ -761,6 +765,8 @@ class Lab:
         """Wait for the plans that this object started, and let go of the catalog."""
         if "_engine" in vars(self):
             self._engine.close()
+        if "_packer" in vars(self):
+            self._packer.close()
         self._store.catalog.close()
 
     def __enter__(self) -> Self:
@@ -782,9 +788,16 @@ class Lab:
         from tabsdata_lab.engine.engine import Engine
         from tabsdata_lab.executors.registry import choose_executor
 
+        self._store.after_large_commit = self._packer.wake
         reuse = self._isolation == "warm"
         executor = choose_executor(self._settings, self._store.folder, reuse=reuse)
         return Engine(self, self._store, executor, self._workers or executor.most_at_once)
+
+    @cached_property
+    def _packer(self) -> Packer:
+        from tabsdata_lab.history.packer import Packer
+
+        return Packer(self._store)
 
     @contextmanager
     def _reading(self) -> Iterator[tuple[sa.Connection, Graph]]:
@@ -803,14 +816,15 @@ class Lab:
 
     def _files_of(self, ref: str) -> VersionFiles:
         with self._reading() as (db, graph):
-            return lookup.readable(self._store, lookup.one_version(db, graph, ref))
+            version = lookup.one_version(db, graph, ref)
+        return self._store.readable(version)
 
     def _files_of_each(self, ref: str) -> list[VersionFiles]:
         reference = parse_reference(ref)
         with self._reading() as (db, graph):
             lookup.check_not_history(db, reference)
             found = lookup.resolve(db, graph, reference, graph.table(reference.name))
-        return [lookup.readable(self._store, version) for version in found]
+        return [self._store.readable(version) for version in found]
 
     def _authenticate(self, token: str) -> User:
         with self._store.catalog.read() as db:

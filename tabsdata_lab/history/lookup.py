@@ -23,7 +23,6 @@ from tabsdata_lab.model.references import (
 )
 from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import versions
-from tabsdata_lab.storage.folder import Lease, VersionFiles
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Part, Version
 from tabsdata_lab.storage.store import Store
@@ -100,15 +99,9 @@ def history(
 
     def build() -> Relation:
         stored, leases = zip(*map(store.leased, found), strict=True)
-        relation, lease = history_of(stored, key, store.folder), Lease(*leases)
-        relation.versions = [replace(each, lease=lease) for each in relation.versions]
-        return relation
+        return replace(history_of(stored, key, store.folder), lease=leases)
 
     return build
-
-
-def readable(store: Store, version: Version) -> VersionFiles:
-    return store.readable(version)
 
 
 def schema_of(store: Store, version: Version) -> pl.Schema:

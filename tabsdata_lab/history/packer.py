@@ -7,7 +7,8 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tabsdata_lab import processes
@@ -87,25 +88,38 @@ class Packer:
     def _start(self) -> subprocess.Popen[bytes]:
         return processes.start(__name__, "main", str(self._store.path), stdout=subprocess.DEVNULL)
 
-    def stop(self) -> bool:
-        """Returns whether it had work left, which is picked up after the next large commit."""
+    def _stop(self) -> bool:
+        """Returns whether it may have had work left."""
         with self._changed:
-            thread, self._is_stopping = self._thread, True
+            if not (thread := self._thread):
+                return False
+            self._is_stopping = True
             self._changed.notify()
             if process := self._process:
                 process.kill()
-        if thread and thread.is_alive():
+        if thread.is_alive():
             thread.join()
         with self._changed:
             self._thread, self._is_stopping = None, False
             atexit.unregister(self.close)
         if process:
-            self._store.folder.clear(packing.WORK)
-        return thread is not None
+            packing.clear_work(self._store)
+        return True
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """So that the block can pack by itself."""
+        had_work = self._stop()
+        try:
+            yield
+        finally:
+            if had_work:
+                self.wake()
 
     def close(self) -> None:
+        """What it leaves is picked up after the next large commit, or by a vacuum."""
         with suppress(OSError, StorageError):
-            free = self._jobs()[0] if self.stop() else []
+            free = self._jobs()[0] if self._stop() else []
             small = [job for job in free if size_of(job.old.parts) <= _MOST_AT_CLOSING]
             if len(small) >= BACKLOG or any(job.base is None for job in small):
                 with self._start() as process:
@@ -114,6 +128,7 @@ class Packer:
                             process.wait(CLOSING_SECONDS)
                     finally:
                         process.kill()
+                packing.clear_work(self._store)
 
 
 def main(path: str) -> None:

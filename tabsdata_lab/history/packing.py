@@ -20,7 +20,7 @@ import sqlalchemy as sa
 
 from tabsdata_lab.engine import previews, recovery
 from tabsdata_lab.exceptions import StorageError
-from tabsdata_lab.history.retention import staged_digests
+from tabsdata_lab.history.retention import staged_digests, versions_read
 from tabsdata_lab.storage import file_lists, leases, matching, patches, plans, versions
 from tabsdata_lab.storage.file_lists import FileList, Stored
 from tabsdata_lab.storage.folder import STAGING, part_path, stamp_digest
@@ -37,7 +37,7 @@ MOST_HELD = 512 << 20  # bytes of rows that are out of order, which a reader hol
 # Where a list has more indexes, and they are this share of its bytes, the first few become one.
 MOST_INDEXES, INDEX_SHARE, JOINED = 6, 1 / 64, 4
 # A HEAD is written out if it has more patches than merges leave.
-QUICK_SHARE, QUICK_INDEXES = 1 / 32, 8
+QUICK_SHARE, QUICK_INDEXES = 1 / 64, 8
 _RANGE_BYTES = 64  # that a reader needs for a row out of order, beside the row
 
 Parts = tuple[Part, ...]
@@ -110,7 +110,7 @@ def is_free(db: sa.Connection, store: Store, job: Job) -> bool:
 def _exclude_users(db: sa.Connection, store: Store, old: Parts, stack: ExitStack) -> bool:
     """Unless a plan or a reader has a list that starts so, keep readers out until `stack` closes."""
     lists, open_plans = file_lists.starting_with(db, old), plans.open_plans(db)
-    names = {f"{each.table}@{each.number}" for each in lists}
+    names = {(each.table, each.number) for each in lists}
     if not staged_digests(db, open_plans).isdisjoint(part.digest for part in old):
         return False
     for plan in (plan for plan in open_plans if plan.pin is not None):
@@ -124,10 +124,10 @@ def _exclude_users(db: sa.Connection, store: Store, old: Parts, stack: ExitStack
                 return False
         # Its recovery reuses the results of runs whose inputs have the same files.
         elif plan.status != "previewed" and any(
-            names.intersection(run.read) for run in plans.runs_of(db, plan.id)
+            names.intersection(versions_read(run)) for run in plans.runs_of(db, plan.id)
         ):
             return False
-    return store.leases.exclude_readers(((each.table, each.number) for each in lists), stack)
+    return store.leases.exclude_readers(names, stack)
 
 
 def pack(store: Store, patience: float = 0) -> Packed:
@@ -151,6 +151,13 @@ def pack(store: Store, patience: float = 0) -> Packed:
                 store.folder.clear(WORK)
             if not todo:
                 return Packed(count, freed)
+
+
+def clear_work(store: Store) -> None:
+    """Remove what a killed packer has left."""
+    with ExitStack() as stack:
+        if store.leases.exclude_packers(stack):
+            store.folder.clear(WORK)
 
 
 class _Work:
@@ -223,7 +230,7 @@ class _Work:
         if not found:
             return ()
         ranges, lacking = found
-        held = patches.Overlay.of(ranges).moved["count"].sum() + max(map(_stored, tails))
+        held = int(patches.Overlay.of(ranges).moved["count"].sum()) + max(map(_stored, tails))
         if held * (self._row_bytes + _RANGE_BYTES) > MOST_HELD:
             return ()
         new = base

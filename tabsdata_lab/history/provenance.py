@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from tabsdata_lab.engine.authorization import require_visible, visible_params
 from tabsdata_lab.exceptions import NotFound
 from tabsdata_lab.history.code import tables_named
+from tabsdata_lab.history.retention import versions_read
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.parameters import params_text
@@ -18,8 +19,9 @@ from tabsdata_lab.model.references import parse_reference, select_numbers
 from tabsdata_lab.model.specs import Spec
 from tabsdata_lab.security.access import User
 from tabsdata_lab.storage import plans, registry, versions
-from tabsdata_lab.storage.folder import Damage, Folder
+from tabsdata_lab.storage.folder import Damage, Lease
 from tabsdata_lab.storage.records import Version
+from tabsdata_lab.storage.store import Store
 from tabsdata_lab.worker.task import files_of, frames_of
 
 _SCHEMA: dict[str, Any] = {
@@ -92,7 +94,7 @@ def _versions(db: sa.Connection, text: str, reader: Version) -> list[Version]:
 
 
 def failed_inputs(
-    db: sa.Connection, folder: Folder, user: User, plan_id: int | None, function: str | None
+    db: sa.Connection, store: Store, user: User, plan_id: int | None, function: str | None
 ) -> dict[str, Any]:
     if plan_id is not None:
         require_visible(user, plans.get(db, plan_id))
@@ -108,8 +110,15 @@ def failed_inputs(
         raise NotFound(
             f"{name} failed in plan {run.plan} before it was given anything: {run.reason}"
         )
+    lease = Lease(*(store.leases.take(*version) for version in versions_read(run)))
+
+    def leased(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(leased, value))
+        return None if value is None else lease.held_by(value)
+
     try:
-        folder.fetch(files_of(run.arguments))
+        store.folder.fetch(files_of(run.arguments))
     except Damage:
         raise NotFound(
             f"The inputs that {name} had in plan {run.plan} are gone: that plan has been "
@@ -118,7 +127,7 @@ def failed_inputs(
     spec = Spec.from_json(registry.code_history(db, run.function)[run.version - 1].spec)
     names = [item.parameter or item.reference.table for item in spec.inputs] or spec.parameters
     inputs: dict[str, Any] = {}
-    for position, value in enumerate(frames_of(run.arguments, folder)):
+    for position, value in enumerate(leased(frames_of(run.arguments, store.folder))):
         label = names[position] if position < len(names) else "source"
         inputs[f"{label}_{position + 1}" if label in inputs else label] = value
     return inputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -22,7 +22,7 @@ from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.references import Head, select_numbers
 from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage import plans, versions
-from tabsdata_lab.storage.plans import PlanRecord
+from tabsdata_lab.storage.plans import PlanRecord, RunRecord
 from tabsdata_lab.storage.records import LAST_POSITION, POSITIONS_A_PLAN, Contribution
 from tabsdata_lab.worker.task import files_of
 
@@ -165,3 +165,11 @@ def staged_digests(db: sa.Connection, open_plans: list[PlanRecord]) -> set[str]:
         for run in plans.runs_of(db, plan.id):
             digests |= {PurePosixPath(path).stem for path in files_of(run.arguments)}
     return digests
+
+
+def versions_read(run: RunRecord) -> Iterator[tuple[str, int]]:
+    """Each with its table. One that was never committed has no number, and is left out."""
+    for table, _, numbers in (reference.partition("@") for reference in run.read):
+        first, _, last = numbers.partition("..")
+        if first:
+            yield from ((table, number) for number in range(int(first), int(last or first) + 1))

@@ -74,6 +74,7 @@ class Relation:
     select: str = ""
     frame: pl.DataFrame | pl.LazyFrame | None = None
     scratch: Scratch | None = None  # holds the file of a frame that had to be written out
+    lease: object = None  # keeps the files of a history from being packed
     names: list[str] = field(init=False)  # the columns' names in SQL
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ from pathlib import Path
 from tabsdata_lab.storage.catalog import LOCK_WAIT_SECONDS
 from tabsdata_lab.storage.folder import Lease
 from tabsdata_lab.storage.records import Part
-from tabsdata_lab.storage.sqlite import _has_ofd_locks, _set_lock
+from tabsdata_lab.storage.sqlite import has_ofd_locks, set_lock
 
 LEASES = "parts.lock"
 LARGE = 1 << 20  # bytes. A smaller list of files is never packed, and so needs no lease
@@ -52,10 +52,10 @@ class Leases:
         lease, byte = Lease(), _range_of(table, number) + next(self._serial) % _RANGE
         deadline = time.monotonic() + LOCK_WAIT_SECONDS
         with suppress(OSError):
-            if _has_ofd_locks():
+            if has_ofd_locks():
                 descriptor = self._opened()
                 # A packer has the range only while its catalog transaction commits.
-                while not _set_lock(descriptor, "shared", byte, 1) and time.monotonic() < deadline:
+                while not set_lock(descriptor, "shared", byte, 1) and time.monotonic() < deadline:
                     time.sleep(0.001)
                 weakref.finalize(lease, self._end, descriptor, byte, os.getpid()).atexit = False
         return lease
@@ -70,11 +70,11 @@ class Leases:
     def _end(self, descriptor: int, byte: int, pid: int) -> None:
         if pid == os.getpid():  # a forked child shares its parent's locks
             with suppress(OSError):
-                _set_lock(descriptor, "none", byte, 1)
+                set_lock(descriptor, "none", byte, 1)
 
     def exclude_readers(self, versions: Iterable[tuple[str, int]], stack: ExitStack) -> bool:
         """Until `stack` closes. False if one of these versions has a lease."""
-        return self._exclude((_range_of(*version) for version in set(versions)), stack)
+        return self._exclude((_range_of(*version) for version in versions), stack)
 
     def exclude_packers(self, stack: ExitStack) -> bool:
         """Until `stack` closes. False if one is at work."""
@@ -84,6 +84,6 @@ class Leases:
         """Also False where this process may not write, or cannot lock."""
         with suppress(OSError):
             descriptor = stack.enter_context(self._file.open("ab")).fileno()
-            locks = (_set_lock(descriptor, "exclusive", start, _RANGE) for start in starts)
-            return _has_ofd_locks() and all(locks)
+            locks = (set_lock(descriptor, "exclusive", start, _RANGE) for start in starts)
+            return has_ofd_locks() and all(locks)
         return False

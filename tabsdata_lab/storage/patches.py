@@ -219,7 +219,7 @@ def _select(parts: Files, overlay: Overlay) -> TableFrame:
     ranges, in_order, moved = overlay
     if ranges.is_empty():
         return wrap(scan(parts.paths[:1]).clear())
-    share = moved["count"].sum() / ranges["count"].sum()
+    share = int(moved["count"].sum()) / int(ranges["count"].sum())
     if share > 1 / 2 or (share > 1 / 16 and _size(parts.paths) <= _SMALL_PARTS):
         return wrap(_gather(parts, ranges))
     rows, offset = _scan_in_order(parts, in_order)

@@ -164,7 +164,7 @@ class Connection(sqlite3.Connection):
 
     def _watch(self, file: str) -> None:
         self._inodes[file] = _inode(self._path, file)
-        if _has_ofd_locks():
+        if has_ofd_locks():
             self._descriptors[file] = os.open(f"{self._path}{file}", os.O_RDWR)
 
     def _choose_journal(self) -> None:
@@ -187,7 +187,7 @@ class Connection(sqlite3.Connection):
 
     def _try(self, where: _Range, kind: str) -> bool:
         descriptor = self._descriptors.get(where.file)
-        return descriptor is None or _set_lock(descriptor, kind, where.start, where.length)
+        return descriptor is None or set_lock(descriptor, kind, where.start, where.length)
 
     def _attempts(self) -> Iterator[None]:
         deadline, pause = time.monotonic() + LOCK_WAIT_SECONDS, 0.0005
@@ -289,14 +289,14 @@ def _modified(path: Path) -> int | None:
 
 
 @cache
-def _has_ofd_locks() -> bool:
+def has_ofd_locks() -> bool:
     """Tried on another file, since closing a descriptor of the catalog is the very hazard."""
     with suppress(OSError, AttributeError), Path(__file__).open("rb") as file:
-        return _set_lock(file.fileno(), "none", 0, 0)
+        return set_lock(file.fileno(), "none", 0, 0)
     return False
 
 
-def _set_lock(descriptor: int, kind: str, start: int, length: int) -> bool:
+def set_lock(descriptor: int, kind: str, start: int, length: int) -> bool:
     """False if another holds a lock that conflicts. A length of 0 reaches to any end."""
     if sys.platform != "win32":
         mode = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "none": fcntl.F_UNLCK}[kind]
