@@ -1,4 +1,5 @@
-"""What ten times the rows, versions, files, columns and functions cost in time and in memory."""
+"""What ten times the rows, versions, files, columns and functions cost in time and in memory,
+and whether work on more data than there is memory finishes."""
 
 import os
 import shutil
@@ -15,6 +16,7 @@ from workloads import fan, orders, run_graph, summary, version, write_csv
 import tabsdata_lab as td
 
 FLAT = 1.25
+MEMORY_MB = 2_000
 
 
 def slowdown(work, cases, repeat, once=False):
@@ -79,11 +81,59 @@ def vacuums(path):
             yield seconds, [removed.files, len(list(lab.path.glob("parts/*")))]
 
 
-def profiles(count):
+def wide(count, work):
+    """Two versions of 1,000 rows, of which ten differ."""
     columns = orders(1_000).get_columns()
+    frame = pl.DataFrame({f"c{n}": columns[n % len(columns)] for n in range(count)})
     with td.Lab("lab") as lab:
-        publishing(lab)(pl.DataFrame({f"c{n}": columns[n % len(columns)] for n in range(count)}))
-        yield from repeating(lambda: len(lab.profile("t")))
+        publish = publishing(lab)
+        publish(frame)
+        publish(frame.with_columns(pl.col("c1") + (pl.col("c0") < 10)))
+        works = {
+            "profile": lambda: len(lab.profile("t")),
+            "diff by key": lambda: lab.diff("t@1", "t@2", "c0").changed.width // 2,
+            "diff of whole rows": lambda: lab.diff("t@1", "t@2").added.width,
+        }
+        yield from repeating(works[work])
+
+
+def texts(ids, salt=0):
+    """200 bytes of text in each row."""
+    digits = ((pl.col("id").hash(salt + n) | (1 << 63)).cast(pl.String) for n in range(10))
+    return pl.LazyFrame({"id": ids}).with_columns(text=pl.concat_str(digits))
+
+
+def within_limit(folder, count, work):
+    """Each work stands on those before it."""
+    os.environ["TDLAB_MEMORY_MB"] = str(MEMORY_MB)
+    with td.Lab(folder) as lab:
+        if work == "a sort in SQL":
+            lab.register(td.sql_transformer("FROM t ORDER BY text", "s", "sort", trigger_by=None))
+            yield timed(lab.trigger, "sort")[0], lab.versions("s")["rows"][-1]
+        elif work == "a diff":
+            yield timed(lambda: count + sum(lab.diff("t", "s", "id").counts.values()))
+        else:
+            step = {"a load": 1, "a merge of one row": count, "a merge of a third": 3}[work]
+            publish = publishing(lab, mode="merge", key="id")
+            seconds = publish(texts(pl.int_range(0, count, step, eager=True), step))
+            yield seconds, lab.versions("t")["rows"][-1]
+
+
+def beyond_memory(count):
+    for folder in folders():
+        for work in (
+            "a load",
+            "a merge of one row",
+            "a sort in SQL",
+            "a diff",
+            "a merge of a third",
+        ):
+            case = Apart(within_limit, folder / "lab", count, work)
+            name = f"{count:,} rows of text under a limit of {MEMORY_MB:,} MB: {work}"
+            seconds = take_turns({work: case}, 1, lambda turn, name: count, warmup=0)[work]
+            peak = case.peak if seconds > 0 else seconds
+            yield Row(f"{name}, peak memory", peak / (MEMORY_MB * 1e6), "the limit", at_most=1)
+        return
 
 
 def upkeep(count):
@@ -93,8 +143,6 @@ def upkeep(count):
     yield slowdown("A query across {:,} versions", queries, 9)
     cases = {n: (Apart(vacuums, path), [n - 1, 1]) for n, path in paths.items()}
     yield slowdown("A vacuum of {:,} versions", cases, 3, once=True)
-    cases = {n: (Apart(profiles, n), n) for n in (count // 10, count)}
-    yield slowdown("A profile of {:,} columns", cases, 3)
 
 
 def rows(count, small):
@@ -140,3 +188,7 @@ def measure(small):
         cases = {size: case(size) for size in (count, 10 * count)}
         yield from tenfold(case.__name__, cases, small, once=case is versions)
     yield from upkeep(40 if small else 1_000)
+    for work in ("diff by key", "diff of whole rows", "profile"):
+        cases = {n: (Apart(wide, n, work), n) for n in ((4, 40) if small else (500, 5_000))}
+        yield slowdown(f"A {work}, with {{:,}} columns", cases, 1 if small else 3)
+    yield from beyond_memory(15_000 if small else 15_000_000)

@@ -50,6 +50,8 @@ MEMORY_BYTES = 32 * 2**20  # of each RowBuffer
 
 _MAX_READ_AMPLIFICATION = 1.3
 _MEMORY_CELLS = 2_000_000
+_FEWEST_PACKED = 32  # columns
+_VECTOR_ROWS = 2048  # DuckDB holds as many at once in any case
 _EXAMPLES = 3  # of repeated keys, in an error
 
 
@@ -64,34 +66,41 @@ def compare_by_key(
 
     Return how many rows changed in each column.
     """
-    old, new = _sides(versions)
+    old, new = _sides(versions, key, floats=not tolerance)
     added, removed, changed = buffers
+    flat = [name for name in compared if name not in old.packed]
     same = [
         _nearly_equal(old.approximate(name), new.approximate(name), old.common(name), tolerance)
         if tolerance and any(inner.is_float() for inner in nested_types(old.common(name)))
         else _all_equal(old.equality_keys(name), new.equality_keys(name))
-        for name in compared
+        for name in flat
     ]
     differs = [f"NOT ({test})" for test in same]
     matches = " AND ".join(
         _all_equal(old.equality_keys(name), new.equality_keys(name)) for name in key
     )
-    select = ", ".join([old.columns, new.columns, *differs])
+    select = ", ".join([*old.columns, *new.columns, *differs])
+    differs += ["old.packed IS DISTINCT FROM new.packed"] * bool(old.packed)
     where = " OR ".join(["old.position IS NULL", "new.position IS NULL", *differs])
+    middle, end = len(old.columns), len(old.columns) + len(new.columns)
     counts: Counter[str] = Counter()
     with open_cursor() as cursor:
         queries = (
             f"SELECT {select} FROM {tables[old]} FULL JOIN {tables[new]} ON {matches} WHERE {where}"
             for tables in _slices(cursor, old, new, key[0])
         )
-        for batch in (batch for sql in queries for batch in _batches(cursor, sql)):
-            middle, end = 1 + len(old.schema), 2 + len(old.schema) + len(new.schema)
-            (old_position, *before), (new_position, *after) = batch[:middle], batch[middle:end]
+        for batch in (batch for sql in queries for batch in _batches(cursor, sql, new)):
+            (old_position, before), (new_position, after) = (
+                old.unpack(batch[:middle]),
+                new.unpack(batch[middle:end]),
+            )
             is_added, is_removed = old_position.is_null(), new_position.is_null()
             added.add(new_position.filter(is_added), new.restore(after, is_added))
             removed.add(old_position.filter(is_removed), old.restore(before, is_removed))
             if (is_changed := ~(is_added | is_removed)).any():
-                flags = [flag.filter(is_changed) for flag in batch[end:]]
+                found = dict(zip(flat, batch[end:], strict=True))
+                found |= {name: before[name].ne_missing(after[name]) for name in old.packed}
+                flags = [found[name].filter(is_changed) for name in compared]
                 counts.update({n: int(f.sum()) for n, f in zip(compared, flags, strict=True)})
                 old_rows, new_rows = old.restore(before, is_changed), new.restore(after, is_changed)
                 pairs = [side[name] for name in compared for side in (old_rows, new_rows)]
@@ -107,8 +116,12 @@ def compare_rows(
     removed: RowBuffer,
 ) -> None:
     """Fill the buffers with the rows that one version has more copies of than the other."""
-    old, new = _sides(versions)
-    values = {side: [v for name in shared for v in side.equality_keys(name)] for side in (old, new)}
+    old, new = _sides(versions, shared[:1])
+    values = {
+        side: [v for name in shared if name not in side.packed for v in side.equality_keys(name)]
+        + [f"{side.alias}.packed"] * bool(side.packed)
+        for side in (old, new)
+    }
     groups = [f"v{number}" for number in range(len(values[old]))]
     listed = ", ".join(groups)
     sides = ((old, -1, removed), (new, 1, added))
@@ -127,36 +140,67 @@ def compare_rows(
                     continue
                 # Of equal rows, the last ones are taken to be those added or removed.
                 sql = (
-                    f"SELECT {side.columns} FROM {tables[side]} JOIN surplus "
+                    f"SELECT {', '.join(side.columns)} FROM {tables[side]} JOIN surplus "
                     f"ON {_all_equal(values[side], groups)} WHERE copies * {sign} > 0 "
                     "QUALIFY row_number() OVER (PARTITION BY surplus.rowid ORDER BY position DESC) "
                     "<= abs(copies)"
                 )
-                for positions, *raw in _batches(cursor, sql):
+                for positions, raw in map(side.unpack, _batches(cursor, sql, side)):
                     buffer.add(positions, side.restore(raw, positions.is_not_null()))
 
 
-def _sides(versions: tuple[VersionFiles, VersionFiles]) -> tuple[_Side, _Side]:
+def _sides(
+    versions: tuple[VersionFiles, VersionFiles], flat: Sequence[str], *, floats: bool = True
+) -> tuple[_Side, _Side]:
+    """DuckDB's time to plan grows faster than the number of columns. So where there are many that
+    compare as they are, they are packed into one struct, but for those to keep `flat`."""
+    before, after = map(schema_of, versions)
+    packed = [
+        name
+        for name, dtype in after.items()
+        if before.get(name) == dtype and name not in flat and _is_scalar(dtype)
+        if floats or not dtype.is_float()
+    ]
+    packed = packed if len(packed) >= _FEWEST_PACKED else []
     old, new = unshared(*versions)
-    return _Side("old", old, new), _Side("new", new, old)
+    return _Side("old", old, after, packed), _Side("new", new, before, packed)
+
+
+def _is_scalar(dtype: DType) -> bool:
+    return not dtype.is_nested() and dtype != pl.Null and storage_type(dtype) == dtype
 
 
 class _Side:
     """One version in a comparison, without the stored rows that both versions have."""
 
-    def __init__(self, alias: str, stored: VersionFiles, other: VersionFiles) -> None:
-        self.alias = alias
-        self.schema = schema_of(stored)
-        self._other_schema = schema_of(other)
-        self._raw = {name: f"{alias}.c{n}" for n, name in enumerate(self.schema)}
+    def __init__(
+        self, alias: str, stored: VersionFiles, other_schema: pl.Schema, packed: Sequence[str]
+    ) -> None:
+        self.alias, self.packed = alias, dict.fromkeys(packed)
+        self.schema, self._other_schema = schema_of(stored), other_schema
         self.paths, self.height = stored.paths, stored.rows
         self._rows = numbered_rows(stored)
-        self.columns = ", ".join([f"{alias}.position", *self._raw.values()])
+        self._raw = {name: f"{alias}.c{n}" for n, name in enumerate(self.schema)}
+        self._flat = [name for name in self.schema if name not in self.packed]
+        self.columns = [f"{alias}.position", *(self._raw[name] for name in self._flat)]
+        self._select = ", ".join(self.columns)
+        if packed:
+            fields = ", ".join(f"f{n} := {self._raw[name]}" for n, name in enumerate(packed))
+            self._select += f", struct_pack({fields}) AS packed"
+            self.columns.append(f"{alias}.packed")
 
     def table(self, column: str, conditions: Sequence[str]) -> str:
         """SQL for the rows whose `column` meets every condition."""
         where = " AND ".join(f"{self._raw[column]} {test}" for test in conditions) or "true"
-        return f"(FROM {self._rows} AS {self.alias} WHERE {where}) AS {self.alias}"
+        rows = f"SELECT {self._select} FROM {self._rows} AS {self.alias} WHERE {where}"
+        return f"({rows}) AS {self.alias}"
+
+    def unpack(self, columns: Sequence[pl.Series]) -> tuple[pl.Series, dict[str, pl.Series]]:
+        """The positions and each raw column by its name, from the values of its `columns`."""
+        positions, *raw = columns
+        if self.packed:
+            raw += raw.pop().struct.unnest().get_columns()
+        return positions, dict(zip([*self._flat, *self.packed], raw, strict=True))
 
     def common(self, name: str) -> DType:
         """The common type of a column in both versions."""
@@ -195,13 +239,16 @@ class _Side:
             return f"({raw_to_sql(self._raw[name], self.schema[name])})::DOUBLE"
         return self.widened(name)
 
-    def restore(self, raw: Sequence[pl.Series], mask: pl.Series) -> pl.DataFrame:
+    def restore(self, raw: Mapping[str, pl.Series], mask: pl.Series) -> pl.DataFrame:
         """The rows of raw columns where `mask` is true, in their stored types."""
-        return raw_to_frame((column.filter(mask) for column in raw), self.schema)
+        if not mask.any():
+            return pl.DataFrame()
+        return raw_to_frame((raw[name].filter(mask) for name in self.schema), self.schema)
 
 
-def _batches(cursor: Cursor, sql: str) -> Iterator[list[pl.Series]]:
-    with cursor.sql(sql).to_arrow_reader(BATCH_ROWS) as reader:
+def _batches(cursor: Cursor, sql: str, side: _Side) -> Iterator[list[pl.Series]]:
+    rows = min(BATCH_ROWS, 1 + _MEMORY_CELLS // len(side.schema))
+    with cursor.sql(sql).to_arrow_reader(max(rows, _VECTOR_ROWS)) as reader:
         yield from map(columns_of, reader)
 
 
@@ -329,9 +376,7 @@ def check_unique(stored: VersionFiles, key: Sequence[str]) -> None:
 def _is_unique_by_quick_check(keys: pl.LazyFrame) -> bool:
     """True if the keys ascend or their hashes all differ. False proves nothing."""
     dtypes = keys.collect_schema().dtypes()
-    if any(
-        dtype.is_nested() or dtype == pl.Null or storage_type(dtype) != dtype for dtype in dtypes
-    ):
+    if not all(map(_is_scalar, dtypes)):
         return False
     if dtypes[0].is_integer() or dtypes[0] == pl.String:
         first = pl.nth(0)

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from functools import cache, lru_cache, wraps
 from queue import SimpleQueue
@@ -21,7 +21,8 @@ from typing import ParamSpec, TypeVar
 
 import duckdb
 
-from tabsdata_lab.query.limits import Limits, Watchdog, current_limits
+from tabsdata_lab.exceptions import QueryError
+from tabsdata_lab.query.limits import Limits, Watchdog, current_limits, query_memory
 from tabsdata_lab.query.scratch import Scratch
 
 Cursor = duckdb.DuckDBPyConnection
@@ -36,6 +37,7 @@ CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "arrow_large_buffer_size": True,
 }
 
+_BYTES_A_THREAD = 250 * 10**6  # with much less, DuckDB runs out of memory before it can spill
 _HEARTBEAT_SECONDS = 0.1
 _RETRY_SECONDS = 0.005
 
@@ -136,7 +138,11 @@ def preopen() -> None:
 
 def _open(spill: Scratch | None) -> Cursor:
     folder = str(spill.path) if spill else ""
-    database = duckdb.connect(config={**CONFIG, "temp_directory": folder})
+    memory = query_memory()
+    config = CONFIG | {"temp_directory": folder, "memory_limit": f"{memory}B"}
+    if (threads := max(1, memory // _BYTES_A_THREAD)) < (os.cpu_count() or 1):
+        config["threads"] = threads
+    database = duckdb.connect(config=config)
     # A Parquet file's min and max leave out NaN. Trusting them, DuckDB would filter wrongly.
     database.execute(
         "SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'; "
@@ -182,20 +188,26 @@ def _tracked(cursor: Cursor) -> Iterator[Cursor]:
 @contextmanager
 def _within_limits(cursor: Cursor, limits: Limits | None) -> Iterator[None]:
     """Enforce the time limit, and turn DuckDB's errors for an exceeded limit into ours."""
-    if limits is None:
-        yield
-        return
-    watchdog = Watchdog(limits, lambda: _interrupt([cursor]))
+    watchdog = limits and Watchdog(limits, lambda: _interrupt([cursor]))
     try:
-        with watchdog:
+        with watchdog or nullcontext():
             yield
     except (duckdb.Error, OSError) as error:
         # An Arrow reader turns DuckDB's errors into OSError. These two would quote its settings.
-        if isinstance(error, duckdb.InterruptException) or str(error).startswith("INTERRUPT"):
-            raise (watchdog.error or limits.too_slow()) from None
         if "Out of Memory Error" in str(error):
-            raise limits.too_large() from None
+            raise (limits.too_large() if limits else _out_of_memory(error)) from None
+        is_interrupt = isinstance(error, duckdb.InterruptException)
+        if limits and watchdog and (is_interrupt or str(error).startswith("INTERRUPT")):
+            raise (watchdog.error or limits.too_slow()) from None
         raise
+
+
+def _out_of_memory(error: Exception) -> QueryError:
+    reason = str(error).partition("\n")[0]
+    return QueryError(
+        f"The query failed. {reason}. Narrow it, or give it more memory: it is held to the least of "
+        "the machine's, its container's limit and TDLAB_MEMORY_MB."
+    )
 
 
 def interruptible(work: Callable[P, T]) -> Callable[P, T]:

@@ -46,7 +46,9 @@ EXACT_ROWS = 20_000  # a version within both limits gets exact distinct counts
 EXACT_BYTES = 16 << 20  # of files
 
 _COLUMNS_AT_ONCE = 50  # DuckDB's time to plan grows faster than the number of aggregates.
+_COLUMNS_COPIED = 10 * _COLUMNS_AT_ONCE
 _CANDIDATES = 20
+_MOST_LISTED = 1_000  # rows
 
 _COMPARISONS = {"=": "=", "!=": "IS DISTINCT FROM", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
 _TEXT_TESTS = ("contains", "starts_with", "ends_with")
@@ -106,8 +108,16 @@ def page(
         is_sorted = order or isinstance(rows.files, Overlay)
         ordered = f"ORDER BY {', '.join([*order, rows.order])}" if is_sorted else ""
         with open_cursor() as cursor:
-            window = f"SELECT * {matching} {ordered} LIMIT {limit} OFFSET {offset}"
-            found = cursor.sql(window, params=where.values).to_arrow_table()
+            window = f"{matching} {ordered} LIMIT {limit} OFFSET {offset}"
+            if order and isinstance(rows.files, Overlay) and limit <= _MOST_LISTED:
+                # DuckDB does this itself for a plain scan: it reads the other columns last.
+                near = cursor.execute(f"SELECT row, {rows.order} {window}", where.values).fetchall()
+                if near:
+                    numbers = ", ".join(str(row[0]) for row in near)
+                    places = ", ".join(str(row[1:]) for row in near)
+                    among = f"row IN ({numbers}) AND ({rows.order}) IN ({places})"
+                    window = f"{matching} AND {among} {ordered}"
+            found = cursor.sql(f"SELECT * {window}", params=where.values).to_arrow_table()
             raw = columns_of(found)[: len(schema)]
             if not (filters or search):
                 total = stored.rows
@@ -269,14 +279,20 @@ def profile(stored: VersionFiles, columns: Sequence[str] | None = None) -> list[
             _ColumnProfiler(name, f"c{position}", schema[name]) for name, position in placed
         ]
         rows, exact = raw_rows(stored), _is_small(stored)
-        profiles = []
+        profiles, source = [], rows.sql
         for start in range(0, len(profilers), _COLUMNS_AT_ONCE):
+            # Each scan reads the footer of every column, which outweighs the values of a few rows.
+            is_wide = len(profilers) > _COLUMNS_AT_ONCE and stored.rows <= EXACT_ROWS
+            if is_wide and not start % _COLUMNS_COPIED:
+                copied = {column.raw for column in profilers[start : start + _COLUMNS_COPIED]}
+                source, select = "copied", f"SELECT {', '.join(copied)} FROM {rows.sql}"
+                cursor.execute(f"CREATE OR REPLACE TEMP TABLE {source} AS {select}")
             group = profilers[start : start + _COLUMNS_AT_ONCE]
-            stats = _aggregate(cursor, rows.sql, [column.first_pass(exact) for column in group])
+            stats = _aggregate(cursor, source, [column.first_pass(exact) for column in group])
             aggregates = [
                 column.second_pass(found) for column, found in zip(group, stats, strict=True)
             ]
-            distributions = _aggregate(cursor, rows.sql, aggregates)
+            distributions = _aggregate(cursor, source, aggregates)
             for column, found, distribution in zip(group, stats, distributions, strict=True):
                 profiles.append(column.profile(stored.rows, found | distribution, exact))
         return profiles

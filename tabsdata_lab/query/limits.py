@@ -1,19 +1,54 @@
-"""Limits on a served query's time, memory and disk, and the watchdog that enforces them."""
+"""The memory that any query may use, the limits on a served one, and their watchdog."""
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from tabsdata_lab.exceptions import QueryError, TabsdataError
 
 _POLL_SECONDS = 0.02
 _REPEAT_SECONDS = 0.005
+_RESERVED_BYTES = 10**9  # for Python, polars, and the kernel or server beside a worker
+
+
+def query_memory() -> int:
+    """The bytes that DuckDB may hold before it spills.
+
+    Its own choice, 80% of what there is, leaves too little in a small container.
+    """
+    import psutil
+
+    given = os.environ.get("TDLAB_MEMORY_MB") or None
+    if given and not (given.isdecimal() and int(given)):
+        raise QueryError(f"TDLAB_MEMORY_MB is {given!r}. Set it to a number such as 2000.")
+    limits = [psutil.virtual_memory().total, *_cgroup_limits()]
+    total = min(limits + ([int(given) * 10**6] if given else []))
+    return int(max(total * 4 // 5 - _RESERVED_BYTES, total // 4))
+
+
+def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Those of this process's cgroup and of each above it, in either version of cgroups."""
+    lines: list[str] = []
+    with suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        own = Path(path.lstrip("/"))
+        # A container may have its own cgroup mounted as the root.
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # "max" is no limit
+                yield int((root / "sys/fs/cgroup" / mount / group / name).read_text())
 
 
 @dataclass(frozen=True)

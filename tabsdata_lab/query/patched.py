@@ -10,6 +10,7 @@ import threading
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from tabsdata_lab.query.limits import Watchdog, current_limits
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.storage import patches
 from tabsdata_lab.storage.folder import VersionFiles
@@ -199,10 +201,18 @@ def _whole(files: Files, skip: int) -> Files:
 def _plain(parts: Files, ranges: pl.DataFrame) -> Files:
     """Plain parts with the rows at these offsets. A part that is wanted whole is not copied."""
     most = 1 + BYTES_AT_ONCE * sum(parts.rows) // max(1, _size(parts))
-    found = [
-        (parts.paths[each] if isinstance(each, int) else _write(each), rows)
-        for each, rows in patches.as_plain(parts, ranges, most)
-    ]
+    limits, found, written = current_limits.get(), [], 0
+    with Watchdog(limits, lambda: None) if limits else nullcontext() as watchdog:
+        for each, rows in patches.as_plain(parts, ranges, most):
+            if isinstance(each, int):
+                found.append((parts.paths[each], rows))
+                continue
+            found.append((path := _write(each), rows))
+            written += Path(path).stat().st_size
+            if watchdog and watchdog.error:
+                raise watchdog.error
+            if limits and written > limits.spill_mb * 10**6:
+                raise limits.too_large()
     return Files(*zip(*found, strict=True))
 
 

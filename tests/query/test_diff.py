@@ -182,3 +182,30 @@ def test_a_large_diff_goes_by_slices_and_through_disk(store, monkeypatch, tmp_pa
     else:
         assert_frame_equal(diff.page("removed", 990, 100), before[990:])
         assert_frame_equal(diff.added, after)
+
+
+@pytest.mark.parametrize("options", [{}, {"key": "id"}, {"key": "id", "tolerance": 0.5}])
+def test_columns_that_are_packed_compare_as_the_others_do(store, monkeypatch, options):
+    before = pl.DataFrame(
+        {
+            "id": range(6),
+            "x": [nan, 0.0, None, 1.0, 1.0, 5.0],
+            "wide": pl.Series([1, 2, 3, None, 5, 6], dtype=pl.Int128),
+            "list": [[1]] * 6,
+            "retyped": 1,
+            "text": pl.Series([*"abcde", None], dtype=pl.Categorical),
+        }
+    )
+    after = before.with_columns(
+        pl.col("id").replace(5, 6),
+        pl.col("wide").replace(3, None),
+        pl.col("retyped").cast(pl.Float64),
+        x=pl.Series([nan, -0.0, None, 1.25, None, 5.0]),
+    )
+    old, new = store(before), store(after.select(reversed(after.columns)))
+    flat = diff_versions(old, new, **options).compute()
+    monkeypatch.setattr(comparison, "_FEWEST_PACKED", 1)
+    packed = diff_versions(old, new, **options)
+    for kind in ("added", "removed", "changed"):
+        assert_frame_equal(getattr(packed, kind), getattr(flat, kind))
+    assert packed.changes_by_column == flat.changes_by_column

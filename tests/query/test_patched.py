@@ -12,10 +12,11 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from tabsdata_lab.exceptions import StorageError
+from tabsdata_lab.exceptions import QueryError, StorageError
 from tabsdata_lab.query import patched
 from tabsdata_lab.query.diff import diff_versions
 from tabsdata_lab.query.explorer import page, profile
+from tabsdata_lab.query.limits import Limits, limited
 from tabsdata_lab.query.parser import parse_statement
 from tabsdata_lab.query.row_order import need_of
 
@@ -185,6 +186,12 @@ def test_a_row_that_was_replaced_cannot_fail_a_query(store, patch, sql, query, s
 )
 def test_rows_are_sorted_only_where_their_order_shows(need, query):
     assert need_of(parse_statement(query)) == need
+
+
+def test_writing_out_is_held_to_a_servers_limit_on_disk(store, patch):
+    head = patch(store({"n": [5, 6]}), {"n": [7, 8]}, [2, 1])
+    with limited(Limits(spill_mb=1e-6)), pytest.raises(QueryError, match="of disk"):
+        profile(head)
 
 
 def test_copies_of_rows_are_soon_removed(store, patch):

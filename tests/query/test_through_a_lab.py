@@ -128,3 +128,28 @@ def test_a_worker_that_runs_no_sql_loads_no_database_library():
         lab.trigger("look")
         loaded = set(lab.read("loaded").collect()["name"])
     assert "polars" in loaded and not {"duckdb", "sqlalchemy"} & loaded
+
+
+def test_a_version_with_patches_reads_as_a_plain_one(lab, tmp_path):
+    def merge(rows):
+        rows.write_parquet(tmp_path / "in.parquet")
+        lab.trigger("load")
+
+    table = td.Table("orders", mode="merge", key="id")
+    lab.register(td.publisher(str(tmp_path / "in.parquet"), table, "load")(lambda raw: raw))
+    rows = pl.select(id=pl.int_range(150_000)).with_columns(pl.col("id").hash().alias("^a$"))
+    batch = pl.DataFrame({"id": [70_001, 3], "^a$": [1, 2]}, rows.schema)
+    merge(rows)
+    before = set((lab.path / "parts").iterdir())
+    lab.register(td.sql_transformer("FROM orders WHERE id % 2 = 1 LIMIT 9", "odd"))
+    merge(batch)
+    assert sum(f.stat().st_size for f in set((lab.path / "parts").iterdir()) - before) < 20_000
+    right = pl.concat([batch, rows]).unique("id", keep="first").sort("id")
+
+    assert lab.read("orders").collect().equals(right)
+    assert lab.read("orders").head(5).collect().equals(right[:5])
+    assert lab.sql("FROM orders").equals(right)
+    assert lab.sql("FROM orders WHERE id > 1").equals(right[2:])
+    assert lab.read("odd").collect().equals(right[1:18:2])
+    assert lab.page("orders", sort=[("^a$", False)], limit=2).rows.equals(batch)
+    assert lab.diff("orders@1", "orders@2").changed["id"].to_list() == [3, 70_001]
