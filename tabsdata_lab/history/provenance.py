@@ -111,12 +111,6 @@ def failed_inputs(
             f"{name} failed in plan {run.plan} before it was given anything: {run.reason}"
         )
     lease = Lease(*(store.leases.take(*version) for version in versions_read(run)))
-
-    def leased(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(leased, value))
-        return None if value is None else lease.held_by(value)
-
     try:
         store.folder.fetch(files_of(run.arguments))
     except Damage:
@@ -127,7 +121,13 @@ def failed_inputs(
     spec = Spec.from_json(registry.code_history(db, run.function)[run.version - 1].spec)
     names = [item.parameter or item.reference.table for item in spec.inputs] or spec.parameters
     inputs: dict[str, Any] = {}
-    for position, value in enumerate(leased(frames_of(run.arguments, store.folder))):
+    for position, value in enumerate(_holding(lease, frames_of(run.arguments, store.folder))):
         label = names[position] if position < len(names) else "source"
         inputs[f"{label}_{position + 1}" if label in inputs else label] = value
     return inputs
+
+
+def _holding(lease: Lease, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_holding(lease, each) for each in value]
+    return None if value is None else lease.held_by(value)

@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 from history.snapshots import assert_same, lists, publish, register, table_of
 
+from tabsdata_lab.history.packer import Packer
 from tabsdata_lab.storage import leases
 
 SEEDS = int(os.environ.get("TDLAB_HISTORIES", "1"))
@@ -109,6 +110,7 @@ class History:
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("mode", ["replace", "merge", "partition", "append"])
 def test_every_version_reads_back_exactly(lab, monkeypatch, mode, seed):
+    monkeypatch.setattr(Packer, "wake", lambda _: None)  # so that a seed gives one history
     monkeypatch.setattr(leases, "LARGE", 100_000)
     history = History(lab, mode, random.Random(f"{mode} {seed}"))
     history.run(8 if mode == "append" else 20)

@@ -25,13 +25,14 @@ from history.snapshots import (
 from support import failing, gated, mark, marks, python, staged_files, wait_for
 
 import tabsdata_lab as td
-from tabsdata_lab.history import packing
+from tabsdata_lab.history import packer, packing
 from tabsdata_lab.storage import matching, patches
 from tabsdata_lab.storage.parquet import write_parquet
 
 
 @pytest.fixture
-def lab(lab):
+def lab(lab, monkeypatch):
+    monkeypatch.setattr(packer.Packer, "wake", lambda _: None)  # so that only a vacuum packs
     register(lab)
     return lab
 
