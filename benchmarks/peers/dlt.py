@@ -78,7 +78,9 @@ def write(url, file):
 def merge(source, target):
     """The target has the first copy already, and an index on its key."""
     destination = dlt.destinations.postgres(target)
-    pipeline = dlt.pipeline("merge", str(Path.cwd()), destination, dataset_name="public")
+    pipeline = dlt.pipeline(
+        "merge", str(Path.cwd()), destination=destination, dataset_name="public"
+    )
     new = sql_table(
         source.replace("postgresql:", "postgresql+psycopg:"),
         "orders",
