@@ -185,7 +185,8 @@ class _Run:
                 if not new.key:
                     raise ResultError(needs_key(short(new.table)))
                 stored = self.stager.folder.stored
-                feed = changes_between(stored(old[0]) if old else None, stored(new), new.key)
+                before, unique = (stored(old[0]), old[0].key == new.key) if old else (None, True)
+                feed = changes_between(before, stored(new), new.key, unique=unique)
                 rows = staged_as(new, feed, self.stager)
                 argument = replace(argument, versions=((rows,),))
                 has_changes = has_changes or not old or rows.end > 0
