@@ -23,7 +23,16 @@ import settings
 from harness import DOCS, OUTPUT, README, Row, python_of
 
 # Each is a module here, whose `measure(small)` yields rows. It runs in an empty folder.
-PUBLISHED = ["plans", "ingest", "history", "batches", "storage", "postgres", "replication"]
+PUBLISHED = [
+    "plans",
+    "ingest",
+    "history",
+    "batches",
+    "storage",
+    "merges",
+    "postgres",
+    "replication",
+]
 PARTS = [*PUBLISHED, "startup", "interfaces", "workers", "growth"]
 # A whole run starts no further unpublished check after this, so that it ends within 20 minutes.
 LAST_START_SECONDS = 18 * 60

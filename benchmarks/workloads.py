@@ -22,7 +22,18 @@ def among(seed, words):
 
 def orders(rows, start=0):
     """Twelve columns of mixed types, at about 93 bytes a row as CSV."""
-    return pl.select(id=pl.int_range(start, start + rows)).with_columns(
+    return orders_with(pl.int_range(start, start + rows))
+
+
+def updates(rows, turn, count=1_000):
+    """Changes to orders that are scattered evenly over so many rows, and others in each turn."""
+    number, spacing = pl.int_range(count), rows // count
+    ids = number * spacing + (number.hash() % spacing + turn).cast(pl.Int64) % spacing
+    return orders_with(ids).with_columns(pl.col("quantity") + 1)
+
+
+def orders_with(ids):
+    return pl.select(id=ids).with_columns(
         customer=draw(1, 100_000),
         product=draw(2, 5000),
         quantity=draw(3, 20) + 1,

@@ -7,7 +7,7 @@ import polars as pl
 from deltalake import DeltaTable, WriterProperties, write_deltalake
 from harness import folders, repeating, size_of, timed
 from settings import parquet_for, scan
-from workloads import quantity_in, run_graph, run_pipeline, version
+from workloads import quantity_in, run_graph, run_pipeline, updates, version
 
 
 def properties(writer, table=None):
@@ -62,6 +62,23 @@ def commits(path, earlier, writer, feed):
         seconds, _ = timed(write_deltalake, table, version(number).to_arrow(), **options)
         if number > earlier:
             yield seconds, table.version() + 1 - earlier
+
+
+def merges(file, writer):
+    options = {"writer_properties": properties(writer)}
+    stream(scan(file), Path("t"), writer)
+    table = DeltaTable("t")
+    rows = rows_of(table).select(pl.len()).collect().item()
+
+    def merge(batch):
+        # Unless it streams its source, it uses that one's statistics to skip files.
+        merger = table.merge(batch, "t.id = s.id", "s", "t", streamed_exec=False, **options)
+        merger.when_matched_update_all().when_not_matched_insert_all().execute()
+
+    for turn in itertools.count():
+        seconds, _ = timed(merge, updates(rows, turn).to_arrow())
+        added = quantity_in(table.file_uris(), "polars") - quantity_in([str(file)], "polars")
+        yield seconds, added // (turn + 1)
 
 
 def query_files(path, spans):
