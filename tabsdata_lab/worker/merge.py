@@ -128,10 +128,12 @@ def _patched(base: Version, new: list[Part], ranges: pl.DataFrame, stager: Stage
     before = sum(part.rows for part in files)
     if patches.joined(ranges).equals(patches.one_range(0, before)):
         return without_empty(files)
-    stored = stager.files(files)
-    offsets = patches.compose(ranges, patches.offsets(stored)) if stored.indexes else ranges
-    parts = [part for part in files if not part.is_index]
-    whole = [parts[n] for n in patches.whole_parts(stored.parts(), offsets).values()]
+    parts, offsets = [part for part in files if not part.is_index], ranges
+    stored, earlier = stager.files(parts), stager.files(base.parts)
+    if earlier.indexes:
+        added = patches.one_range(sum(earlier.parts().rows), before - base.rows)
+        offsets = patches.compose(ranges, pl.concat([patches.offsets(earlier), added]))
+    whole = [parts[n] for n in patches.whole_parts(stored, offsets).values()]
     changed = max(
         sum(part.rows for part in parts) - rows, patches.Overlay.of(offsets).moved["count"].sum()
     )
@@ -139,7 +141,7 @@ def _patched(base: Version, new: list[Part], ranges: pl.DataFrame, stager: Stage
     if changed <= rows * MOST_CHANGED and rewritten > SMALLEST_LIMIT:
         return [*without_empty(files), stager.write_index(ranges, before)]
     most = max(1, 2 * LARGE_PART * sum(p.rows for p in parts) // sum(p.size for p in parts))
-    plain = patches.as_plain(stored.parts(), offsets, most)
+    plain = patches.as_plain(stored, offsets, most)
     return [parts[each] if isinstance(each, int) else stager.write(each) for each, _ in plain]
 
 
