@@ -10,6 +10,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 from formats.write_fixture import KEY
+from history import snapshots
 from polars.testing import assert_frame_equal
 from support import database, fail_if, failing, passing, stopped
 
@@ -173,6 +174,17 @@ def test_it_agrees_with_time_travel_through_patches(lab, seed, monkeypatch):
     assert_agrees_with_time_travel(lab)
     rows = lab.sql("FROM t@HISTORY WHERE id < 8").rows()
     assert not any(a[:2] == b[:2] and a[3] == b[2] for a, b in pairwise(rows))
+
+
+def test_it_is_the_same_after_packing(lab):
+    snapshots.register(lab, key="id")
+    first, second, third = snapshots.snapshots(3)
+    snapshots.publish(lab, first, second.reverse(), third)
+    before = lab.sql("FROM t@HISTORY")
+    lab.vacuum()
+    assert snapshots.packed(lab) == [1, 2]
+    assert before.height == first.height + 24
+    assert_frame_equal(lab.sql("FROM t@HISTORY"), before)
 
 
 def test_only_new_versions_are_compared(lab, monkeypatch):
