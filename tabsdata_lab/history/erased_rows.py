@@ -242,7 +242,7 @@ class Search:
     def _extended(self, before: _Prefix, part: Part) -> _Prefix:
         gone, ranges = before.gone, None
         if part.is_index and gone.height:
-            old = pl.read_parquet(Path(self._folder.locate(part.path)).read_bytes())
+            old = patches.read_index(self._folder.locate(part.path))
             gone, ranges = _renumbered(old, gone)
         elif not part.is_index and part.digest in self.found:
             gone = pl.concat([gone, self.found[part.digest].with_columns(_ROW + before.rows)])

@@ -23,7 +23,7 @@ from tabsdata_lab.engine.planner.staged_results import StagedResults, is_only_co
 from tabsdata_lab.engine.planner.state import NO_CHECKPOINT
 from tabsdata_lab.engine.requests import Request
 from tabsdata_lab.exceptions import Conflict, StorageError, TabsdataError
-from tabsdata_lab.history import vacuum
+from tabsdata_lab.history import packing, vacuum
 from tabsdata_lab.history.erased_rows import History, Search
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
@@ -403,6 +403,7 @@ def finish(store: Store, own: int = 0) -> None:
         return
     try:
         store.check_not_duplicated()
+        packing.await_packers(store)
         _delete_parts(store)
         _delete_staged(store, found[-1].id)
         patched.clear_cache()
@@ -424,9 +425,9 @@ def _delete_parts(store: Store) -> None:
     stored = store.folder.sizes(PARTS) | local.sizes(PARTS)
     files = {path: match[1] for path in stored if (match := _PART_OR_DRAFT.fullmatch(path))}
     with store.catalog.write() as db:
-        garbage = set(vacuum._garbage(db, files.values(), plans.open_plans(db)))
+        garbage = set(vacuum.garbage_among(db, files.values(), plans.open_plans(db)))
     local.delete(path for path, part in files.items() if part in garbage and part != path)
-    vacuum._delete_garbage(store, list(garbage))
+    vacuum.delete_garbage(store, list(garbage))
 
 
 def _delete_staged(store: Store, last: int) -> None:

@@ -22,6 +22,7 @@ from tabsdata_lab.engine import previews, recovery
 from tabsdata_lab.exceptions import StorageError
 from tabsdata_lab.history.retention import staged_digests, versions_read
 from tabsdata_lab.storage import file_lists, leases, matching, patches, plans, versions
+from tabsdata_lab.storage.catalog import LOCK_WAIT_SECONDS
 from tabsdata_lab.storage.file_lists import FileList, Stored
 from tabsdata_lab.storage.folder import STAGING, part_path, stamp_digest
 from tabsdata_lab.storage.leases import size_of
@@ -30,6 +31,7 @@ from tabsdata_lab.storage.records import Part
 from tabsdata_lab.storage.store import Store
 
 WORK = f"{STAGING}/packing"
+_LOCK = "packing"
 # A version stays whole where packing it would take one that builds on it past any of these.
 MOST_ADDED = 56  # files in its list
 MOST_STORED = 2  # times its own rows, in the parts that it lists
@@ -136,6 +138,10 @@ def pack(store: Store, patience: float = 0) -> Packed:
     with ExitStack() as stack:
         if not store.leases.exclude_packers(stack):
             return Packed()
+        if store.catalog.file is None:  # other machines share it
+            if store.catalog.is_held(_LOCK):
+                return Packed()
+            stack.callback(store.catalog.hold(_LOCK))
         store.check_not_duplicated()
         store.folder.clear(WORK)  # that a killed packer left
         begun: set[Job] = set()
@@ -158,6 +164,16 @@ def clear_work(store: Store) -> None:
     with ExitStack() as stack:
         if store.leases.exclude_packers(stack):
             store.folder.clear(WORK)
+
+
+def await_packers(store: Store) -> None:
+    """For an open erasure, during which a packer gives up, and none begins. Its drafts may have the rows."""
+    catalog, deadline = store.catalog, time.monotonic() + LOCK_WAIT_SECONDS
+    while store.leases.has_packer() or (catalog.file is None and catalog.is_held(_LOCK)):
+        if time.monotonic() > deadline:
+            raise StorageError("Another process is still packing versions.")
+        time.sleep(0.05)
+    store.folder.delete(store.folder.sizes(WORK))
 
 
 class _Work:
@@ -193,6 +209,8 @@ class _Work:
     def _is_current(self, db: sa.Connection) -> bool:
         """Whether the versions still have these files, and only one to be written out is a HEAD."""
         old, base = self._job
+        if any(plan.kind == "erase" for plan in plans.open_plans(db)):
+            return False
         for each in filter(None, (old, base)):
             now = versions.numbered(db, each.table, [each.number]).get(each.number)
             if not now or now.parts[: len(each.parts)] != each.parts:

@@ -152,7 +152,7 @@ def _sweep(
             versions.mark_removed(db, doomed)
             batches = _remove_batches(db, graph, needed)
         orphans = recovery.OrphanedStaging(db, open_plans)
-        garbage = _garbage(db, stored, open_plans)
+        garbage = garbage_among(db, stored, open_plans)
         freed = registry.prune_values(db, drafts.needed_values(db, open_plans))
         if dry_run:
             packed = sum(
@@ -166,7 +166,7 @@ def _sweep(
     if not dry_run:
         # Files go only once the catalog has let go of them, and under the lock that commits take.
         orphans.remove(folder)
-        _delete_garbage(store, garbage)
+        delete_garbage(store, garbage)
         store.catalog.shrink()
     removed = {short(table): numbers for table, numbers in doomed.items()}
     return Vacuumed(removed, len(files), sum(files.values()) + freed, dry_run, batches, packed)
@@ -245,16 +245,18 @@ def _remove_batches(db: sa.Connection, graph: Graph, needed: Needed) -> dict[str
     }
 
 
-def _garbage(db: sa.Connection, paths: Iterable[str], open_plans: list[PlanRecord]) -> list[str]:
+def garbage_among(
+    db: sa.Connection, paths: Iterable[str], open_plans: list[PlanRecord]
+) -> list[str]:
     live = versions.prune_parts(db) | staged_digests(db, open_plans)
     return [path for path in paths if digest_in(path) not in live]
 
 
-def _delete_garbage(store: Store, paths: list[str]) -> None:
+def delete_garbage(store: Store, paths: list[str]) -> None:
     """In batches, so that plans can commit in between. One of those may reuse a part."""
     while paths:
         with store.catalog.write() as db:
-            paths = _garbage(db, paths, plans.open_plans(db))
+            paths = garbage_among(db, paths, plans.open_plans(db))
             deadline = time.monotonic() + _SPELL_SECONDS
             while paths and time.monotonic() < deadline:
                 versions.last_commit(db)  # fails if the connection, and so the lock, has been lost

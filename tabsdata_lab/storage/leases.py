@@ -80,6 +80,12 @@ class Leases:
         """Until `stack` closes. False if one is at work."""
         return self._exclude([_PACKER], stack)
 
+    def has_packer(self) -> bool:
+        if not has_ofd_locks():
+            return False
+        with self._file.open("ab") as file:
+            return not set_lock(file.fileno(), "exclusive", _PACKER, _RANGE)
+
     def _exclude(self, starts: Iterable[int], stack: ExitStack) -> bool:
         """Also False where this process may not write, or cannot lock."""
         with suppress(OSError):
