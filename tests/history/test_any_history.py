@@ -1,4 +1,4 @@
-"""Every version reads back exactly, whatever was published, merged, packed, restored or vacuumed.
+"""Every version reads back exactly, whatever was published, merged, packed, restored, erased or vacuumed.
 
 Set TDLAB_HISTORIES for more seeds. To test another operation, add a method to `History` and its
 weight to `STEPS`; `check` runs after every step.
@@ -15,7 +15,7 @@ from tabsdata_lab.history.packer import Packer
 from tabsdata_lab.storage import leases
 
 SEEDS = int(os.environ.get("TDLAB_HISTORIES", "1"))
-STEPS = {"load": 10, "pack": 4, "restore": 2, "vacuum": 1, "hold": 1, "let_go": 1}
+STEPS = {"load": 10, "pack": 4, "restore": 2, "erase": 2, "vacuum": 1, "hold": 1, "let_go": 1}
 ROWS = 500  # enough for a merge to write a patch
 
 
@@ -81,6 +81,25 @@ class History:
         for number in done.versions.get("t", ()):
             del self.versions[number]
             self.held.pop(number, None)
+
+    def erase(self):
+        """Some rows of any version, and the other states of their keys."""
+        version = self.dice.choice(list(self.versions.values())).sort("salt")
+        chosen = pl.concat(
+            [version.sample(3, seed=self.salt), version.tail(self.dice.choice([1, 4]))]
+        )
+        rows = chosen.select("id", "salt").rows()
+        self.lab.erase({"t": " OR ".join(f"(id, salt) = {row}" for row in rows)})
+        on = ["id", "salt"] if self.mode == "partition" else "id"
+        for number, frame in self.versions.items():
+            self.versions[number] = frame.join(chosen, on, how="anti", maintain_order="left")
+        self.let_go()
+        self.check(self.versions)
+        for file in (self.lab.path / "parts").iterdir():
+            stored = pl.read_parquet(file)
+            assert "id" not in stored or stored.join(chosen, on).is_empty()
+        if self.mode == "append":
+            assert self.lab.batches("t")["rows"].sum() == self.head.height
 
     def hold(self):
         number = self.dice.choice(list(self.versions))
