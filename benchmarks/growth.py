@@ -106,7 +106,8 @@ def texts(ids, salt=0):
 def within_limit(folder, count, work):
     """Each work stands on those before it."""
     os.environ["TDLAB_MEMORY_MB"] = str(MEMORY_MB)
-    with td.Lab(folder) as lab:
+    os.chdir(folder)  # for the publisher to have the same file each time
+    with td.Lab("lab") as lab:
         if work == "a sort in SQL":
             lab.register(td.sql_transformer("FROM t ORDER BY text", "s", "sort", trigger_by=None))
             yield timed(lab.trigger, "sort")[0], lab.versions("s")["rows"][-1]
@@ -128,7 +129,7 @@ def beyond_memory(count):
             "a diff",
             "a merge of a third",
         ):
-            case = Apart(within_limit, folder / "lab", count, work)
+            case = Apart(within_limit, folder, count, work)
             name = f"{count:,} rows of text under a limit of {MEMORY_MB:,} MB: {work}"
             seconds = take_turns({work: case}, 1, lambda turn, name: count, warmup=0)[work]
             peak = case.peak if seconds > 0 else seconds
