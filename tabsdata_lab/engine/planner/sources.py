@@ -182,6 +182,8 @@ class SourceTurn(CountingTurn):
         read.is_dated = not read.is_incremental and any(p.timezone for p in function.spec.params)
         read.for_accumulator = function.name in self.wiring.feeds
         step.source = self.round.reads[self._key] = read
+        if function.spec.keeps_slot:  # a new one is there even if the function now fails
+            self.round.notice(*read.notices)
 
     def _step(self, read: SourceRead | None, **given: Any) -> Run:
         given = {"reading": self._reading, "source": read} | given

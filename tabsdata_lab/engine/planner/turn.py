@@ -253,6 +253,8 @@ class Turn(ABC):
         return lookups | feed if self.agenda.positions else lookups
 
     def _note_tables_behind(self) -> None:
+        if self.function.spec.gives_changes:  # its source gives such a table all that it lacks
+            return
         accumulated = self.wiring.accumulated(self.function.name)
         for place in self.checkpoint.behind if self.accumulates and not self.round.corrects else ():
             if place in accumulated or self.function.kind == "subscriber":

@@ -497,7 +497,7 @@ def test_the_slot_moves_only_past_what_is_committed(shop, lab):
 
     shop.follow(lab, body=sync)
     Path("broken").touch()
-    stopped(lab.trigger, "sync")
+    assert "has made the replication slot" in " ".join(stopped(lab.trigger, "sync").notices)
     Path("broken").unlink()
     lab.recover()
     shop.sql("DELETE FROM t WHERE id = 1")
@@ -593,7 +593,7 @@ def test_a_slot_follows_its_tables_and_goes_with_its_function(shop, lab):
     [(slot, _)] = shop.slots()
     shop.follow(lab, "t", "u", replace=True)
     shop.sql("DELETE FROM t WHERE id = 1")
-    assert "afresh" not in shop.sync(lab)
+    assert not shop.sync(lab)
     shop.follow(lab, "t")
     shop.sync(lab)
     assert shop.sql("SELECT tablename FROM pg_publication_tables") == [("t",)]
