@@ -76,7 +76,7 @@ class Pod:
         self.gateway = FileGateway(folder, task, f"{task.staging}/scratch/pod", most_bytes)
         pl.DataFrame({"id": [5, 6]}).write_parquet("part")
         self.path = f"{task.staging}/{'a' * 32}.parquet"
-        self.part = [self.path, digest_of("part"), 2, Path("part").stat().st_size]
+        self.part = [self.path, digest_of("part"), 2, Path("part").stat().st_size, False]
         self.base = list(task.targets["main/own"].rows[0].version.parts[0])
         self.table = {"parts": [self.base, self.part], "columns": [["id", "Int64"]]}
         self.table |= {"returned": [self.part], "is_same": False, "overlaps": False, "displaced": 0}
@@ -140,7 +140,7 @@ def test_a_false_result_is_refused(given, name):
 
 def test_a_false_account_of_the_returned_rows_is_refused(given):
     pod = Pod(*given)
-    pod.table["returned"] = [[*pod.part[:2], 3, pod.part[3]]]
+    pod.table["returned"] = [[*pod.part[:2], 3, *pod.part[3:]]]
     with pytest.raises(ProtocolError, match="does not have"):
         pod.report()
 
