@@ -68,7 +68,7 @@ def _read(
     state.history = CatalogHistory(catalog.read)
     state.delivers = activation.is_active(catalog, db)
     tables = {*state.heads, *(table for function in functions for table in function.outputs)}
-    plan.options["tables"] = sorted(tables)  # type: ignore[typeddict-unknown-key]
+    plan.options["tables"] = sorted(tables)
     plan.options.setdefault("at", to_microseconds(plan.started_at))
     for other in [plan, *(each for each in others if each.open)]:
         state.resets |= {other.id, other.staging} if other.reset else set()

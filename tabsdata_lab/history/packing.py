@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 import sqlalchemy as sa
@@ -121,7 +121,7 @@ def _exclude_users(db: sa.Connection, store: Store, old: Parts, stack: ExitStack
             plan.status == "previewed" and not previews.outdated(db, store.graph(db), plan)
         ):
             seen = max(plan.pin or 0, versions.last_commit_of(db, plan.id))
-            tables: Any = plan.options.get("tables")
+            tables = plan.options.get("tables")
             if any(e.commit <= seen and (tables is None or e.table in tables) for e in lists):
                 return False
         # Its recovery reuses the results of runs whose inputs have the same files.

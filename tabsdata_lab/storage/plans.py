@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     repeats: int  # how many of those before it changed no contribution
     at: int  # its clock, in microseconds
     confirm: bool
+    tables: list[str]  # that it may read or write, whose files packing leaves alone meanwhile
     missed: list[str]  # the publishers whose new rows a failed plan did not keep
     replay: list[int]  # the positions of the named function's batches
     retract: list[Any]  # a table, and a position

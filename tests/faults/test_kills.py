@@ -1,6 +1,6 @@
 """Kill coordinators and workers at random moments. Set TDLAB_KILLS for a longer run.
 
-Half of those kills go to each of two pipelines.
+Half of those kills go to each of two pipelines, and a quarter as many to packing and patches.
 """
 
 import os
@@ -14,12 +14,13 @@ from pathlib import Path
 import psutil
 import pytest
 from connectors.databases.servers import is_alive
-from faults import corrections
+from faults import corrections, packed_tables
 from faults.pipeline import build, check_catches_up, check_settled, check_whole
 from storage.places import Places
 from support import python, wait_for
 
 import tabsdata_lab as td
+from tabsdata_lab.history.packing import WORK
 
 KILLS = int(os.environ.get("TDLAB_KILLS", "16"))
 SEED = int(os.environ.get("TDLAB_KILL_SEED", "1"))
@@ -70,6 +71,18 @@ CORRECTOR = """
         Path("failed").write_text(str(error))
         print("failed", flush=True)
         time.sleep(600)
+"""
+
+PACKER = """
+    import random, sys
+    import tabsdata_lab as td
+    from faults.packed_tables import last_salt, publish, state, take_a_step
+
+    lab, dice = td.Lab(), random.Random(sys.argv[1])
+    publish(lab, state(last_salt(lab.read("snapshots")) + 1), table="snapshots")
+    print("ready", flush=True)
+    while True:
+        take_a_step(lab, dice)
 """
 
 
@@ -151,6 +164,24 @@ def test_a_killed_backfill_replay_or_retraction_can_be_finished(empty_lab, slown
             how = corrections.finish(reopened, step, by_recovering=dice.random() < 0.6)
         killed.update({"a worker": worker_first, step["kind"]: 1, how: 1})
     corrections.check_leaves_nothing(lab)
+    print(dict(killed))
+
+
+@pytest.mark.timeout(180 + 10 * KILLS)
+@pytest.mark.parametrize(("place", "slowness"), [("folder", 1), ("team", 4)])
+def test_a_kill_while_packing_or_patching_changes_no_version(empty_lab, slowness, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    lab, dice, killed = packed_tables.build(empty_lab), random.Random(SEED), Counter()
+    for turn in range(max(KILLS // 4 // slowness, 1)):
+        killed["a worker"] += kill(PACKER, f"{SEED}-{turn}", dice, 0.5 * slowness)
+        killed[Path("steps").read_text().split()[-1]] += 1
+        packed_tables.check(lab)
+    for table in packed_tables.TABLES:
+        salt = packed_tables.last_salt(lab.read(table)) + 1
+        packed_tables.publish(lab, packed_tables.state(salt), table=table)
+    lab.vacuum()
+    packed_tables.check(lab)
+    assert lab.vacuum(dry_run=True).packed == 0 and not (lab.path / WORK).exists()
     print(dict(killed))
 
 
