@@ -109,12 +109,10 @@ def snapshots(change, rows, count=30):
     with td.Lab("snapshots") as lab:
         commits = {"lab": commit_all(lab, files)}
         lab.vacuum()  # which packs what the background has not reached
-        size = size_of("snapshots")
-        wording = "the bytes of the first and the changed rows" + ", less the orders' own" * bool(
-            order
-        )
-        yield Row(work, (size - order) / ideal, wording, 1.5, shown=DOCS)
         times = slowest_read(lab, files)
+    size, wording = size_of("snapshots"), "the bytes of the first and the changed rows"
+    note = "less the bytes of the orders themselves" * bool(order)
+    yield Row(work, (size - order) / ideal, wording, 1.5, shown=DOCS, note=note)
     yield beside(f"{work}, the slowest to read", times, "a plain file", 5, shown=DOCS)
     shutil.rmtree("snapshots")
     if change is updated:

@@ -116,3 +116,11 @@ def appends(folder):
         stream(scan(batch), paths[writer], writer, "append")
     smallest = min(paths.values(), key=size_of)
     yield size_of(smallest), rows_of(DeltaTable(smallest))
+
+
+def snapshots(files):
+    """Yields the table's bytes, in place of a time. A merge of scattered rows would store as many."""
+    path = Path("snapshots").resolve()
+    for file in files:
+        stream(scan(file), path, "zstd")
+    yield size_of(path), rows_of(DeltaTable(path))

@@ -60,7 +60,9 @@ class Packed(NamedTuple):
 def jobs(db: sa.Connection, store: Store) -> list[Job]:
     """Oldest first, so that each compares two whole versions."""
     found = [job for each in file_lists.histories(db, leases.LARGE) for job in _jobs_of(each)]
-    heads = versions.heads(db, store.graph(db).tables if found else ()).values()
+    # A function from format 1 may have been saved with a lazy frame of a version that was HEAD then.
+    commits = [versions.LATEST, *file_lists.format_1_registrations(db)] if found else []
+    heads = [h for at in commits for h in versions.heads(db, store.graph(db).tables, at).values()]
     in_heads = {part.digest for head in heads for part in head.parts}
 
     def may_free(old: Parts, base: Parts) -> bool:

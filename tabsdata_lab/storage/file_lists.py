@@ -112,6 +112,20 @@ def histories(db: sa.Connection, size: int) -> list[list[Stored]]:
     return list(found.values())
 
 
+def format_1_registrations(db: sa.Connection) -> set[int]:
+    """The last commit before each function was saved that is still as format 1 saved it."""
+    code, commit = schema.function_versions.c, schema.commits.c
+    last = sa.select(sa.func.max(commit.id)).where(commit.at <= code.registered_at)
+    current = sa.select(schema.functions.c.name, schema.functions.c.version).filter_by(
+        deleted=False
+    )
+    query = sa.select(last.scalar_subquery()).select_from(schema.function_versions)
+    query = query.where(
+        code.payload.is_not(None), sa.tuple_(code.function, code.number).in_(current)
+    )
+    return set(filter(None, db.scalars(query)))
+
+
 def note_tried(db: sa.Connection, version: FileList, against: int) -> None:
     key = {"table": version.table, "number": version.number, "commit": version.commit}
     if origin := db.scalar(sa.select(_version.origin).filter_by(**key)):

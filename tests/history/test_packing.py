@@ -2,13 +2,16 @@
 
 import gc
 import pickle
+import sqlite3
 import subprocess
+from contextlib import closing
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
 import polars as pl
 import pytest
+from examples import ROOT, blocks
 from history.snapshots import (
     ROWS,
     assert_history,
@@ -22,7 +25,7 @@ from history.snapshots import (
     table_of,
     updated,
 )
-from support import failing, gated, mark, marks, python, staged_files, wait_for
+from support import database, failing, gated, mark, marks, python, staged_files, wait_for
 
 import tabsdata_lab as td
 from tabsdata_lab.history import packer, packing
@@ -318,3 +321,41 @@ def test_a_change_while_it_works_is_noticed(lab, monkeypatch, meanwhile):
     assert 1 not in packed(lab)
     lab.verify()
     assert lab.vacuum().files == 0
+
+
+def test_the_manuals_recipe_reads_any_version_and_the_released_one_is_never_wrong(lab):
+    def released(number):
+        """As the first release's manual has it, but for the choice of version."""
+        with closing(sqlite3.connect(".tdlab/catalog.db")) as catalog:
+            digests = dict(catalog.execute("SELECT id, digest FROM parts"))
+        ids = lists(lab)[number - 1]
+        return pl.read_parquet([f".tdlab/parts/{digests[id]}.parquet" for id in ids])
+
+    recipe = {}
+    exec(blocks(ROOT / "docs" / "storage.md", "python")[0].partition("with td.Lab()")[0], recipe)
+    history = snapshots(2)
+    history += [history[1].reverse(), history[1].reverse().head(-3)]
+    publish(lab, *history)
+    register(lab, mode="merge", key="id")
+    history.append(updated(history[-1], 5, 600))
+    publish(lab, history[-1].filter(salt=5))
+    lab.vacuum()
+    for number, expected in enumerate(history, 1):
+        assert_same(recipe["read_version"](".tdlab", "main/t", number), expected)
+    assert (packed(lab), len(lists(lab)[2])) == ([1, 2, 5], 2)
+    for number in (3, 4):
+        assert_same(released(number), history[number - 1])
+    for number in packed(lab):
+        with pytest.raises(KeyError):
+            released(number)
+
+
+def test_what_was_head_when_format_1_saved_a_function_stays_whole(lab):
+    history = snapshots(3)
+    publish(lab, history[0])
+    lab.register(td.sql_transformer("SELECT 1 AS one", "old"))
+    publish(lab, *history[1:])
+    old = "UPDATE function_versions SET payload = x'00' WHERE function = 'main/old'"
+    database(old, path=lab.path / "catalog.db")
+    lab.vacuum()
+    assert packed(lab) == [2]
