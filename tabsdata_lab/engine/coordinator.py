@@ -57,7 +57,7 @@ def run_plan(request: Request, runtime: Runtime, handle: PlanHandle) -> None:
 def _releasing(request: Request, runtime: Runtime) -> AbstractContextManager[list[str]]:
     """Of all plans, only the commit of a preview registers code."""
     if isinstance(request, CommitPreview):
-        return slots.releasing(runtime.store, request.user.name, lambda: runtime)
+        return slots.releasing(runtime.store, request.user, lambda: runtime)
     return nullcontext([])
 
 

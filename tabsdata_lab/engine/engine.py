@@ -144,7 +144,7 @@ class Engine:
         return scheduler.firing(self._store, partial(self._start, wait=False))
 
     def releasing_slots(self) -> AbstractContextManager[list[str]]:
-        return slots.releasing(self._store, self._user.name, self._runtime)
+        return slots.releasing(self._store, self._user, self._runtime)
 
     def _runtime(self) -> Runtime:
         return Runtime(self._store, load_key(), self._executor, self._workers)

@@ -18,6 +18,7 @@ from tabsdata_lab.functions.pinned_code import PinnedCode
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Function
+from tabsdata_lab.security.access import User
 from tabsdata_lab.security.lab_keys import lab_key
 from tabsdata_lab.storage import activation, users
 from tabsdata_lab.storage.plans import PlanRecord, RunRecord
@@ -27,19 +28,20 @@ _MOST_SECONDS = 60
 
 
 @contextmanager
-def releasing(store: Store, user: str, runtime_of: Callable[[], Runtime]) -> Iterator[list[str]]:
+def releasing(store: Store, user: User, runtime_of: Callable[[], Runtime]) -> Iterator[list[str]]:
     """Around a change to the functions. Afterwards the list has notices."""
     notices: list[str] = []
     with store.catalog.read() as db:
         graph = store.graph(db)
-        before = _slots(store, graph)
-        if before := before if before and activation.is_active(store.catalog, db) else {}:
+        # Someone else may change the others meanwhile, and their notices are not this user's.
+        before = {s: f for s, f in _slots(store, graph).items() if user.may("develop", f.name)}
+        if releases := bool(before) and activation.is_active(store.catalog, db):
             # The change may replace the code, and a password that was typed in it.
             runtime = runtime_of()
             code = PinnedCode(db, lab_key(db, runtime.key), list(before.values()))
             inputs = PinnedInputs(read_state(db, graph, []), StagedResults(), code)
     yield notices
-    if not before:
+    if not releases:
         return
     with store.catalog.read() as db:
         after = _slots(store, store.graph(db))
@@ -48,7 +50,7 @@ def releasing(store: Store, user: str, runtime_of: Callable[[], Runtime]) -> Ite
             notices += _release(runtime, inputs, function, slot[0])
     for notice in notices:
         with store.catalog.write() as db:
-            users.record(db, user, "drop slot", notice)
+            users.record(db, user.name, "drop slot", notice)
 
 
 def _slots(store: Store, graph: Graph) -> dict[tuple[str, str | None], Function]:
@@ -61,21 +63,21 @@ def _release(runtime: Runtime, inputs: PinnedInputs, function: Function, slot: s
     """In a worker, as for any run: only there may its code be loaded and its secrets be read."""
     from tabsdata_lab.connectors.databases.slot import drop_statements
 
-    spec = replace(function.spec, retries=0, timeout=_MOST_SECONDS)
+    spec = replace(function.spec, retries=0)
     step = Run(replace(function, spec=spec), NO_CHECKPOINT, "release")
     step.run = RunRecord(0, time.time_ns() // 1_000, spec.name, spec.kind, function.version, 0)
     runner = Runner(runtime, PlanRecord("release"), inputs, queue.Queue())
     runner.submit(step)
+    reason, deadline = "", time.monotonic() + _MOST_SECONDS
     try:
-        while True:
-            for outcome in runner.wait(until=time.monotonic() + 1):
+        while not reason and time.monotonic() < deadline:
+            for outcome in runner.wait(until=time.monotonic() + 0.1):
                 if isinstance(outcome, Succeeded):
                     return list(outcome.result.notices)
-                if isinstance(outcome, Failed):
-                    return [
-                        f"The replication slot of {short(spec.name)} was not dropped, and holds "
-                        f"WAL for ever. {outcome.reason} On {spec.connector}, run: "
-                        + drop_statements(slot)
-                    ]
+                reason = outcome.reason if isinstance(outcome, Failed) else reason
     finally:
         list(runner.stop())
+    return [
+        f"The replication slot of {short(spec.name)} was not dropped, and holds WAL for ever. "
+        f"{reason or 'It took too long.'} On {spec.connector}, run: {drop_statements(slot)}"
+    ]

@@ -126,6 +126,7 @@ class RemoteRun(ABC):
         self._stop_deadline = float("inf")
         self._asked = 0
         reads_source = task.spec.kind == "publisher" and task.source is None
+        reads_source = reads_source and task.action != "release"
         self._expected_once = {"started", "read"} if reads_source else {"started"}
         self._thread = threading.Thread(target=self._supervise, daemon=True, name="tdlab run")
 

@@ -182,3 +182,15 @@ def test_other_versions_are_named(on_cluster, monkeypatch):
     assert expected in failure_of(lab, "make")
     assert lab.plan().runs["attempts"].to_list() == [1]
     assert gate.pids() == []
+
+
+def test_a_deleted_function_s_slot_is_dropped_there(on_cluster):
+    class Follower(td.SourcePlugin):
+        _keeps_slot = True
+
+        def _release(self, context):
+            context.notice(f"Dropped {context.slot}")
+
+    lab = on_cluster()
+    lab.register(td.publisher(Follower(), "rows", name="follow")(lambda rows: rows))
+    assert lab.delete("follow").startswith("Dropped tdlab_")
