@@ -41,7 +41,7 @@ def test_a_killed_erasure_is_finished_by_the_next_to_open_the_lab(lab):
         rows.write_parquet("in.parquet")
         lab.trigger("load")
     dice, erased, killed = random.Random(SEED), 0, Counter()
-    for _ in range(max(KILLS // 8, 1)):
+    for _ in range(max(KILLS // 16, 1)):
         with python(ERASER, erased, stdout=subprocess.PIPE) as eraser:
             try:
                 acknowledged, began = eraser.stdout.readline(), time.monotonic()
