@@ -69,10 +69,10 @@ class Replay(Request):
         for place in (*function.places, *earlier):
             missing = None if wanted is None else set(wanted) - {e.batch for e in found.values()}
             for entry in contributions.numbered(db, place, missing):
-                is_gone = entry.rows is None and entry.change == "follow"
+                is_gone = not entry.has_rows and entry.change == "follow"
                 if entry.retracted:
                     is_gone = not (wanted and feed and feed.tables)
-                if not is_gone and (place not in earlier or entry.rows is not None):
+                if not is_gone and (place not in earlier or entry.has_rows):
                     found.setdefault(entry.position, entry)
         if absent := set(wanted or ()) - {entry.batch for entry in found.values()}:
             raise _no_such_batch(name, absent)

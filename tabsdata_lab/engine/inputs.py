@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from tabsdata_lab.engine import previews
 from tabsdata_lab.engine.catalog_state import CatalogHistory, read_state
 from tabsdata_lab.engine.locks import Locked
+from tabsdata_lab.engine.planner.loaded_files import keep_only, unloaded
 from tabsdata_lab.engine.planner.reports import unwritten_near
-from tabsdata_lab.engine.planner.staged_results import StagedResults, keep_only, unloaded
+from tabsdata_lab.engine.planner.staged_results import StagedResults
 from tabsdata_lab.engine.planner.state import State
 from tabsdata_lab.engine.recovery import loaded_files
 from tabsdata_lab.engine.requests import Preview, Request
@@ -119,14 +120,12 @@ def _take_over(
     # Kept as they were, so that a late batch is still known to be late if this plan fails too.
     plan.pending |= {name: earlier.pending[name] for name in plan.pending.keys() & earlier.pending}
     # Any other read has been superseded.
-    reads, staged.reads = (
-        staged.reads,
-        {
-            name: read
-            for name, read in staged.reads.items()
-            if name in earlier.pending or read.committed is not None or earlier.kind == "preview"
-        },
-    )
+    reads = staged.reads
+    staged.reads = {
+        name: read
+        for name, read in reads.items()
+        if name in earlier.pending or read.committed is not None or earlier.kind == "preview"
+    }
     if earlier.holds:
         dropped = set(earlier.named) - staged.reads.keys() - earlier.pending.keys()
         missed = {name for name in dropped if name not in reads or reads[name].may_be_new}

@@ -148,6 +148,10 @@ class Contribution:
     is_incremental: bool = False
 
     @property
+    def has_rows(self) -> bool:
+        return self.rows is not None
+
+    @property
     def builds_on_earlier(self) -> bool:
         """Whether its table, as of it, also has the batches before."""
         return self.mode != "replace" or self.is_cumulative

@@ -65,14 +65,18 @@ class Agenda:
 
     def counts(self, table: str, entry: Contribution) -> bool:
         """False for what only a lookup's batch brought to a table of its feed."""
-        lookups = self._state.wiring.published_behind(table) - self.feed.tables[table]
+        behind = self._state.wiring.published_behind(table)
+        lookups = behind - self.feed.tables.get(table, behind)
         return not (entry.published and lookups.issuperset(entry.published))
 
     def shown(self, table: str) -> Contribution | None:
         """The last batch that counts in the HEAD of a table of its feed."""
         head = self._state.head(table)
-        found = self._state.ledger(table).back(head.position) if head else ()
-        return next((e for e in found if e.rows is not None and self.counts(table, e)), None)
+        return next(self.counted(table, head.position), None) if head else None
+
+    def counted(self, table: str, upto: int) -> Iterator[Contribution]:
+        """The batches of an input that count, from a position to the oldest."""
+        return (e for e in self._state.ledger(table).batches(upto) if self.counts(table, e))
 
     def batches(self, table: str, basis: int) -> list[Contribution]:
         """Those of a table that its contribution is made from. Only format 1 took several."""
@@ -107,7 +111,7 @@ class Agenda:
     def newest_upto(self, basis: int) -> Contribution:
         """The one that an edit replaces. A batch that its feed has lost leaves an empty one behind."""
         own = filter(self.is_own, self.own.back())
-        newest = next((e for e in own if e.basis <= basis or e.rows is not None), self.newest())
+        newest = next((e for e in own if e.basis <= basis or e.has_rows), self.newest())
         assert newest is not None
         accumulates = self.function.name in self._state.wiring.accumulators
         return newest if accumulates or newest.basis == basis else self.at(basis) or newest
@@ -154,7 +158,7 @@ class Agenda:
     def _hear(self, table: str, change: Contribution, is_stored: bool) -> None:
         last, mine = self.newest(), self.at(change.position)
         if mine is None:
-            is_new = change.rows is not None and change.added > self._started_after[table]
+            is_new = change.has_rows and change.added > self._started_after[table]
             if is_new and table in self.feed.causes:
                 self.add(change.position, "new", change.plan)
             if last is None or last.position < change.position:
@@ -177,9 +181,9 @@ class Agenda:
             is_same_batch = change.position in (entry.position, entry.basis)
             if self.function.kind == "subscriber" and self.function.spec.write_mode != "merge":
                 # One of unknown mode is sent the newest data again, as after any new version.
-                resent = not self.function.accumulates and entry is last and change.rows is not None
+                resent = not self.function.accumulates and entry is last and change.has_rows
                 if is_same_batch and not resent:
-                    self.uncorrected[entry.batch] = change.rows is not None
+                    self.uncorrected[entry.batch] = change.has_rows
             else:
                 carried = change.change == "edit" or (is_same_batch and change.change == "replay")
                 self.add(entry.position, change.change if carried else "follow", change.plan)  # type: ignore[arg-type]
@@ -196,8 +200,7 @@ class Agenda:
             and not self._state.graph.output(table).accumulates
         ):
             back = max((point.back for point in points if isinstance(point, Head)), default=0)
-            later = self._state.ledger(table).since(position + 1)
-            later = (entry for entry in later if entry.rows is not None)
+            later = self._state.ledger(table).batches_after(position)
             end = next((entry.position for entry in islice(later, back, None)), end)
         batch, is_whole = self._state.ledger(table).get(position), bool(points)
 

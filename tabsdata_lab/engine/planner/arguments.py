@@ -83,8 +83,7 @@ class Arguments:
             return upto
         # Those of the clock are left out, since an earlier plan never has the same.
         wanted = {n: text for n, text in own.params.items() if n in own.given or n in last.given}
-        found = (e for e in ledger.back(upto) if e.rows is not None and e.agrees_with(wanted))
-        entry = next(found, last)
+        entry = next((e for e in ledger.batches(upto) if e.agrees_with(wanted)), last)
         return upto if entry is last else entry.position
 
     def _lookup(self, item: Input, head: Version | None) -> list[Table]:
@@ -101,7 +100,7 @@ class Arguments:
         table, ledger = item.table, self.state.ledger(item.table)
         batches = self.new[table] if table in self.new else self.agenda.batches(table, self.basis)
         found: list[Rows] = []
-        for rows in (ledger.rows_as_brought(each) for each in batches if each.rows is not None):
+        for rows in (ledger.rows_as_brought(each) for each in batches if each.has_rows):
             joined = found[-1].joined(rows) if found else None
             found[len(found) - bool(joined) :] = [joined or rows]
         return tuple(found) or ((Rows.of(head, head.rows),) if head else ())
@@ -110,16 +109,11 @@ class Arguments:
         """`HEAD^` is the batch before, so neither a repeat nor a correction shifts it."""
         table, reference = item.table, item.reference
         ledger, head = self.state.ledger(table), self.state.head(table)
-        is_feed = table in self.agenda.feed.tables
-        batches = (
-            entry
-            for entry in ledger.back(upto)
-            if entry.rows is not None and (not is_feed or self.agenda.counts(table, entry))
-        )
         backs = [point.back for point in reference.points if isinstance(point, Head)]
-        found = list(islice(batches, max(backs, default=0) + 1))[::-1]
-        if is_feed and not found and not item.optional:  # see `CountingTurn._had_no_rows`
-            found = [*islice((e for e in ledger.since(upto) if e.rows is not None), 1)]
+        found = list(islice(self.agenda.counted(table, upto), max(backs, default=0) + 1))[::-1]
+        is_needed = table in self.agenda.feed.tables and not item.optional
+        if is_needed and not found:  # see `CountingTurn._had_no_rows`
+            found = [*islice(ledger.batches_after(upto - 1), 1)]
             if not found and head and reference.is_head:
                 return [(Rows.of(head),)]
         if len(backs) < len(reference.points):
@@ -131,14 +125,11 @@ class Arguments:
 
     def _is_shown(self, table: str, entry: Contribution) -> bool:
         """Whether HEAD is that batch, perhaps with newer lookups."""
-        ledger, head = self.state.ledger(table), self.state.head(table)
+        head = self.state.head(table)
         if head is None or head.position < entry.position:
             return False
-        later = takewhile(lambda e: e.position <= head.position, ledger.since(entry.position + 1))
-        is_feed = table in self.agenda.feed.tables
-        return not any(
-            e.rows is not None and (not is_feed or self.agenda.counts(table, e)) for e in later
-        )
+        shown = self.agenda.shown(table)
+        return shown is None or shown.position <= entry.position
 
     def _as_of(self, table: str, entry: Contribution) -> Table:
         ledger = self.state.ledger(table)

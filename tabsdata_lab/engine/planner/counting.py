@@ -97,7 +97,7 @@ class CountingTurn(Turn):
         agenda, old = self.agenda, self.agenda.at(position)
         basis = (old and old.basis) or position
         causes = {t: e for t in sorted(agenda.feed.causes) if (e := self.batch_of(t, basis))}
-        batches = {table: entry for table, entry in causes.items() if entry.rows is not None}
+        batches = {table: entry for table, entry in causes.items() if entry.has_rows}
         if reason == "retract" or (causes and not batches):
             self.take_out(position, reason, old)
         elif batches and (missing := self._had_no_rows(basis)):
@@ -106,14 +106,14 @@ class CountingTurn(Turn):
         elif batches or not agenda.feed.tables:
             due = Due(position, basis, reason, old, batches, position < agenda.last_position)
             yield from self.contribute(replace(due, lookups=self._lookups_for(due, owed_from)))
-        elif old and old.rows is not None and reason != "edit" and self.function.outputs:
+        elif old and old.has_rows and reason != "edit" and self.function.outputs:
             # It counted that batch by another route, or before its feed started over.
             raise Unavailable(f"batch {old.batch} of {short(min(agenda.feed.causes))}")
 
     def batch_of(self, table: str, position: int) -> Contribution | None:
         """Where format 1 counted several as one, the last of them that still has rows."""
         found = self.agenda.batches(table, position) if self.state.head(table) else []
-        return max(found, key=lambda e: (e.rows is not None, e.position), default=None)
+        return max(found, key=lambda e: (e.has_rows, e.position), default=None)
 
     def _had_no_rows(self, basis: int) -> str | None:
         """An input that it cannot do without, and whose first batch came later.
@@ -162,7 +162,7 @@ class CountingTurn(Turn):
         return any(e.position > max(then.position, own.position if own else 0) for e in arrived)
 
     def take_out(self, position: int, reason: Reason, old: Contribution | None) -> None:
-        table = self.round.plan.options["retract"][0] if reason == "retract" else None
+        table = self.round.retracted_from if reason == "retract" else None
         self.outputs.take_out(position, self.round.plan.id, table)
         if self.outputs.has_changed:
             self.redo_later(position)
@@ -201,8 +201,16 @@ class CountingTurn(Turn):
                 raise stops.has_gathered_batches(table)
         if new.first:
             taken = Arguments.between(self.function, self.state, new.first, new.position)
-        given = (due.position, due.basis, taken, due.lookups, self.checkpoint.reset)
-        arguments = Arguments(self.agenda, self.state, *given, new).all()
+        arguments = Arguments(
+            self.agenda,
+            self.state,
+            due.position,
+            due.basis,
+            new=taken,
+            lookups=due.lookups,
+            reset=self.checkpoint.reset,
+            own=new,
+        ).all()
         self.redo_later(due.position)
         step = self.run(new, arguments=arguments)
         for table in self.agenda.lookups if due.batches else ():
@@ -368,8 +376,8 @@ class CountingTurn(Turn):
         }
         if shown.agrees_with(wanted) or shown.builds_on_earlier or self.round.confirmed:
             return shown
-        for entry in self.state.ledger(table).back():
-            if entry.rows is not None and entry.agrees_with(wanted):
+        for entry in self.state.ledger(table).batches():
+            if entry.agrees_with(wanted):
                 return entry
         raise stops.has_other_values(self.name, table, shown.params)
 

@@ -110,9 +110,15 @@ class Ledger:
             yield (entry := self._entries[self._order[index]])
             position = entry.position + 1
 
+    def batches(self, upto: int = LAST_POSITION) -> Iterator[Contribution]:
+        """Those that have rows, from a position to the oldest."""
+        return (entry for entry in self.back(upto) if entry.has_rows)
+
+    def batches_after(self, position: int) -> Iterator[Contribution]:
+        return (entry for entry in self.since(position + 1) if entry.has_rows)
+
     def latest(self, upto: int = LAST_POSITION) -> Contribution | None:
-        """The last one that has rows."""
-        return next((entry for entry in self.back(upto) if entry.rows is not None), None)
+        return next(self.batches(upto), None)
 
     def last_with(self, identity: str) -> Contribution | None:
         newest = next(self.back(), None)
@@ -226,7 +232,7 @@ class Ledger:
         mode of `output`. None stands for those of the `new` contribution, which a run is to write."""
         at = new.position if new else LAST_POSITION
         lowest_change = min([*self.unbuilt, at])
-        others = (e for e in self.back(upto) if e.position != at and e.rows is not None)
+        others = (entry for entry in self.batches(upto) if entry.position != at)
         found: list[Rows | None] = []
         for entry in merge([new] if new else [], others, key=lambda entry: -entry.position):
             whole = self._snapshot(entry) if entry.position < lowest_change else None
@@ -243,7 +249,7 @@ class Ledger:
 
     def _as_built(self, entries: Iterator[Contribution]) -> Iterator[Contribution]:
         built = (self.unbuilt.get(entry.position, entry) for entry in entries)
-        return (entry for entry in built if entry and entry.rows is not None)
+        return (entry for entry in built if entry and entry.has_rows)
 
     def _snapshot(self, entry: Contribution) -> Rows | None:
         """The whole table as of a contribution, if some version has that."""
@@ -257,7 +263,7 @@ class Ledger:
             base = following and self._has_true_base(following) and self._version(following.base)
             if base and not base.removed and base.position == entry.position:
                 return Rows.of(base)
-            if following and following.rows is not None:
+            if following and following.has_rows:
                 return self._range_upto(entry)
         return Rows.of(self.built) if entry.mode != "replace" else None
 
@@ -320,4 +326,4 @@ class Ledgers:
     @staticmethod
     def _precedence(entry: Contribution) -> tuple[bool, bool, int]:
         """The one that a change upstream has most to do with."""
-        return entry.retracted, entry.rows is None, sum(entry.read.values())
+        return entry.retracted, not entry.has_rows, sum(entry.read.values())

@@ -91,7 +91,7 @@ class NewestTurn(Turn):
         ]
         is_corrected = any(entry.change for _, entry in changes)
         is_outdated = starts_anew or any(
-            entry.rows is None or (entry.position < last.position and entry.change != "edit")
+            not entry.has_rows or (entry.position < last.position and entry.change != "edit")
             for _, entry in changes
         )
         # With a parameter's earlier value, an input shows that batch again.
@@ -102,11 +102,7 @@ class NewestTurn(Turn):
         for head in heads:
             if is_outdated or head.table not in last.read:
                 count = _SCANNED if len(self.wiring.published_behind(head.table)) > 1 else 1
-                found = (
-                    e
-                    for e in self.state.ledger(head.table).back(head.position)
-                    if e.rows is not None
-                )
+                found = self.state.ledger(head.table).batches(head.position)
                 changes += [(head.table, entry) for entry in [*islice(found, count)][::-1]]
         newest = {(table, entry.published): entry for table, entry in changes}
         arrived: dict[int, Contribution] = {}
@@ -132,6 +128,6 @@ class NewestTurn(Turn):
             taken = Arguments.between(
                 self.function, self.state, mine.first or mine.position, mine.position
             )
-        if not any(entry.rows is not None for each in taken.values() for entry in each):
+        if not any(entry.has_rows for each in taken.values() for entry in each):
             taken = {t: list(filter(None, [self.state.ledger(t).latest()])) for t in taken}
         return taken

@@ -43,7 +43,7 @@ class Outputs:
 
     def compared(self, target: Target, entry: Contribution | None, **how: object) -> Target:
         """Have the worker compare its rows with a contribution's, if those can still be had."""
-        if entry is None or entry.rows is None:
+        if entry is None or not entry.has_rows:
             return target
         try:
             rows = self._state.ledger(target.output.table).rows_of(entry)
@@ -80,7 +80,7 @@ class Outputs:
         if (
             mode == "replace"
             or not old
-            or old.rows is None
+            or not old.has_rows
             or old.mode != "replace"
             or old.is_cumulative
         ):
@@ -107,22 +107,25 @@ class Outputs:
         """`written` is None where the function returned that. `edited` is whose edit caused it."""
         ledger, number = self._state.ledger(table), self._state.next_number(table)
         old = ledger.get(new.position)
-        before = old if old and old.rows is not None else None
+        before = old if old and old.has_rows else None
         output = self._function.outputs[table]
-        is_cumulative = table in self.accumulated and not output.accumulates
-        new = replace(new, mode=self._mode_at(table, new.position), key=output.merge_key)
-        new = replace(new, version=number, is_cumulative=is_cumulative, retracted=False)
-        new = replace(new, change="follow" if change == "new" else change) if old else new
-        new = replace(new, base=ledger.base_for(new.position))
+        new = replace(
+            new,
+            mode=self._mode_at(table, new.position),
+            key=output.merge_key,
+            is_cumulative=table in self.accumulated and not output.accumulates,
+            base=ledger.base_for(new.position),
+            version=number,
+            change=("follow" if change == "new" else change) if old else new.change,
+            retracted=False,
+        )
         if written is None:
             if before:
                 self._count(table, before, 0, edited)
                 ledger.set_rows(new)
             else:
-                kept = (
-                    {"version": old.version, "base": old.base} if old else {"version": 0, "base": 0}
-                )
-                ledger.put(replace(new, **kept), announced=False)  # type: ignore[arg-type]
+                version, base = (old.version, old.base) if old else (0, 0)
+                ledger.put(replace(new, version=version, base=base), announced=False)
             return
         rows = sum(part.rows for part in written.returned)
         added = before.added if before and change != "new" else number
@@ -132,7 +135,8 @@ class Outputs:
             new = replace(new, version=before.version, change=before.change)
             ledger.set_rows(new, announced=False)
         else:
-            self._count(table, before, rows, edited) if before else None
+            if before:
+                self._count(table, before, rows, edited)
             ledger.set_rows(replace(new, change=change) if change == "replay" else new)
         if written.parts:
             self.add_version(table, written, step, self._positions[table])
@@ -152,7 +156,8 @@ class Outputs:
     def delivered(self, new: Contribution, *, may_replace: bool) -> None:
         for place in self._function.places if self._function.kind == "subscriber" else ():
             ledger = self._state.ledger(place)
-            ledger.get(new.position) if may_replace else None
+            if may_replace:
+                ledger.get(new.position)
             ledger.put(replace(new, rows=0), announced=False)
 
     def take_out(self, position: int, plan: int, retracted: str | None) -> None:
@@ -163,7 +168,7 @@ class Outputs:
                 continue
             gone = replace(old, rows=None, parts=(), removed=False, plan=plan, change="follow")
             gone = replace(gone, retracted=old.retracted or bool(retracted))
-            if old.rows is None:
+            if not old.has_rows:
                 ledger.put(gone, announced=False)
             else:
                 self._count(table, old, 0, None)

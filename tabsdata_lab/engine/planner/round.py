@@ -19,7 +19,7 @@ class Round:
         position: Of the batches that it reads.
         given: Its parameters, and `at` its clock in microseconds.
         reset: The id that marks what it starts over, if it does.
-        corrects: Whether it is a replay or a retraction.
+        corrects: Whether it is a replay or a retraction. A retraction's table is `retracted_from`.
         asked: The tables downstream of the named functions, even if they got no version.
         succeeded: The functions that have run in it. `edited` have redone a batch with new code.
     """
@@ -40,6 +40,7 @@ class Round:
         self.reset = first_attempt if plan.reset and not index else 0
         self.confirmed = plan.options.get("confirm", False)
         self.corrects = "replay" in plan.options or "retract" in plan.options
+        self.retracted_from: str | None = plan.options.get("retract", [None])[0]
         self.asked: set[str] = set()
         self.succeeded: set[str] = set()
         self.edited: set[str] = set()

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
-from itertools import compress, islice
+from itertools import islice
 from typing import Any
 
-from tabsdata_lab.connectors.plugin import RETRACTED
-from tabsdata_lab.engine.planner import stops
+from tabsdata_lab.engine.planner import loaded_files, stops
 from tabsdata_lab.engine.planner.agenda import Reason
 from tabsdata_lab.engine.planner.arguments import Arguments
 from tabsdata_lab.engine.planner.counting import AFTER_RESET, SAME_FILES, CountingTurn, Due
-from tabsdata_lab.engine.planner.staged_results import without_files
 from tabsdata_lab.engine.planner.steps import Run
 from tabsdata_lab.engine.planner.turn import Steps
 from tabsdata_lab.model.names import short
@@ -20,7 +18,6 @@ from tabsdata_lab.storage.records import Checkpoint, Content, Contribution, repl
 from tabsdata_lab.worker.task import Reading, Result, Rows, SourceRead, Target, Written
 
 _RECENT = 8  # batches for which a table may have got None, and its last rows still be compared
-_DIGEST_KEPT = 16  # characters of a file's digest, in format 1
 
 
 class SourceTurn(CountingTurn):
@@ -39,7 +36,11 @@ class SourceTurn(CountingTurn):
         self._reading = self._how_to_read(last)
         read = read or self._inputs_as_read()
         if read is None and self._must_read_first(last):
-            reread = _files_of(last) if last and self.last.files and self.is_edited(last) else ()
+            reread = (
+                loaded_files.files_to_reread(last)
+                if last and self.last.files and self.is_edited(last)
+                else ()
+            )
             step = self._step(None, action="read", reading=replace(self._reading, reread=reread))
             yield step
             assert step.source is not None
@@ -67,7 +68,7 @@ class SourceTurn(CountingTurn):
     def _edit_or_batch(self, read: SourceRead, last: Contribution) -> Steps:
         is_edited = self.is_edited(last)
         if self._starts_appending(last):
-            read = _without_known_files(read, last)
+            read = loaded_files.without_known_files(read, last)
         if is_edited and self._is_same_batch(read, last):
             yield from self._replace(last, read, "edit")
         elif self._cannot_tell(read, last, is_edited):
@@ -82,7 +83,7 @@ class SourceTurn(CountingTurn):
 
     def _alike(self, entries: Iterable[Contribution]) -> Contribution | None:
         """The first of these that has rows, and the values of the new batch."""
-        return next((e for e in entries if e.rows is not None and self._has_same_values(e)), None)
+        return next((e for e in entries if e.has_rows and self._has_same_values(e)), None)
 
     def _overtaken_reads(self, last: Contribution | None) -> list[SourceRead]:
         """What failed plans hold for these values, where batches with others have come since."""
@@ -132,7 +133,7 @@ class SourceTurn(CountingTurn):
             content = content._replace(fingerprint=fingerprint)
         self._last_content = content
         # One that gave no rows is tried again.
-        gave_rows = last is not None and (last.rows is not None or last.retracted)
+        gave_rows = last is not None and (last.has_rows or last.retracted)
         compared = function.outputs if function.spec.gives_changes else ()
         return Reading(
             content if gave_rows else Content(),
@@ -302,11 +303,9 @@ class SourceTurn(CountingTurn):
         if is_late:
             return self._alike(self.state.ledger(table).back(new.position))
         last = self.last_with(0, new.given, new.at, table)
-        if not self.function.spec.params and not (
-            last and (last.rows is not None or last.retracted)
-        ):
+        if not self.function.spec.params and not (last and (last.has_rows or last.retracted)):
             recent = islice(self.state.ledger(table).back(), _RECENT)
-            return next((entry for entry in recent if entry.rows is not None), None)
+            return next((entry for entry in recent if entry.has_rows), None)
         return last
 
     def _next_rows(self, table: str) -> Contribution | None:
@@ -327,10 +326,8 @@ class SourceTurn(CountingTurn):
         repeats = ""
         if self.round.plan.reset and self.state.checkpoint(self.function.name).position:
             repeats = AFTER_RESET
-        elif last and read.has_wildcard and not read.files:
-            known = set(last.files)
-            is_repeated = any(f in known or ("", f[1][:_DIGEST_KEPT]) in known for f in files)
-            repeats = SAME_FILES if is_repeated else ""
+        elif last and loaded_files.has_files_again(read, last):
+            repeats = SAME_FILES
         inputs = (f"{short(table)}@{number}" for table, number in new.read.items())
         is_unchanged = last and read.fingerprint and read.fingerprint == last.content.fingerprint
         return replace(
@@ -357,9 +354,7 @@ class SourceTurn(CountingTurn):
     def _advance(self, read: SourceRead, result: Result, batch: int, is_late: bool) -> None:
         """Move its checkpoint on, past what the source gave."""
         function, last = self.function, self.checkpoint
-        # A read from before it began to append has its files listed, but not as loaded.
-        is_unlisted = function.appends_to_table and not (read.files or read.was_reread)
-        loaded = [[*file, ""] for file in read.read_now] if is_unlisted else read.files
+        loaded = loaded_files.newly_loaded(read, appends=function.appends_to_table)
         if read.known and read.plan == self.round.plan.id:  # an older read's may be out of date
             self.transaction.files.setdefault(function.name, []).extend(map(tuple, read.known))
         if loaded and read.committed is None:
@@ -389,9 +384,9 @@ class SourceTurn(CountingTurn):
         if self.function.kind != "publisher" or reason == "retract":
             yield from super().work_out(position, reason, owed_from)
             now = filter(None, (self.state.ledger(p).get(position) for p in self.function.places))
-            if self.last.files and all(entry.rows is None for entry in now):
+            if self.last.files and all(not entry.has_rows for entry in now):
                 files = self.transaction.files.setdefault(self.function.name, [])
-                files += [(path, digest, "", RETRACTED) for path, digest in entries[0].files]
+                files += loaded_files.as_retracted(entries[0])
             return
         old, self._key = (
             self.agenda.at(position) or entries[0],
@@ -400,7 +395,9 @@ class SourceTurn(CountingTurn):
         self._new = replace(
             self.blank(position, old.batch, old.given, old.at, 0), params=old.params
         )
-        self._reading = replace(self._how_to_read(None), reread=_files_of(old), replays=True)
+        self._reading = replace(
+            self._how_to_read(None), reread=loaded_files.files_to_reread(old), replays=True
+        )
         yield from self._replace(old, self.round.reads.get(self._key), "replay")
 
     def _replace(
@@ -475,23 +472,3 @@ class SourceTurn(CountingTurn):
         self, table: str, new: Contribution, reason: Reason, written: Written | None, step: Run
     ) -> None:
         super().record(table, replace(new, published=(table,)), reason, written, step)
-
-
-def _files_of(entry: Contribution) -> tuple[tuple[str, str, str, int], ...]:
-    return tuple((path, digest, "", entry.batch) for path, digest in entry.files if path)
-
-
-def _without_known_files(read: SourceRead, last: Contribution) -> SourceRead:
-    """When a publisher starts to append: without the files that its table already has."""
-    known = {digest[:_DIGEST_KEPT] for _, digest in last.files}
-    keep = [digest[:_DIGEST_KEPT] not in known for _, digest in read.read_now]
-    slots, read_now = without_files(read.slots, keep), list(compress(read.read_now, keep))
-    files = read.files or [[path, digest, ""] for path, digest in read.read_now]
-    return replace(
-        read,
-        files=files,
-        skips_when_empty=True,
-        slots=slots,
-        read_now=read_now,
-        is_incremental=not all(keep) or read.is_incremental,
-    )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import TYPE_CHECKING, Any
 
+from tabsdata_lab.engine.planner.loaded_files import unloaded
 from tabsdata_lab.model.graph import Graph
 from tabsdata_lab.model.parameters import Values, set_values
 from tabsdata_lab.storage.records import Checkpoint, Part, from_microseconds
-from tabsdata_lab.worker.task import Result, Rows, Slot, SourceRead
+from tabsdata_lab.worker.task import Result, Rows, SourceRead
 
 if TYPE_CHECKING:
     from tabsdata_lab.engine.planner.steps import Run
@@ -109,28 +109,3 @@ def values_of(name: str, run: SourceRead | Checkpoint, graph: Graph) -> Values:
     """The parameters that a run was given, with those that its function takes from the clock."""
     params = graph.functions[name].spec.params if name in graph.functions else ()
     return set_values(params, {}, from_microseconds(run.at)) | run.given
-
-
-def unloaded(read: SourceRead, loaded: set[tuple[str, str]]) -> list[Any]:
-    """Its files that no commit has. Under a wildcard, a path loaded since is the file corrected."""
-    paths = {path for path, _ in loaded} if read.has_wildcard and read.skips_when_empty else set()
-    return [
-        file for file in read.files if (file[0], file[1]) not in loaded and file[0] not in paths
-    ]
-
-
-def without_files(slots: list[Slot], keep: list[bool]) -> list[Slot]:
-    """A file source's arguments with only some of its files. `keep` has an entry for each."""
-    wanted = iter(keep)
-    return [
-        [item for item in slot if next(wanted)]
-        if isinstance(slot, list)
-        else (slot if slot and next(wanted) else None)
-        for slot in slots
-    ]
-
-
-def keep_only(read: SourceRead, files: list[Any]) -> None:
-    keep = [file in files for file in read.files]
-    read.slots, read.read_now = without_files(read.slots, keep), list(compress(read.read_now, keep))
-    read.files = files

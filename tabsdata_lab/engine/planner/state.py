@@ -91,7 +91,7 @@ class State:
         entries = list(self.ledger(table).since(0))
         if not self.graph.output(table).accumulates:
             return entries
-        replaced = [i for i, e in enumerate(entries) if e.mode == "replace" and e.rows is not None]
+        replaced = [i for i, e in enumerate(entries) if e.mode == "replace" and e.has_rows]
         return entries[max(replaced, default=0) :]
 
     def commit(self, places: Iterable[str], plan: int, number: int, at: datetime | None) -> None:

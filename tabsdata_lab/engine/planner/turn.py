@@ -211,9 +211,7 @@ class Turn(ABC):
             for entry in found
             if entry and entry.basis == basis and self.shown_values(entry.given, entry.at) == wanted
         ]
-        return max(
-            same, key=lambda e: (e.position, not e.retracted, e.rows is not None), default=None
-        )
+        return max(same, key=lambda e: (e.position, not e.retracted, e.has_rows), default=None)
 
     def is_edited(self, entry: Contribution) -> bool:
         """An edit redoes the newest contribution, and any whose parameters are given again."""
