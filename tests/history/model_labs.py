@@ -108,6 +108,9 @@ class MemoryCatalog(Catalog):
         self._held = set()
         self.upgrade(lambda place: None)
 
+    def purge(self):
+        """It has no files."""
+
     def hold(self, name):
         self._held.add(name)
         return lambda: self._held.remove(name)

@@ -1,7 +1,7 @@
 """One function's turn in a transaction.
 
 A turn is a generator. It yields each run, is sent its result, and records that in the ledgers.
-Its kinds are in `counting.py`, `deliveries.py`, `sources.py` and `newest.py`.
+Its kinds are in `counting.py`, `deliveries.py`, `sources.py`, `changes.py` and `newest.py`.
 """
 
 from __future__ import annotations
