@@ -19,6 +19,7 @@ from tabsdata_lab.engine.engine import Engine
 from tabsdata_lab.history import lookup
 from tabsdata_lab.storage.catalog import Catalog
 from tabsdata_lab.storage.folder import Folder, part_path
+from tabsdata_lab.storage.leases import Leases
 from tabsdata_lab.storage.records import Part
 from tabsdata_lab.storage.store import Store
 from tabsdata_lab.worker.task import Result, SourceRead, Written
@@ -157,6 +158,7 @@ class MemoryStore(Store):
     def __init__(self):
         self.path, self.catalog, self.folder = Path.cwd(), MemoryCatalog(), MemoryFolder()
         self._storage_is_separate, self._cached = False, None
+        self.leases = Leases(self.path)
 
 
 class MemoryLab:
