@@ -1,4 +1,5 @@
-"""Every version reads back exactly, whatever was published, merged, packed, restored, erased or vacuumed.
+"""Every version reads back exactly, whatever was published, merged, packed, restored, erased or vacuumed,
+and its `@CHANGES` rebuild the table.
 
 Set TDLAB_HISTORIES for more seeds. To test another operation, add a method to `History` and its
 weight to `STEPS`; `check` runs after every step.
@@ -10,12 +11,14 @@ import random
 import polars as pl
 import pytest
 from history.snapshots import assert_same, lists, publish, register, table_of
+from support import passing, statuses
 
 from tabsdata_lab.history.packer import Packer
 from tabsdata_lab.storage import leases
 
 SEEDS = int(os.environ.get("TDLAB_HISTORIES", "1"))
 STEPS = {"load": 10, "pack": 4, "restore": 2, "erase": 2, "vacuum": 1, "hold": 1, "let_go": 1}
+STEPS["follow"] = 3
 ROWS = 500  # enough for a merge to write a patch
 
 
@@ -28,7 +31,9 @@ class History:
         register(lab, mode=mode, key="day" if mode == "partition" else "id")
         first = self.rows(range(ROWS))
         publish(lab, first)
-        self.versions[1] = first
+        self.versions[1], self.mirror = first, first.clear()
+        if mode != "partition":
+            lab.register(passing("sub", "t@CHANGES", "changes.parquet", "follow", trigger_by=None))
 
     @property
     def head(self):
@@ -93,6 +98,7 @@ class History:
         on = ["id", "salt"] if self.mode == "partition" else "id"
         for number, frame in self.versions.items():
             self.versions[number] = frame.join(chosen, on, how="anti", maintain_order="left")
+        self.mirror = self.mirror.join(chosen, on, how="anti")
         self.let_go()
         self.check(self.versions)
         for file in (self.lab.path / "parts").iterdir():
@@ -100,6 +106,20 @@ class History:
             assert "id" not in stored or stored.join(chosen, on).is_empty()
         if self.mode == "append":
             assert self.lab.batches("t")["rows"].sum() == self.head.height
+
+    def follow(self):
+        if self.mode == "partition":
+            return
+        if statuses(self.lab.trigger("follow"))["follow"] != "skipped":
+            changes = pl.read_parquet("changes.parquet")
+            is_old = pl.col("_change").is_in(["delete", "update_old"])
+            old, new = (
+                changes.filter(is_old).drop("_change"),
+                changes.remove(is_old).drop("_change"),
+            )
+            assert_same(self.mirror.join(old, "id", how="semi").sort("id").lazy(), old.sort("id"))
+            self.mirror = pl.concat([self.mirror.join(old, "id", how="anti"), new])
+        assert_same(self.mirror.sort("id").lazy(), self.head.sort("id"))
 
     def hold(self):
         number = self.dice.choice(list(self.versions))
@@ -122,6 +142,7 @@ class History:
             self.check(n for n in self.versions if after[n - 1 : n] != before[n - 1 : n])
         self.let_go()
         self.pack()
+        self.follow()
         self.check(self.versions)
         self.lab.verify()
 
