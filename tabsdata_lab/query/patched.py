@@ -37,6 +37,9 @@ LAST_TIE = (1 << 31) - 1
 _START, _COUNT = pl.col("start"), pl.col("count")
 _END = _START + _COUNT
 
+# The rows of each part, by its name, which stands for its content, and by which copy of it it is.
+_Names = dict[tuple[str, int], int]
+
 _expiry_lock = threading.Lock()  # held while a timer waits
 
 
@@ -89,28 +92,40 @@ def leading_rows(stored: VersionFiles, rows: int, step: int) -> Iterator[pl.Lazy
 
 def unshared(old: VersionFiles, new: VersionFiles) -> tuple[VersionFiles, VersionFiles]:
     """Each as plain parts, without the stored rows that both have. Those are not read."""
-    starts: dict[tuple[str, int], int] = {}
-    own, common, total = [], [], 0
-    # A part is named by its content. Each of its copies in one version counts by itself.
-    for stored in (old, new):
-        parts, copies, spans = stored.files.parts(), Counter[str](), []
-        for path, rows in zip(parts.paths, parts.rows, strict=True):
-            copies[name := Path(path).name] += 1
-            if (name, copies[name]) not in starts:
-                starts[name, copies[name]], total = total, total + rows
-            spans += [(starts[name, copies[name]], rows)] * bool(rows)
-        own.append(_ranges(stored.files, stored.skip))
-        laid_out = patches.joined(pl.DataFrame(spans, patches.RANGES, orient="row"))
-        common.append(patches.compose(own[-1], laid_out))
-    differing = _differing(*common)
-    old, new = (
-        _with_files(
-            stored,
-            _plain(stored.files.parts(), patches.compose(_positions_in(differing, has), ranges)),
-        )
-        for stored, ranges, has in zip((old, new), own, common, strict=True)
-    )
-    return old, new
+    versions = old, new
+    parts = [stored.files.parts() for stored in versions]
+    names = [_names(each) for each in parts]
+    if any(stored.indexes or stored.skip for stored in versions):
+        own = [_ranges(stored.files, stored.skip) for stored in versions]
+        common = list(map(patches.compose, own, _laid_out(names)))
+        differing = _differing(*common)
+        wanted = map(patches.compose, (_positions_in(differing, each) for each in common), own)
+        found = list(map(_plain, parts, wanted))
+    else:
+        found = list(map(_without, parts, names, reversed(names)))
+    return _with_files(old, found[0]), _with_files(new, found[1])
+
+
+def _names(parts: Files) -> _Names:
+    copies, names = Counter[str](), {}
+    for path, rows in zip(parts.paths, parts.rows, strict=True):
+        copies[name := Path(path).name] += 1
+        names[name, copies[name]] = rows
+    return names
+
+
+def _without(parts: Files, names: _Names, others: _Names) -> Files:
+    kept = [(parts.paths[n], parts.rows[n]) for n, name in enumerate(names) if name not in others]
+    return Files(*zip(*kept or [(_write(parts.frame().clear()), 0)], strict=True))
+
+
+def _laid_out(versions: list[_Names]) -> Iterator[pl.DataFrame]:
+    """Where each version's parts are, when those of both are laid end to end."""
+    every = versions[0] | versions[1]
+    starts = dict(zip(every, accumulate(every.values(), initial=0), strict=False))
+    for names in versions:
+        spans = [(starts[name], rows) for name, rows in names.items() if rows]
+        yield patches.joined(pl.DataFrame(spans, patches.RANGES, orient="row"))
 
 
 def _differing(old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:

@@ -117,6 +117,15 @@ def test_a_stored_row_that_a_version_has_twice(store, patch, sql):
     assert sorted(diff_versions(old, new).added["n"]) == [18, 19, 40, 40]
 
 
+@pytest.mark.parametrize("kept", [[], [*range(9), *range(10, 40)]])
+def test_a_patch_that_only_drops_rows(store, patch, sql, kept):
+    old = store({"n": range(40)})
+    new = patch(old, old.frame().clear(), kept)
+    assert sql("SELECT n FROM t", t=new)["n"].to_list() == kept
+    assert page(new, offset=0, limit=99, sort=[("n", False)]).rows["n"].to_list() == kept
+    assert diff_versions(old, new).counts["removed"] == 40 - len(kept)
+
+
 def test_awkward_names_and_types(store, patch, sql):
     n = pl.int_range(41)
     rows = pl.select(
