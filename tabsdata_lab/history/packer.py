@@ -24,6 +24,7 @@ PATIENCE = 30  # seconds
 # Where every process is short-lived, one in so many stays to pack, for at most so many seconds.
 BACKLOG, CLOSING_SECONDS = 4, 10
 _MOST_AT_CLOSING = 128 << 20  # bytes of a version, which can be packed in that time
+_NICE = 15  # not the lowest, since it briefly holds the lock that commits take
 
 
 class Packer:
@@ -138,7 +139,9 @@ def main(path: str) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     if sys.platform != "win32":
-        os.nice(10)
+        os.nice(_NICE)
+    with suppress(OSError):  # Linux may share its cores among sessions first
+        Path("/proc/self/autogroup").write_text(str(_NICE))
     if holds_lab(Path(path)):  # opening a lab that has been deleted would make it again
         store, _ = open_store(Path(path))
         packing.pack(store, PATIENCE)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import polars as pl
 import sqlalchemy as sa
+from polars.exceptions import PanicException, PolarsError
 
 from tabsdata_lab.engine import previews, recovery
 from tabsdata_lab.exceptions import StorageError
@@ -29,6 +30,7 @@ from tabsdata_lab.storage.leases import size_of
 from tabsdata_lab.storage.parquet import digest_of, write_parquet
 from tabsdata_lab.storage.records import Part
 from tabsdata_lab.storage.store import Store
+from tabsdata_lab.tableframe.frame import scan
 
 WORK = f"{STAGING}/packing"
 _LOCK = "packing"
@@ -41,6 +43,7 @@ MOST_INDEXES, INDEX_SHARE, JOINED = 6, 1 / 64, 4
 # A HEAD is written out if it has more patches than merges leave.
 QUICK_SHARE, QUICK_INDEXES = 1 / 64, 8
 _RANGE_BYTES = 64  # that a reader needs for a row out of order, beside the row
+_BYTES_A_PIECE = 256 << 20
 
 Parts = tuple[Part, ...]
 
@@ -153,7 +156,7 @@ def pack(store: Store, patience: float = 0) -> Packed:
             for job in todo:
                 begun.add(job)
                 # A full disk or a damaged file only leaves this version as it is.
-                with suppress(OSError, StorageError, pl.exceptions.PolarsError):
+                with suppress(OSError, StorageError, PolarsError, PanicException):
                     done = _Work(store, job).do(patience)
                     count, freed = count + done.versions, freed + done.bytes
                 store.folder.clear(WORK)
@@ -255,7 +258,7 @@ class _Work:
             return ()
         new = base
         if lacking.height:
-            new += (self._write(partial(write_parquet, patches.select(self._source, lacking))),)
+            new += (self._write(partial(self._write_rows, lacking)),)
         if not patches.joined(ranges).equals(patches.one_range(0, _rows(new))):
             new += (self._write_index(ranges, _rows(new)),)
         freed = size_of(part for part in old if part.digest not in kept)
@@ -271,20 +274,27 @@ class _Work:
                 if len(ends) <= MOST_INDEXES or not is_slow:
                     break
                 # The base's own indexes stay in its list, so to join only those would cost disk.
-                old = parts[
-                    : next((e for e in ends[JOINED - 1 :] if e > len(self._base)), ends[-1])
-                ]
+                end = next((e for e in ends[JOINED - 1 :] if e > len(self._base)), ends[-1])
+                old = parts[:end]
                 self._folder.check_parts(p for p in old if p.is_index and p not in self._staged)
                 new = tuple(part for part in old if not part.is_index)
                 new += (self._write_index(patches.offsets(self._folder.files(old)), _rows(new)),)
                 lists = [each.replacing(old, new) for each in lists]
                 yield old, new
 
+    def _write_rows(self, ranges: pl.DataFrame, path: str) -> int:
+        """In pieces, since a few rows of text keep in memory all the pages that they came from."""
+        stretch = pl.col("start") // max(int(_BYTES_A_PIECE / self._row_bytes), 1)
+        pieces: list[str] = []
+        for _, piece in ranges.group_by(stretch, maintain_order=True):
+            pieces.append(f"{path}.{len(pieces)}")
+            write_parquet(patches.select(self._source, piece), pieces[-1])
+        return write_parquet(scan(pieces), path)
+
     def _write_index(self, ranges: pl.DataFrame, rows_before: int) -> Part:
         index = self._write(partial(patches.write_index, ranges, rows_before))
-        if not patches.joined(patches.read_index(self._folder.locate(index.path))).equals(
-            patches.joined(ranges)
-        ):
+        written = patches.read_index(self._folder.locate(index.path))
+        if not patches.joined(written).equals(patches.joined(ranges)):
             raise StorageError(f"{index.path} does not read back as it was written.")
         self._staged[-1] = index._replace(is_index=True)
         return self._staged[-1]

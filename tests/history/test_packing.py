@@ -40,7 +40,8 @@ def lab(lab, monkeypatch):
     return lab
 
 
-def test_snapshots_take_little_more_than_one_and_the_report_is_true(lab):
+def test_snapshots_take_little_more_than_one_and_the_report_is_true(lab, monkeypatch):
+    monkeypatch.setattr(packing, "_BYTES_A_PIECE", 500_000)
     history = snapshots(3)
     history += [history[-1].remove(pl.col("id") % 90 == 0)]
     history += [pl.concat([table_of([-1]), history[-1]]).sample(fraction=1, shuffle=True, seed=1)]
