@@ -76,6 +76,13 @@ def written_out(stored: VersionFiles) -> VersionFiles:
     return _with_files(stored, _kept(_whole, stored))
 
 
+def head(stored: VersionFiles, rows: int) -> VersionFiles:
+    """A version's first `rows`, as plain parts."""
+    first = patches.one_range(stored.skip, min(rows, stored.rows))
+    ranges = patches.compose(first, patches.offsets(stored.files))
+    return _with_files(stored, _plain(stored.files.parts(), ranges))
+
+
 def leading_rows(stored: VersionFiles, rows: int, step: int) -> Iterator[pl.LazyFrame]:
     """A version's first `rows`, in frames of at most `step`."""
     groups = [stored.files]

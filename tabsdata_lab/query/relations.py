@@ -22,7 +22,7 @@ from tabsdata_lab.exceptions import QueryError, StorageError, did_you_mean
 from tabsdata_lab.model.names import short
 from tabsdata_lab.query.database import Cursor, file_list, fold, identifier
 from tabsdata_lab.query.dtypes import DType, common_type, nested_types, raw_to_sql, sql_names, widen
-from tabsdata_lab.query.patched import LAST_TIE, PART_STEP, Overlay, scannable
+from tabsdata_lab.query.patched import LAST_TIE, PART_STEP, Overlay, head, scannable
 from tabsdata_lab.query.scratch import Scratch
 from tabsdata_lab.storage.folder import VersionFiles
 from tabsdata_lab.storage.parquet import read_schema, write_parquet
@@ -30,8 +30,8 @@ from tabsdata_lab.storage.patches import Files
 from tabsdata_lab.storage.records import to_microseconds
 from tabsdata_lab.tableframe.frame import scan
 
-# What a query needs of a table: its rows in order, its rows, or only their number.
-Need = Literal["order", "rows", "count"]
+# What a query needs of a table: its rows in order, its rows, only their number, or so many first rows.
+Need = Literal["order", "rows", "count"] | int
 
 POLARS_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
@@ -112,7 +112,8 @@ def relation_of(label: str, source: Source, *, streaming: bool, need: Need = "or
         if need == "count":
             nulls = ", ".join(["NULL"] * len(schema))
             return Relation(label, dict(schema), (), f"SELECT {nulls} FROM range({source.rows})")
-        as_time, found = microsecond_times(schema, [source]), scannable(source)
+        as_time = microsecond_times(schema, [source])
+        found = head(source, need) if isinstance(need, int) else scannable(source)
         columns = columns_as(schema, schema, as_time)
         # Listing the columns is avoided where it can be: DuckDB is slow to bind many names.
         as_stored = columns == [f"c{n}" for n in range(len(schema))]
@@ -243,7 +244,9 @@ def _select(columns: list[str], found: Sequence[VersionFiles | Overlay], need: N
     listed, run = ", ".join(columns), list(map(_base_of, found))
     if isinstance(found[0], Overlay):
         rows, order = _overlaid(found[0])
-        return f"(SELECT {listed} FROM {rows}{f' ORDER BY {order}' * (need == 'order')})"
+        return (
+            f"(SELECT {listed} FROM {rows}{f' ORDER BY {order}' * (need not in ('rows', 'count'))})"
+        )
     width = len(schema_of(run[0]))
     if not width:  # DuckDB cannot open a file with no columns, but its rows still count.
         counts = [n - s.skip * (i == 0) for s in run for i, n in enumerate(s.part_rows)]

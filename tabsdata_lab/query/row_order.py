@@ -27,10 +27,14 @@ _BY_POSITION = {
     *("positional", "sample", "tablesample", "nextval"),
     *("pivot", "pivot_wider", "pivot_longer", "unpivot"),
 }
+_MOST_LEADING = 100_000  # rows
+_ONLY_SELECTS = {"type", "modifiers", "cte_map", "select_list", "from_table", "aggregate_handling"}
 _COLUMNS = ("COLUMN_REF", "POSITIONAL_REFERENCE", "STAR")
 
 
 def need_of(statement: Statement) -> Need:
+    if (rows := _leading_rows(statement)) is not None:
+        return rows
     nodes = statement.nodes
     limited = [node for node in nodes if _has(node, "LIMIT_MODIFIER", "LIMIT_PERCENT_MODIFIER")]
     if (
@@ -41,6 +45,26 @@ def need_of(statement: Statement) -> Need:
         return "order"
     names_columns = statement.words & {"using", "natural"} or any(is_a(n, *_COLUMNS) for n in nodes)
     return "rows" if names_columns else "count"
+
+
+def _leading_rows(statement: Statement) -> int | None:
+    """How many rows a query reads that only selects columns from one table, with a small LIMIT."""
+    root = statement.syntax.root
+    if not (
+        is_a(root, "SELECT_NODE")
+        and root.keys() <= _ONLY_SELECTS
+        and root["aggregate_handling"] == "STANDARD_HANDLING"
+        and [id(each.node) for each in statement.mentions] == [id(root["from_table"])]
+        and not (statement.functions or statement.words & _BY_POSITION)
+        and [each["type"] for each in root.get("modifiers", ())] == ["LIMIT_MODIFIER"]
+    ):
+        return None
+    (window,) = root["modifiers"]
+    given = [window.get("limit", {}), *([window["offset"]] if "offset" in window else [])]
+    texts = [each.get("literal", {}).get("text", "") for each in given]
+    if window.get("limit_type") != "ROW_COUNT" or not all(map(str.isdecimal, texts)):
+        return None
+    return rows if (rows := sum(int(text[:20]) for text in texts)) <= _MOST_LEADING else None
 
 
 def _picks_by_order(node: Node) -> bool:
