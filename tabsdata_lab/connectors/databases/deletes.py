@@ -124,6 +124,8 @@ def check_result(
     given: pl.LazyFrame | None, result: pl.LazyFrame | None, key: Sequence[str]
 ) -> None:
     """Refuse a result that does not have just the keys and the `_change` that it was given."""
+    if result is given:
+        return
     columns = [*key, CHANGE]
     try:
         before, after = (

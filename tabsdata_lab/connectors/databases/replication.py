@@ -31,7 +31,7 @@ from tabsdata_lab.connectors.databases.sql import TableName
 from tabsdata_lab.connectors.databases.values import Refusal, item_type
 from tabsdata_lab.connectors.locations import server_address
 from tabsdata_lab.connectors.plugin import RunContext, SourcePlugin
-from tabsdata_lab.exceptions import SourceConfigurationError, SourceError
+from tabsdata_lab.exceptions import Conflict, SourceConfigurationError, SourceError
 from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output
 from tabsdata_lab.security.connections import Credentials, Resolved
@@ -116,12 +116,13 @@ class PostgresChanges(DatabaseConnector, SourcePlugin):
         context, address = self._context, self._endpoint.resolve()
         last = self.initial_values.get(_STATE)
         context.skips_when_empty = True
-        self._check_address(server_address(address.url, address.options, str), bool(last))
-        if last and context.confirmed and context.last_address not in (None, context.address):
-            context.notice(
-                f"If {context.last_address} still has its slot, that holds WAL for ever. Run "
-                f"there: {drop_statements(context.slot)}"
-            )
+        try:
+            self._check_address(server_address(address.url, address.options, str), bool(last))
+        except Conflict as stop:
+            raise Conflict(
+                f"{stop} If that is another database, its slot would hold WAL for ever, so also run "
+                f"in {context.last_address}: {drop_statements(context.slot)}"
+            ) from None
         with (
             self._session(address, writes=True) as control,
             self._session(address, writes=False) as reader,

@@ -258,6 +258,13 @@ def test_a_server_that_has_gone_back_is_copied_afresh(shop):
     assert shop.pull(source).height == 2
 
 
+def test_a_new_address_stops_the_run_and_names_the_slot_that_is_left(shop):
+    source = shop.source()
+    shop.pull(source)
+    with pytest.raises(TabsdataError, match=r"confirm=True.*in elsewhere: SELECT pg_drop_repl"):
+        shop.pull(source, last_address="elsewhere")
+
+
 def test_ids_of_transactions_wrap_around():
     snapshot = Snapshot.parse(f"{2**32 - 2}:{2**32 + 5}:{2**32 - 2},{2**32 + 3}")
     assert [xid for xid in (2**32 - 3, 2**32 - 2, 3, 4, 5) if snapshot.sees(xid)] == [2**32 - 3, 4]
