@@ -190,6 +190,7 @@ class RemoteLab(Lab):
     """
 
     _follows_notebook = True
+    _packer = None  # type: ignore[assignment]  # the server packs
 
     # These read the caller's own code, so they run here. They reach the server through `_engine`
     # and the private methods below.
