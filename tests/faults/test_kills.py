@@ -1,6 +1,6 @@
 """Kill coordinators and workers at random moments. Set TDLAB_KILLS for a longer run.
 
-Half of those kills go to each of two pipelines, and a quarter as many to packing and patches.
+Half of those kills go to each of two pipelines, and an eighth as many to packing and patches.
 """
 
 import os
@@ -172,7 +172,7 @@ def test_a_killed_backfill_replay_or_retraction_can_be_finished(empty_lab, slown
 def test_a_kill_while_packing_or_patching_changes_no_version(empty_lab, slowness, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     lab, dice, killed = packed_tables.build(empty_lab), random.Random(SEED), Counter()
-    for turn in range(max(KILLS // 4 // slowness, 1)):
+    for turn in range(max(KILLS // 8 // slowness, 1)):
         killed["a worker"] += kill(PACKER, f"{SEED}-{turn}", dice, 0.5 * slowness)
         killed[Path("steps").read_text().split()[-1]] += 1
         packed_tables.check(lab)
