@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,7 +25,7 @@ PATIENCE = 30  # seconds
 # Where every process is short-lived, one in so many stays to pack, for at most so many seconds.
 BACKLOG, CLOSING_SECONDS = 4, 10
 _MOST_AT_CLOSING = 128 << 20  # bytes of a version, which can be packed in that time
-_NICE = 15  # not the lowest, since it briefly holds the lock that commits take
+NICE = 10  # not the lowest priority, since it briefly holds the lock that commits take
 
 
 class Packer:
@@ -57,11 +58,14 @@ class Packer:
                     self._thread = None
                     atexit.unregister(self.close)
                     return
-                self._changed.wait_for(lambda: self._is_stopping or self._is_woken, pause)
-                self._changed.wait_for(lambda: self._is_stopping, FIRST_PAUSE * self._is_woken)
-                if self._is_stopping:
-                    return
-                self._is_woken = False
+                # Commits that follow each other closely are left the machine, for a while.
+                deadline, self._is_woken = time.monotonic() + LONGEST_PAUSE, False
+                while self._changed.wait_for(lambda: self._is_stopping or self._is_woken, pause):
+                    if self._is_stopping:
+                        return
+                    pause, self._is_woken = FIRST_PAUSE, False
+                    if time.monotonic() > deadline:
+                        break
             pause, left = min(2 * pause, LONGEST_PAUSE), False
             with suppress(OSError, StorageError):
                 left = self._pack()
@@ -71,7 +75,7 @@ class Packer:
         before, _ = self._jobs()
         with self._changed:
             if before and not self._is_stopping:
-                self._process = self._start()
+                self._process = self._start(NICE)
         if process := self._process:
             with process:
                 process.wait()
@@ -86,8 +90,9 @@ class Packer:
             free = [job for job in found if packing.is_free(db, self._store, job)]
         return free, [job for job in found if job not in free]
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        return processes.start(__name__, "main", str(self._store.path), stdout=subprocess.DEVNULL)
+    def _start(self, nice: int) -> subprocess.Popen[bytes]:
+        arguments = str(self._store.path), str(nice)
+        return processes.start(__name__, "main", *arguments, stdout=subprocess.DEVNULL)
 
     def _stop(self) -> bool:
         """Returns whether it may have had work left."""
@@ -123,7 +128,7 @@ class Packer:
             free = self._jobs()[0] if self._stop() else []
             small = [job for job in free if size_of(job.old.parts) <= _MOST_AT_CLOSING]
             if len(small) >= BACKLOG or any(job.base is None for job in small):
-                with self._start() as process:
+                with self._start(nice=0) as process:
                     try:
                         with suppress(subprocess.TimeoutExpired):
                             process.wait(CLOSING_SECONDS)
@@ -132,16 +137,16 @@ class Packer:
                 packing.clear_work(self._store)
 
 
-def main(path: str) -> None:
+def main(path: str, nice: str) -> None:
     def end_with_parent() -> None:
         os.read(0, 1)
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     if sys.platform != "win32":
-        os.nice(_NICE)
+        os.nice(int(nice))
     with suppress(OSError):  # Linux may share its cores among sessions first
-        Path("/proc/self/autogroup").write_text(str(_NICE))
+        Path("/proc/self/autogroup").write_text(nice)
     if holds_lab(Path(path)):  # opening a lab that has been deleted would make it again
         store, _ = open_store(Path(path))
         packing.pack(store, PATIENCE)

@@ -39,7 +39,7 @@ MOST_ADDED = 56  # files in its list
 MOST_STORED = 2  # times its own rows, in the parts that it lists
 MOST_HELD = 512 << 20  # bytes of rows that are out of order, which a reader holds in memory
 # Where a list has more indexes, and they are this share of its bytes, the first few become one.
-MOST_INDEXES, INDEX_SHARE, JOINED = 6, 1 / 64, 4
+MOST_INDEXES, INDEX_SHARE, JOINED = 5, 1 / 64, 3
 # A HEAD is written out if it has more patches than merges leave.
 QUICK_SHARE, QUICK_INDEXES = 1 / 64, 8
 _RANGE_BYTES = 64  # that a reader needs for a row out of order, beside the row

@@ -32,6 +32,7 @@ _ENDLESS = 1 << 62
 _INDEX = pl.get_index_type()
 _WIDE_GAP = 1 << 18  # rows
 _MANY_RANGES = 1 << 14
+_SHUFFLED = 0.9  # ranges a row, from which there is little to join
 _LARGE_INDEXES = 256 << 10  # bytes, which take megabytes of memory
 _SMALL_PARTS = 64 << 20  # bytes, which can be held in memory
 _ROWS_BEFORE = "rows_before"
@@ -120,7 +121,7 @@ def write_index(ranges: pl.DataFrame, rows_before: int, path: str | Path) -> int
     """Returns what it adds to the number of rows. That is in the file, so its digest covers it."""
     metadata = PARQUET_OPTIONS["metadata"] | {_ROWS_BEFORE: str(rows_before)}
     rows = int(ranges["count"].sum())
-    if ranges.height > max(0.9 * rows, _MANY_RANGES):
+    if ranges.height > max(_SHUFFLED * rows, _MANY_RANGES):
         _write_order(ranges, path, metadata)
     else:
         ranges.write_parquet(path, **PARQUET_OPTIONS | {"metadata": metadata})
@@ -182,7 +183,8 @@ def offsets(files: Files, first: int = 0) -> pl.DataFrame:
         later = sum(max(rows, 0) for rows in files.rows[n:])
         following = pl.int_range(before[n], before[n] + later, dtype=_INDEX, eager=True)
         numbers = pl.concat([to_numbers(index), following], rechunk=True).gather(numbers)
-    return to_ranges(numbers)
+    is_shuffled = any(index.height > _SHUFFLED * len(numbers) for index, _ in steps)
+    return _singly(numbers) if is_shuffled else to_ranges(numbers)
 
 
 class Overlay(NamedTuple):

@@ -26,6 +26,7 @@ def is_watching():
 def test_disk_comes_back_in_a_process_that_has_read_those_versions(lab, monkeypatch):
     monkeypatch.setattr(packer, "FIRST_PAUSE", 0.02)
     monkeypatch.setattr(packer, "LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr(packer, "NICE", 0)
     register(lab, key="id")
     history, kept = snapshots(3), []
     for frame in history:

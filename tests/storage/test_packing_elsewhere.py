@@ -12,6 +12,7 @@ from tabsdata_lab.history import packer, packing
 
 def test_a_bucket_is_packed_beside_readers_on_another_machine(lab, other, places, monkeypatch):
     monkeypatch.setattr(packer, "FIRST_PAUSE", 0.02)
+    monkeypatch.setattr(packer, "NICE", 0)
     register(lab)
     history = snapshots(3)
     publish(lab, history[0])
