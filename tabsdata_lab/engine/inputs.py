@@ -105,6 +105,9 @@ def _note_failed(db: sa.Connection, state: State, plan: PlanRecord, failed: Plan
     for name, read in StagedResults.from_json(plans.kept(db, failed.id)).reads.items():
         if read.for_accumulator and not read.replaceable and read.committed is None:
             state.held.setdefault(name, []).append(read)
+    for function in state.graph.among(failed.named):
+        if function.spec.write_mode == "merge" and not function.change_inputs:
+            state.resend.setdefault(function.name, []).extend(failed.options.get("replay", ()))
     asked = (plan.named, plan.options.get("each"), plan.options.get("params"))
     is_same = asked == (failed.named, failed.options.get("each"), failed.options.get("params"))
     if is_same and plan.kind == "trigger" and "each" in plan.options:

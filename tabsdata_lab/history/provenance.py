@@ -107,9 +107,13 @@ def failed_inputs(
             "again to have it fail anew."
         )
     if not run.arguments:
-        raise NotFound(
-            f"{name} failed in plan {run.plan} before it was given anything: {run.reason}"
+        how = "on inputs that were worked out for that run, and not kept"
+        when = (
+            how
+            if run.read and run.kind != "publisher" and run.error
+            else "before it was given anything"
         )
+        raise NotFound(f"{name} failed in plan {run.plan} {when}: {run.reason}")
     lease = Lease(*(store.leases.take(*version) for version in versions_read(run)))
     try:
         store.folder.fetch(files_of(run.arguments))

@@ -232,6 +232,11 @@ def _restore(
         _summary(db, made, label, plan.pin or 0, whole=not request.tables),
         *_owed_notices(db, graph, functions, owed_before),
         *_destinations_ahead(ahead, made),
+        *(
+            f"The destination of {short(each.name)} is ahead until a refresh sends it the changes."
+            for each in graph.among(functions)
+            if each.kind == "subscriber" and {new.table for new in made} & set(each.change_inputs)
+        ),
     ]
     recovery.close_superseded(db, graph, plans.open_plans(db))
 

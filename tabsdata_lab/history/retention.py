@@ -107,7 +107,7 @@ class Needed:
     def _for_changes(self, function: Function, state: State, last: Contribution | None) -> None:
         """What its next changes start from, and what an edit compares again."""
         for table, consumed in last.changes.items() if last else ():
-            self.versions[table].update(consumed[:2])
+            self.versions[table].update((consumed.old, consumed.new, *consumed.others))
         for found in attempted(function, state, last):
             for version in found:
                 self.versions[version.table].add(version.number)

@@ -104,6 +104,7 @@ class Consumed(NamedTuple):
     old: int
     new: int
     identity: str  # of the new one
+    others: Sequence[int] = ()  # that its destination may have had in place of the old one
 
 
 @dataclass(frozen=True)

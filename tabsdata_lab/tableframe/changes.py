@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import polars as pl
+from polars.selectors import by_name
 
 from tabsdata_lab.exceptions import ResultError
+from tabsdata_lab.tableframe.schemas import align
 
 CHANGE = "_change"
 KINDS = ("insert", "delete", "update_old", "update_new")
+
+_IS_OLD = pl.col(CHANGE).cast(pl.String).is_in(["delete", "update_old"])
 
 
 class Changes(NamedTuple):
@@ -36,8 +41,24 @@ def as_changes(frame: pl.LazyFrame, receiver: str, *, may_be_data: bool = True) 
             f"{CHANGE} is {others[0]!r} in a row for {receiver}. A merge obeys that column, so it "
             f"must be {', '.join(KINDS[:-1])} or {KINDS[-1]}. If it is data, give it another name."
         )
-    is_old = kind.is_in(["delete", "update_old"])
-    return Changes(frame.filter(is_old).drop(CHANGE), frame.filter(~is_old).drop(CHANGE))
+    return Changes(frame.filter(_IS_OLD).drop(CHANGE), frame.filter(~_IS_OLD).drop(CHANGE))
+
+
+def united(feeds: pl.LazyFrame, key: Sequence[str]) -> pl.LazyFrame:
+    """Several feeds that end in the same rows, with each of those once."""
+    new = feeds.filter(~_IS_OLD).unique(by_name(key), keep="first", maintain_order=True)
+    return pl.concat([feeds.filter(_IS_OLD), new])
+
+
+def with_deletes_of(earlier: Changes, feed: pl.LazyFrame, key: Sequence[str]) -> pl.LazyFrame:
+    """A feed that also removes what an earlier one removed, of the keys that it does not have."""
+    schema = feed.collect_schema()
+    gone, kept, named = (
+        align(each.select(by_name(key)), {name: schema[name] for name in key})
+        for each in (*earlier, feed)
+    )
+    gone = gone.join(pl.concat([kept, named]), on=by_name(key), how="anti", maintain_order="left")
+    return pl.concat([feed, align(gone.with_columns(pl.lit("delete").alias(CHANGE)), schema)])
 
 
 def require_change(frame: pl.LazyFrame, receiver: str) -> None:

@@ -26,7 +26,8 @@ from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output, Spec
 from tabsdata_lab.query.limits import limited
 from tabsdata_lab.storage.parquet import read_schema
-from tabsdata_lab.tableframe.changes import CHANGE, needs_key
+from tabsdata_lab.storage.records import Version
+from tabsdata_lab.tableframe.changes import CHANGE, needs_key, united
 from tabsdata_lab.tableframe.frame import as_lazy, concat
 from tabsdata_lab.worker import comparison, incremental_state
 from tabsdata_lab.worker.parameters import bound_values
@@ -175,23 +176,33 @@ class _Run:
         return not is_data and any(CHANGE in read_schema(path) for path in first)
 
     def _with_changes(self, arguments: tuple[Argument, ...]) -> tuple[tuple[Argument, ...], bool]:
-        """With each pair of versions as its change feed, and whether there is anything to do."""
-        from tabsdata_lab.query.changes import changes_between
-
+        """With the versions of each `@CHANGES` as their change feed, and whether there is anything to do."""
         found, has_changes = [], False
         for argument in arguments:
             if argument.input.reference.form == "changes" and argument.versions[-1]:
-                *old, new = (rows[0].version for rows in argument.versions if rows)
-                if not new.key:
-                    raise ResultError(needs_key(short(new.table)))
-                stored = self.stager.folder.stored
-                before, unique = (stored(old[0]), old[0].key == new.key) if old else (None, True)
-                feed = changes_between(before, stored(new), new.key, unique=unique)
+                *olds, new = (rows[0].version if rows else None for rows in argument.versions)
+                assert new is not None
+                feed = self._feed(olds, new)
                 rows = staged_as(new, feed, self.stager)
                 argument = replace(argument, versions=((rows,),))
-                has_changes = has_changes or not old or rows.end > 0
+                has_changes = has_changes or not olds[0] or rows.end > 0
             found.append(argument)
         return tuple(found), has_changes
+
+    def _feed(self, olds: list[Version | None], new: Version) -> pl.LazyFrame:
+        """The changes that make `new` of any of the old versions."""
+        from tabsdata_lab.query.changes import changes_between
+
+        if not new.key:
+            raise ResultError(needs_key(short(new.table)))
+        stored, key = self.stager.folder.stored, new.key
+        feeds = [
+            changes_between(stored(old), stored(new), key, unique=old.key == key)
+            if old
+            else changes_between(None, stored(new), key)
+            for old in olds
+        ]
+        return united(concat(feeds), key) if feeds[1:] else feeds[0]
 
     def _frames(self, arguments: tuple[Argument, ...]) -> Any:
         return frames_of([argument.slot() for argument in arguments], self.stager.folder)

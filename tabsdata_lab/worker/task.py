@@ -137,6 +137,8 @@ class Target:
     overlap_on: The columns on which to look for a row that they and the last of those both have;
         empty for all that they share.
     skips_same: The same rows, even with wider types, are not applied again.
+    deleted_by: The contribution that they replace, if they are a change feed. What that deleted
+        stays deleted, since the earlier batches that brought those rows are not worked out again.
     """
 
     output: Output
@@ -147,6 +149,10 @@ class Target:
     following: Rows | None = None
     overlap_on: tuple[str, ...] | None = None
     skips_same: bool = False
+    deleted_by: Rows | None = None
+
+    def ranges(self) -> tuple[Rows | None, ...]:
+        return (*self.rows, self.compared, self.following, self.deleted_by)
 
     @property
     def kept(self) -> Columns | None:
@@ -304,9 +310,7 @@ class Task:
     def versions(self) -> list[Version]:
         """Those that the run is given or builds on."""
         given = [rows for argument in self.arguments for rows in argument.ranges()]
-        earlier = [
-            rows for to in self.targets.values() for rows in (*to.rows, to.compared, to.following)
-        ]
+        earlier = [rows for target in self.targets.values() for rows in target.ranges()]
         earlier += chain(*self.reading.stored.values()) if self.reading else ()
         return [rows.trimmed().version for rows in (*given, *earlier) if rows]
 

@@ -17,7 +17,13 @@ from tabsdata_lab.model.names import short
 from tabsdata_lab.model.specs import Output
 from tabsdata_lab.storage.parquet import read_schema
 from tabsdata_lab.storage.records import Columns, Part, Version, patched_files
-from tabsdata_lab.tableframe.changes import CHANGE, Changes, as_changes, require_change
+from tabsdata_lab.tableframe.changes import (
+    CHANGE,
+    Changes,
+    as_changes,
+    require_change,
+    with_deletes_of,
+)
 from tabsdata_lab.tableframe.frame import concat, wrap
 from tabsdata_lab.tableframe.schemas import unite_schemas
 from tabsdata_lab.worker import comparison, validation
@@ -104,6 +110,9 @@ def _stage(frame: pl.LazyFrame, target: Target, stager: Stager) -> Version:
         if changes := _changes_in(rows, output, target.kept):
             validation.check_key(table, output.key, changes.old, unique=False)
         validation.check_key(table, output.key, changes.new if changes else rows, unique=unique)
+        earlier = target.deleted_by and _changes_in(_frame(target.deleted_by, stager), output, None)
+        if changes and earlier:
+            parts = stager.store(with_deletes_of(earlier, rows, output.key), schema, aligned=True)
     if not output.accumulates:
         parts = _compact(parts, stager)
     return _version(output.table, parts, schema, output.key)

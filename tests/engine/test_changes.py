@@ -5,7 +5,18 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from support import appended, fail_if, passing, reasons, statuses
+from support import (
+    Outbox,
+    appended,
+    delivered,
+    exported,
+    fail_if,
+    failing,
+    passing,
+    reasons,
+    statuses,
+    to_database,
+)
 
 import tabsdata_lab as td
 from tabsdata_lab.exceptions import PlanFailed, RegistrationError
@@ -123,7 +134,7 @@ def test_a_destination_follows_a_restore(lab, load):
     lab.register(passing("sub", "orders@CHANGES", Remote(), "send"))
     load({1: 10})
     load({1: 11, 2: 20})
-    lab.restore("orders@1")
+    assert "send is ahead until a refresh" in lab.restore("orders@1").notices[-1]
     lab.refresh()
     assert state(lab) == Remote.rows() == {1: 10}
     load({3: 30})
@@ -141,7 +152,7 @@ def test_a_delivery_that_was_made_but_not_recorded_is_undone_by_later_changes(la
     assert Remote.rows() == {1: 10}
 
 
-def test_a_replayed_delivery_is_followed_by_the_later_ones(lab, load):
+def test_a_replayed_delivery_has_todays_values(lab, load):
     lab.register(passing("sub", "orders@CHANGES", Remote(), "send"))
     load({1: 10, 2: 20})
     load({1: 11})
@@ -235,3 +246,65 @@ def test_the_new_batches_of_a_merge_table_are_its_change_feeds(lab):
     Path("in.csv").write_text("id,_change\n1,delete\n")
     with pytest.raises(PlanFailed, match="have lost its _change"):
         lab.trigger("load")
+
+
+def test_a_row_that_a_destination_rejects_is_not_sent_again_once_it_is_corrected(lab, load):
+    def send(changes):
+        assert changes.collect().filter(_change="update_new", amount=-1).is_empty()
+        return changes
+
+    lab.register(td.subscriber("orders@CHANGES", Remote())(send))
+    load({1: 10})
+    with pytest.raises(PlanFailed):
+        load({1: -1, 2: 20})
+    load({1: 11, 2: 20})
+    assert Remote.rows() == {1: 11, 2: 20}
+
+
+def test_a_failed_set_goes_again_to_a_destination_that_appends_unless_confirmed(lab, load):
+    lab.register(passing("sub", "orders@CHANGES", Outbox("append"), "send"))
+    load({1: 10})
+    failing("down", load, {1: 10, 2: 20})
+    plan = failing("down", load, {1: 10, 2: 20, 3: 30})
+    assert "confirm=True" in plan.error
+    lab.trigger("send")
+    failing("down", load, {4: 40})
+    Path("in.csv").write_text("id,amount\n1,10\n2,20\n")
+    lab.trigger("load", confirm=True)
+    assert delivered() == [[1], [2], [3], [3]]
+
+
+def test_a_reset_still_sends_the_deletes_since_the_last_run(lab, load):
+    lab.register(passing("sub", "orders@CHANGES", Remote(), "send", trigger_by=None))
+    load({1: 10, 2: 20})
+    lab.trigger("send")
+    load({1: 10})
+    lab.trigger("send", reset=True)
+    assert Remote.rows() == {1: 10}
+
+
+def test_an_edit_of_a_filter_does_not_bring_a_deleted_row_back(lab, load):
+    lab.register(td.sql_transformer("FROM orders@CHANGES", MIRROR))
+    load({1: 1, 2: 2})
+    load({1: 0})
+    lab.register(td.sql_transformer("FROM orders@CHANGES WHERE amount < 2", MIRROR))
+    lab.refresh()
+    assert state(lab) == {1: 0}
+    lab.replay("mirror", [2])
+    assert state(lab) == {1: 0}
+
+
+def test_a_replay_to_a_merging_destination_that_failed_halfway_is_finished_by_the_next_load(lab):
+    def send(rows):
+        if rows.collect()["amount"].item() == 11:
+            fail_if("down")
+        return rows
+
+    lab.register(passing("pub", "in.csv", appended("orders"), "load"))
+    lab.register(td.subscriber("orders@NEW", to_database("merge"))(send))
+    for row in ("1,10", "1,11", "2,20"):
+        if row == "2,20":
+            failing("down", lab.replay, "send")
+        Path("in.csv").write_text(f"id,amount\n{row}\n")
+        lab.trigger("load")
+    assert exported(column="amount") == [11, 20]

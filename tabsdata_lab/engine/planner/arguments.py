@@ -63,8 +63,8 @@ class Arguments:
             is_old = self.reset and head and head.reset != self.reset and writer != function.name
             versions = self._by_batch(item, 0 if is_old else self.position - 1)
         elif item.reference.form == "changes" and self.own and table in self.own.changes:
-            old, new = (state.version(table, number) for number in self.own.changes[table][:2])
-            versions = [self._readable(old), self._readable(new)]
+            old, new, _, others = self.own.changes[table]
+            versions = [self._readable(state.version(table, n)) for n in (old, *others, new)]
         elif item.reference.form == "new":
             versions, output = [self._new_rows(item, head)], Output(table, "append")
         elif table in self.agenda.feed.tables and head:

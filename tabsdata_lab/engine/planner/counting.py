@@ -290,7 +290,7 @@ class CountingTurn(Turn):
     def targets(self, positions: dict[str, int], reason: Reason) -> dict[str, Target]:
         """Only its last run makes versions. A table that the batch was retracted from gets none."""
         upto = self.shows or max(self.agenda.last_position, *positions.values(), 0)
-        targets = {}
+        targets, is_given_changes = {}, self.function.name in self.wiring.given_changes
         for table, position in positions.items():
             old = self.state.ledger(table).get(position)
             if (
@@ -304,6 +304,11 @@ class CountingTurn(Turn):
                 may_lose_keys = old and old.rows and table in self.outputs.accumulated
                 key = target.output.key if may_lose_keys and not self.round.confirmed else ()
                 target = self.outputs.compared(target, old, overlap_on=key or None)
+            is_alone = reason == "edit" or (
+                reason == "replay" and self.round.plan.options.get("batches")
+            )
+            if is_alone and target.output.behaviour.updates_rows and is_given_changes:
+                target = replace(target, deleted_by=self.outputs.rows_of(table, old))
             targets[table] = target
         return targets
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from tabsdata_lab.engine.planner.ledger import Unavailable
 from tabsdata_lab.engine.planner.state import State
@@ -43,13 +44,13 @@ class Outputs:
 
     def compared(self, target: Target, entry: Contribution | None, **how: object) -> Target:
         """Have the worker compare its rows with a contribution's, if those can still be had."""
-        if entry is None or not entry.has_rows:
-            return target
-        try:
-            rows = self._state.ledger(target.output.table).rows_of(entry)
-        except Unavailable:
-            return target
-        return replace(target, compared=rows, **how)  # type: ignore[arg-type]
+        rows = self.rows_of(target.output.table, entry)
+        return replace(target, compared=rows, **how) if rows else target  # type: ignore[arg-type]
+
+    def rows_of(self, table: str, entry: Contribution | None) -> Rows | None:
+        with suppress(Unavailable):
+            return self._state.ledger(table).rows_of(entry) if entry and entry.has_rows else None
+        return None
 
     def _rows(self, table: str, position: int, upto: int) -> tuple[Rows | None, ...]:
         output, ledger = self._function.outputs[table], self._state.ledger(table)

@@ -57,6 +57,8 @@ class Round:
         if name not in self.agendas:
             function, state = self.state.graph.functions[name], self.state
             self.agendas[name] = Agenda(function, state, state.checkpoint(name))
+            for position in state.resend.get(name, ()):
+                self.agendas[name].add(position, "follow")
         return self.agendas[name]
 
     def forget(self, names: Iterable[str]) -> None:

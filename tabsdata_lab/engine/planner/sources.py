@@ -281,7 +281,7 @@ class SourceTurn(CountingTurn):
         target = self.outputs.compared(target, self._last_rows(table, is_late), skips_same=True)
         if not (is_late and table in wiring.counted and not self.round.confirmed):
             return target
-        following = self.outputs.compared(Target(target.output), self._next_rows(table)).compared
+        following = self.outputs.rows_of(table, self._next_rows(table))
         overlap_on = () if following and table in wiring.counted_keyless else None
         return replace(target, following=following, overlap_on=overlap_on, skips_same=True)
 

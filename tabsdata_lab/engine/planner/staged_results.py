@@ -73,7 +73,7 @@ def signature(step: Run) -> str:
         [
             (
                 t,
-                list(map(content, (*to.rows, to.compared, to.following))),
+                list(map(content, to.ranges())),
                 to.previous,
                 to.reset,
                 to.overlap_on,

@@ -43,6 +43,7 @@ class State:
 
     Attributes:
         held: For each publisher, the batches that failed plans have read and not committed.
+        resend: For each destination that merges, the positions of a replay that failed halfway.
         resets: The open plans that start functions over.
         made: The versions of the transactions that have not yet committed.
     """
@@ -54,6 +55,7 @@ class State:
     checkpoints: dict[str, Checkpoint]
     delivers: bool = True  # a copy does not, until it is activated
     held: dict[str, list[SourceRead]] = field(default_factory=dict)
+    resend: dict[str, list[int]] = field(default_factory=dict)
     resets: set[int] = field(default_factory=set)
     defaults: dict[str, dict[str, str]] = field(default_factory=dict)  # of each function
     made: dict[str, Version] = field(default_factory=dict)

@@ -79,7 +79,8 @@ def lacks_rows(name: str, what: Unavailable, *, counts: bool, corrects: bool) ->
 def lacks_consumed_version(name: str, version: str) -> NotFound:
     return NotFound(
         f"{name} last read {version}, which is gone, so what has changed since cannot be told. "
-        "Trigger it with reset=True to be given every row as an insert."
+        "Trigger it with reset=True to be given every row as an insert. A destination then keeps the "
+        "rows that were deleted meanwhile, so empty it first."
     )
 
 
