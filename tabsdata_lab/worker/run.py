@@ -123,7 +123,7 @@ class _Run:
         arguments = tuple(map(self._resolved, self.task.arguments))
         if any(argument.input.reference.form == "changes" for argument in arguments):
             arguments, has_changes = self._with_changes(arguments)
-            if not has_changes:
+            if not (has_changes or any(to.deleted_by for to in self.task.targets.values())):
                 return Result({}, is_repeat=True)
         if any(map(self._has_applied_changes, arguments)):
             self.task = self.stager.task = replace(self.task, merges_changes=True)

@@ -130,7 +130,7 @@ def _check_is_obeyed(rows: pl.LazyFrame, target: Target) -> None:
     if CHANGE in dict(target.kept or ()):
         raise ResultError(
             f"{table} keeps {CHANGE} as data, so it would store deleted rows. Merge the changes "
-            "into a new table."
+            "into a new table, or start this one over with reset=True."
         )
 
 

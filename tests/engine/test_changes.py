@@ -294,6 +294,15 @@ def test_an_edit_of_a_filter_does_not_bring_a_deleted_row_back(lab, load):
     assert state(lab) == {1: 0}
 
 
+def test_a_replay_after_an_erasure_upstream_does_not_bring_the_row_back(lab, load):
+    lab.register(td.sql_transformer("FROM orders@CHANGES", MIRROR))
+    load({1: 1, 2: 2})
+    load({1: 1})
+    lab.erase({"orders": "id = 2"})
+    lab.replay("mirror", [2])
+    assert state(lab) == {1: 1}
+
+
 def test_a_replay_to_a_merging_destination_that_failed_halfway_is_finished_by_the_next_load(lab):
     def send(rows):
         if rows.collect()["amount"].item() == 11:

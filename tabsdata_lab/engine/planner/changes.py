@@ -20,8 +20,8 @@ from tabsdata_lab.model.specs import Function
 from tabsdata_lab.storage.records import POSITIONS_A_PLAN, Consumed, Contribution, Version, replace
 
 _RESENT = (
-    "These are the changes that a failed plan may have delivered. To go on to the newest without "
-    "them, trigger with confirm=True."
+    "It was given rows that a failed plan may have delivered. To go on without those, trigger with "
+    "confirm=True."
 )
 
 
@@ -55,7 +55,8 @@ class ChangesTurn(CountingTurn):
         ):
             yield from self._consume(versions, advice=_RESENT)
         heads = self.state.existing(function.change_inputs)
-        yield from self._consume(heads, self._may_have(tried) if self._merges else ())
+        others = self._may_have(tried) if self._merges else ()
+        yield from self._consume(heads, others, _RESENT * bool(tried and others))
         self._has_consumed = True
         if last and last == self.agenda.newest():
             self.skipped = self._unchanged()
@@ -129,6 +130,11 @@ class ChangesTurn(CountingTurn):
         if self.function.appends_to_destination and due.reason == "edit":
             self.skipped = f"its destination already has batch {due.old.batch}"
             return
+        if self._merges and due.reason == "edit":
+            self.transaction.notices.append(
+                f"The new code of {self.name} was applied to its last changes only. To send every "
+                "row again, trigger it with reset=True. Delete there the rows that it now leaves out."
+            )
         yield from super().contribute(due if due.reason == "follow" else replace(due, lookups=None))
 
     def step(self, due: Due, new: Contribution, taken: dict[str, list[Contribution]]) -> Run:
