@@ -63,12 +63,10 @@ def test_short_lived_processes_pack_once_several_versions_wait(monkeypatch):
 
 
 def test_closing_ends_the_process(lab, monkeypatch):
-    def packers():
-        return [p for p in psutil.Process().children() if packer.__name__ in str(p.cmdline())]
-
     monkeypatch.setattr(packer, "FIRST_PAUSE", 0.02)
     register(lab)
     publish(lab, *snapshots(2))
     wait_for(lambda: lab._packer._process)
+    pid = lab._packer._process.pid
     lab.close()
-    assert (packers(), is_watching(), staged_files(lab)) == ([], False, [])
+    assert (psutil.pid_exists(pid), is_watching(), staged_files(lab)) == (False, False, [])

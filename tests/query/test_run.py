@@ -1,9 +1,6 @@
 import os
-import signal
 import subprocess
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, date, datetime
@@ -234,15 +231,23 @@ def test_threads_do_not_see_each_others_tables(store, sql):
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_an_interrupt_stops_a_query(sql, lazy):
-    timer = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        sql("SELECT max(hash(range)) FROM range(1000000000000000)", lazy=lazy).lazy().collect()
+def test_an_interrupt_stops_a_query(lazy):
+    """In a process of its own, since `asyncio.run` takes away the handler that polars installs."""
+    script = f"""
+import signal, threading, time
+from tabsdata_lab.query.parser import parse_query
+from tabsdata_lab.query.run import run_query
+endless = parse_query("SELECT max(hash(range)) FROM range(1000000000000000)")
+threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+try:
+    run_query(endless, {{}}, lazy={lazy}).lazy().collect()
+except KeyboardInterrupt:
     busy = time.process_time()
     time.sleep(0.2)
-    assert time.process_time() - busy < 0.1
-    assert sql("SELECT 1").item() == 1
+    print(time.process_time() - busy < 0.1, run_query(parse_query("SELECT 1"), {{}}).item())
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+    assert output == "True 1\n"
 
 
 def test_settings_do_not_follow_the_computer(tmp_path):
