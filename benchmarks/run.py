@@ -34,8 +34,8 @@ PUBLISHED = [
     "replication",
 ]
 PARTS = [*PUBLISHED, "startup", "interfaces", "workers", "growth"]
-# A whole run starts no further unpublished check after this, so that it ends within 20 minutes.
-LAST_START_SECONDS = 18 * 60
+# A whole run starts no further unpublished check after this, so that it ends within 40 minutes.
+LAST_START_SECONDS = 38 * 60
 
 ROOT = Path(__file__).resolve().parents[1]
 START, END = "<!-- results: start -->", "<!-- results: end -->"

@@ -67,13 +67,13 @@ def _same(first: pl.LazyFrame, second: pl.LazyFrame, schema: pl.Schema, rows: in
     return left.sum() == right.sum() and left.sort().equals(right.sort())
 
 
-def column_differs(first: Sequence[str], second: Sequence[str], rows: int) -> bool:
-    """Whether one column proves that two sets of parts differ. Each has so many `rows`, of one schema.
+def quickly_differ(first: Sequence[str], second: Sequence[str], rows: int) -> bool:
+    """Whether one cheap query proves that two sets of parts differ. Each has `rows`, of one schema.
 
-    That settles most comparisons, and reads little.
+    It reads small parts whole, and one column of large ones.
     """
     if rows < _FOOTERS_FROM:
-        hashes = scan([*first, *second]).select(hash=pl.first().hash()).collect().to_series()
+        hashes = scan([*first, *second]).select(_ROW_HASH).collect().to_series()
         return bool(hashes[:rows].sum() != hashes[rows:].sum())
     column = pl.nth(_likeliest_to_differ(first, second))
     sums = pl.collect_all(scan(paths).select(sum=column.hash().sum()) for paths in (first, second))

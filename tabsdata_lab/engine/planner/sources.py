@@ -235,7 +235,10 @@ class SourceTurn(CountingTurn):
         function, position = self.function, self._new.position
         is_late = position < self.checkpoint.position
         targets = self.targets(dict.fromkeys(function.outputs, position), "new")
-        targets = {table: self._with_neighbours(to, is_late) for table, to in targets.items()}
+        earlier = {table: self._last_rows(table, is_late) for table in targets}
+        for table, target in targets.items():
+            target = self.outputs.compared(target, earlier[table], skips_same=True)
+            targets[table] = self._with_following(target) if is_late else target
         skips = self._reading.skips_repeat or is_late
         self._reading = replace(self._reading, drops_same=not is_late, skips_repeat=skips)
         step = self._step(read, targets=targets)
@@ -253,7 +256,7 @@ class SourceTurn(CountingTurn):
         is_noted = not result.is_repeat and bool(result.written or has_new_rows)
         is_new = function.kind == "subscriber" and not result.is_repeat
         for table in targets:
-            written, old = result.written.get(table), self._last_rows(table, is_late)
+            written, old = result.written.get(table), earlier[table]
             if (old and result.is_repeat) or (written and written.is_same):
                 if old and not is_late:
                     self._note_source(table, old, new)
@@ -275,11 +278,10 @@ class SourceTurn(CountingTurn):
             step.skipped += ". A replay sends them again" * (function.kind == "subscriber")
         self._advance(read, result, number, is_late)
 
-    def _with_neighbours(self, target: Target, is_late: bool) -> Target:
-        """Its rows are no batch if they are those before it, or those that a later night brought."""
+    def _with_following(self, target: Target) -> Target:
+        """Late rows are no batch either if a later night has brought the same."""
         table, wiring = target.output.table, self.wiring
-        target = self.outputs.compared(target, self._last_rows(table, is_late), skips_same=True)
-        if not (is_late and table in wiring.counted and not self.round.confirmed):
+        if table not in wiring.counted or self.round.confirmed:
             return target
         following = self.outputs.rows_of(table, self._next_rows(table))
         overlap_on = () if following and table in wiring.counted_keyless else None
