@@ -25,7 +25,9 @@ def test_rows_are_compared_in_any_order(monkeypatch, many, other, any_type, is_s
 
 @pytest.mark.parametrize("footers_from", [1, 100])
 @pytest.mark.parametrize("dtype", [pl.Int64, pl.Categorical, pl.List(pl.String)])
-def test_the_quick_check_finds_a_difference_only_where_there_is_one(tmp_path, monkeypatch, footers_from, dtype):
+def test_the_quick_check_finds_a_difference_only_where_there_is_one(
+    tmp_path, monkeypatch, footers_from, dtype
+):
     def parts(*frames):
         paths = [str(tmp_path / f"{frame.hash_rows().sum()}.parquet") for frame in frames]
         for frame, path in zip(frames, paths, strict=True):
